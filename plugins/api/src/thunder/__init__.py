@@ -1,0 +1,1 @@
+"""import thunder: the public API and the command line."""

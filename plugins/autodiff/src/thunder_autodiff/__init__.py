@@ -1,0 +1,1 @@
+"""Compiled backward passes for Thunder."""

@@ -1,0 +1,1 @@
+"""Fused native CPU kernels for Thunder."""

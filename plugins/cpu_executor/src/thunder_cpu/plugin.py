@@ -1,0 +1,1 @@
+"""What this package contributes to Thunder."""

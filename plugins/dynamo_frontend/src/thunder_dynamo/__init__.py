@@ -1,0 +1,1 @@
+"""Thunder as a backend of torch.compile."""

@@ -1,0 +1,1 @@
+"""From a Thunder fusion region to loop nests, for code generators."""

@@ -1,0 +1,1 @@
+"""A NumPy language for Thunder."""

@@ -1,0 +1,1 @@
+"""Thunder's trace optimizations."""

@@ -1,0 +1,1 @@
+"""Thunder's primitive operators, and clang, which adds broadcasting and type promotion."""

@@ -1,0 +1,1 @@
+"""Thunder's frontend for Python functions and modules."""

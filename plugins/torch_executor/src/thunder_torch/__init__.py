@@ -1,0 +1,1 @@
+"""Thunder's always-on executors: torch and python."""

@@ -1,0 +1,1 @@
+"""PyTorch's functions and methods as Thunder symbols."""

@@ -1,0 +1,1 @@
+"""The core of Thunder, a source-to-source compiler for PyTorch."""
