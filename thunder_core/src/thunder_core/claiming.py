@@ -1,0 +1,162 @@
+"""Offers a trace's lines to each executor in turn."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from thunder_core.context import tracectx
+from thunder_core.errors import FallbackError, FallbackWarning
+from thunder_core.executors import Decline, Executor, FusionExecutor
+from thunder_core.options import FALLBACK_OPTIONS, FUSION_OPTIONS, get_compile_data
+from thunder_core.partition import Region, partition
+from thunder_core.statements import STATEMENTS
+from thunder_core.symbol import BoundSymbol, Symbol, Tag
+from thunder_core.trace import Trace, prune
+
+Declines = dict[str, dict[str, str]]
+"""For the name of a line's first result, the executors that turned it down and their reasons."""
+
+
+def is_claimed(line: BoundSymbol) -> bool:
+    return line.sym.executor is not None or line.sym in STATEMENTS
+
+
+def can_fuse(executor: FusionExecutor, line: BoundSymbol) -> bool | Decline:
+    """Whether a fusion executor can take every primitive of a line."""
+    if is_claimed(line) or Tag.TAIL in line.marks:
+        return False
+    for leaf in line.leaves():
+        verdict = False if is_claimed(leaf) else executor.can_fuse(leaf)
+        if not verdict:
+            return verdict if isinstance(verdict, Decline) else Decline(f"it cannot fuse {leaf.sym.name}")
+    return True
+
+
+def transform_for_execution(trace: Trace, executors: Sequence[Executor], declines: Declines | None = None) -> Trace:
+    """A trace in which an executor runs every line."""
+    claims = _Claims(trace, collections.defaultdict(dict) if declines is None else declines)
+    lines = trace.body
+    with tracectx(trace):
+        for executor in executors:
+            if isinstance(executor, FusionExecutor):
+                lines = lines if trace.in_order else claims.fuse(executor, lines)
+            else:
+                lines = [new for line in lines for new in claims.offer(executor, line) or [line]]
+        # What an execution transform recorded may be for an executor that has had its turn.
+        lines = [new for line in lines for new in claims.finish(line, executors)]
+    if not trace.in_order:
+        lines = prune(lines, trace.output, keep=lambda line: line.has_effect)
+    return trace.with_body(lines, provenance="transform_for_execution")
+
+
+@attrs.define
+class _Claims:
+    trace: Trace
+    declines: Declines
+    failed: set[str] = attrs.Factory(set)
+
+    def note(self, executor: Executor, line: BoundSymbol, verdict: Any) -> None:
+        if isinstance(verdict, Decline) and line.flat_proxy_outs:
+            self.declines.setdefault(line.flat_proxy_outs[0].name, {})[executor.name] = verdict.reason
+
+    def offer(self, executor: Executor, line: BoundSymbol) -> list[BoundSymbol] | None:
+        """What `line` becomes if an operator executor takes it or any part of it."""
+        if is_claimed(line):
+            return None
+        implementation = executor.implementation(line)
+        if implementation is not None and (implementation.op or implementation.execution_transform):
+            verdict = implementation.accepts(line)
+            self.note(executor, line, verdict)
+            if verdict and implementation.execution_transform is not None:
+                return self.trace.rewrite(line, implementation.execution_transform)
+            if verdict and implementation.op is not None:
+                return [_run_as(line, implementation.op)]
+        parts = [self.offer(executor, part) for part in line.subsymbols]
+        if not any(part is not None for part in parts):
+            return None
+        return [new for old, part in zip(line.subsymbols, parts) for new in ([old] if part is None else part)]
+
+    def finish(self, line: BoundSymbol, executors: Sequence[Executor]) -> list[BoundSymbol]:
+        if is_claimed(line):
+            return [line]
+        offers = (self.offer(ex, line) for ex in executors if not isinstance(ex, FusionExecutor))
+        lines = next((offer for offer in offers if offer is not None), list(line.subsymbols))
+        if not lines:
+            where = f"\n  {line.location}" if line.location else ""
+            names = ", ".join(executor.name for executor in executors)
+            raise NotImplementedError(f"None of the executors {names} can run {line.sym.id}{where}")
+        return [new for part in lines for new in self.finish(part, executors)]
+
+    def fuse(self, executor: FusionExecutor, lines: list[BoundSymbol]) -> list[BoundSymbol]:
+        def fusible(line: BoundSymbol) -> bool:
+            verdict = can_fuse(executor, line)
+            self.note(executor, line, verdict)
+            return bool(verdict)
+
+        data = get_compile_data()
+        consecutive = data is not None and data.fusion_type is FUSION_OPTIONS.CONSECUTIVE
+        result: list[BoundSymbol] = []
+        defined: set[str] = set()
+        fusions = 0
+        for part in partition(lines, self.trace.output, fusible, consecutive=consecutive):
+            new: Sequence[BoundSymbol] = [part] if isinstance(part, BoundSymbol) else part.lines
+            if isinstance(part, Region):
+                fusion = self.compile(executor, attrs.evolve(part, name=f"{executor.name}_fusion_{fusions}"))
+                new = new if fusion is None else [fusion]
+                fusions += fusion is not None
+            for line in new:  # a declined region gives back its copies of views, which may be defined already
+                if not line.flat_proxy_outs or line.flat_proxy_outs[0].name not in defined:
+                    defined.update(out.name for out in line.flat_proxy_outs)
+                    result.append(line)
+        return result
+
+    def compile(self, executor: FusionExecutor, region: Region) -> BoundSymbol | None:
+        if not region.primitives:
+            return None
+        compiled: Any
+        if region.is_shape_only and not executor.fuses_shape_only():
+            compiled = Decline("its region only moves elements")
+        elif not executor.has_fuel():
+            compiled = Decline("it is out of fuel")
+        else:
+            try:
+                compiled = executor.compile_region(region)
+            except Exception as error:
+                compiled = self.hand_over(executor, region, error)
+        if isinstance(compiled, Decline):
+            for line in region.lines:
+                self.note(executor, line, compiled)
+            return None
+        executor.get_fuel()
+        symbol = Symbol(
+            region.name, _fusion_meta, is_fusion=True, is_prim=False, executor=executor, python_impl=compiled
+        )
+        location = next((line.location for line in region.lines if not line.is_view), None)
+        return BoundSymbol(symbol, region.inputs, {}, region.outputs, region.lines, location)
+
+    def hand_over(self, executor: FusionExecutor, region: Region, error: Exception) -> Decline:
+        problem = f"{type(error).__name__}: {error}"
+        location = region.lines[-1].location
+        message = f"The executor {executor.name} failed to compile a region ({problem})"
+        message += f"\n  {location}" if location else ""
+        data = get_compile_data()
+        if data is not None and data.fallback is FALLBACK_OPTIONS.ERROR:
+            raise FallbackError(f'{message}\nPass fallback="eager" to hand it to the next executor.') from error
+        if executor.name not in self.failed:
+            self.failed.add(executor.name)
+            warnings.warn(f"{message}\nThe next executor takes it.", FallbackWarning, stacklevel=2)
+        return Decline(f"it failed with {problem}")
+
+
+def _fusion_meta(*inputs: Any) -> Any:
+    raise TypeError("A fusion is compiled for one place in one trace, and cannot be called on other proxies")
+
+
+def _run_as(line: BoundSymbol, op: Symbol) -> BoundSymbol:
+    """The line as a call of an executor's operator. The original stays beneath it, and lends it its effects."""
+    return BoundSymbol(op, line.args, line.kwargs, line.output, (line,), line.location, line.marks)

@@ -1,0 +1,116 @@
+"""An entry of a function's cache: one compiled program, ready to call."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core.errors import SourceLocation
+from thunder_core.frontends import Program
+from thunder_core.pipeline import Pipeline, Stages
+from thunder_core.printing import Printer
+from thunder_core.symbol import UNREPEATABLE, Tag, tensors_among
+from thunder_core.trace import Trace
+
+_callback_file: Path | None = None
+
+
+def set_execution_callback_file(path: str | Path | None) -> None:
+    """Write each computation to `path` before it first runs. If the file is edited, it runs instead."""
+    global _callback_file
+    _callback_file = None if path is None else Path(path)
+
+
+@attrs.define(eq=False)
+class Entry:
+    program: Program
+    stages: Stages
+    prologue: Callable[..., Any]
+    computation: Callable[..., Any] | None = None  # none for a fallback
+    epilogue: Callable[..., Any] | None = None
+    pipeline: Pipeline | None = None
+    _code: Any = None
+    _lines: dict[int, int] = attrs.Factory(dict)
+
+    @staticmethod
+    def of_fallback(program: Program) -> Entry:
+        return Entry(program, Stages([program.prologue], [], []), program.prologue.python_callable())
+
+    @staticmethod
+    def compile(program: Program, pipeline: Pipeline) -> Entry:
+        stages = pipeline.compile(program)
+        trace = stages.computation[-1]
+        printer = Printer(trace, comments=_callback_file is not None)
+        function = printer.function()
+        code = function.__code__
+        if _callback_file is not None:
+            function = _through_file(function, trace, _callback_file)
+        if trace.runner is not None:
+            function = trace.runner.wrap(function, pipeline.finish)
+        epilogue = stages.epilogue[-1].python_callable() if stages.epilogue else None
+        computation = _rewinding_randomness(function, trace)
+        return Entry(
+            program, stages, stages.prologue[-1].python_callable(), computation, epilogue, pipeline, code, printer.lines
+        )
+
+    def failure(self, error: BaseException) -> tuple[bool, SourceLocation | None]:
+        """Whether the call can be run again after the computation raised `error`, and the user's line that did."""
+        frames = traceback.walk_tb(error.__traceback__)
+        index = next((self._lines.get(number) for frame, number in frames if frame.f_code is self._code), None)
+        if index is None:
+            return False, None
+        lines = self.stages.computation[-1].bound_symbols
+        done = lines[:index] + [line for line in lines[index : index + 1] if Tag.MAY_RAISE not in line.tags]
+        return all(UNREPEATABLE.isdisjoint(line.tags) for line in done), lines[index].location
+
+
+def _rewinding_randomness(function: Callable[..., Any], trace: Trace) -> Callable[..., Any]:
+    """If the computation may stop half way and be run again, give the second run the same random numbers."""
+    devices: set[torch.device] = set()
+    may_stop = False
+    for line in trace.body:
+        may_stop |= bool(devices) and (Tag.CHECK in line.tags or Tag.MAY_RAISE in line.tags)
+        if Tag.RANDOM in line.tags:
+            devices.update(tensor.device for tensor in tensors_among(line.flat_proxy_outs))
+    generators = [generator for device in devices if (generator := default_generator(device)) is not None]
+    if not may_stop:
+        return function
+
+    def computation(*args: Any) -> Any:
+        states = [generator.get_state() for generator in generators]
+        try:
+            return function(*args)
+        except Exception:
+            for generator, state in zip(generators, states):
+                generator.set_state(state)
+            raise
+
+    return computation
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    return torch.default_generator if device.type == "cpu" else None
+
+
+def _through_file(function: Callable[..., Any], trace: Trace, path: Path) -> Callable[..., Any]:
+    source = trace.python()
+    path.write_text(source, encoding="utf-8")
+
+    def computation(*args: Any) -> Any:
+        edited = path.read_text(encoding="utf-8") if _callback_file == path and path.exists() else source
+        if edited == source or edited in _written - {source}:
+            return function(*args)
+        return Printer(trace, comments=True).function(edit=lambda _: edited)(*args)
+
+    _written.add(source)
+    return computation
+
+
+_written: set[str] = set()  # so that another program's text in the file is not taken for an edit

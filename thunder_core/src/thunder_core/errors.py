@@ -1,0 +1,58 @@
+"""The exceptions and warnings that Thunder raises, and the source lines they point at."""
+
+from __future__ import annotations
+
+import linecache
+import os
+
+import attrs
+
+
+@attrs.frozen
+class SourceLocation:
+    """A line of the user's program."""
+
+    filename: str
+    lineno: int
+    function: str = ""
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.lineno}"
+
+    def __str__(self) -> str:
+        where = f"{self.place}, in {self.function}" if self.function else self.place
+        return f"{where}:  {self.text}" if self.text else where
+
+
+class CannotCompile(Exception):
+    """The program does something that cannot be replayed, so it has to run as ordinary Python."""
+
+    def __init__(self, reason: str, location: SourceLocation | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.location = location
+
+
+class CheckFailed(Exception):
+    """A computation met data that takes another path than the one it was traced on. It has written nothing."""
+
+
+class FallbackError(RuntimeError):
+    """Part of the program cannot be compiled, and `fallback="error"` forbids running it eagerly."""
+
+
+class FallbackWarning(UserWarning):
+    """Part of the program runs as ordinary Python, or on a slower executor."""
+
+
+class ConfigError(ValueError):
+    """A configuration file or variable is broken."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin could not be used."""

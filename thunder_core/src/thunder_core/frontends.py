@@ -1,0 +1,78 @@
+"""What a frontend hands to the compiler."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from thunder_core.errors import SourceLocation
+from thunder_core.trace import Trace
+
+if TYPE_CHECKING:
+    from thunder_core.options import CompileData
+
+
+@attrs.frozen
+class Fallback:
+    """Why a function runs as ordinary Python. `run` takes the call's arguments."""
+
+    function: str
+    reason: str
+    location: SourceLocation | None
+    run: Callable[..., Any]
+
+    def __str__(self) -> str:
+        where = f"\n  {self.location}" if self.location else ""
+        return f"{self.function} must run as Python on every call, because {self.reason}{where}"
+
+
+@attrs.frozen
+class Program:
+    """One path through a function.
+
+    `prologue(args, kwargs)` returns `None` if the program does not hold for a call, and otherwise
+    `(computation_args, epilogue_args)`. `epilogue(result, *epilogue_args)` replays Python's side effects and builds
+    the call's result from the computation's. A program with a `fallback` has only a prologue.
+    """
+
+    prologue: Trace
+    computation: Trace | None = None
+    epilogue: Trace | None = None  # none, if the computation's result is the call's
+    fallback: Fallback | None = None
+    log: Any = None
+
+
+class Tracer(abc.ABC):
+    """Traces one function, and may learn from one call for the next."""
+
+    @abc.abstractmethod
+    def acquire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """Trace a call, and leave no sign of having done so."""
+
+    @abc.abstractmethod
+    def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
+        """A fallback under the guards of `program`, which a later stage could not compile."""
+
+    def why_miss(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The guard of `program` that these arguments fail, in words."""
+        return None
+
+
+class Frontend(abc.ABC):
+    """Of the frontends that accept a function, the one with the highest priority traces it."""
+
+    name: str
+    priority: int = 0
+
+    def accepts(self, target: Any, data: CompileData) -> bool:
+        return callable(target)
+
+    @abc.abstractmethod
+    def tracer(self, target: Any, data: CompileData) -> Tracer: ...
+
+    def wrap(self, target: Any, jitted: Callable[..., Any], data: CompileData) -> Any:
+        """What `jit` returns. `jitted` is the compiled function; a module needs more than that."""
+        return jitted

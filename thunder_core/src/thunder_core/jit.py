@@ -1,0 +1,219 @@
+"""The driver: finds a call's entry in the cache, or compiles one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from thunder_core.config import jit_is_off
+from thunder_core.entries import Entry
+from thunder_core.errors import CannotCompile, CheckFailed, FallbackError, FallbackWarning
+from thunder_core.frontends import Fallback, Frontend, Program
+from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
+from thunder_core.pipeline import Pipeline
+from thunder_core.plugins import registry
+from thunder_core.trace import Trace
+
+logger = logging.getLogger("thunder")
+
+MAX_ENTRIES = 32
+
+
+@attrs.define(eq=False)
+class CompileStats:
+    """What has happened to one jitted function."""
+
+    cache_hits: int = 0
+    cache_misses: int = 0
+    compile_seconds: float = 0.0
+    last_entry: Entry | None = None
+    fallbacks: list[Fallback] = attrs.Factory(list)
+    recompilations: list[str] = attrs.Factory(list)
+
+    @property
+    def calls(self) -> int:
+        return self.cache_hits + self.cache_misses
+
+    @property
+    def last_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.computation)
+
+    @property
+    def last_prologue_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.prologue)
+
+    @property
+    def last_epilogue_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.epilogue)
+
+    @property
+    def last_backward_traces(self) -> list[Trace] | None:
+        traces = self.last_traces
+        if traces is None:
+            return None
+        return traces[-1].runner.backward_traces() if traces and traces[-1].runner else []
+
+
+class Compiler:
+    """The cache and the statistics of one jitted function."""
+
+    def __init__(self, data: CompileData, frontend: Frontend) -> None:
+        self.data = data
+        self.stats = CompileStats()
+        self.tracer = frontend.tracer(data.fn, data)
+        self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
+        self._lock = threading.RLock()
+
+    def function(self) -> Callable[..., Any]:
+        stats = self.stats
+
+        def jitted(*args: Any, **kwargs: Any) -> Any:
+            entries = self.entries
+            for entry in entries:
+                inputs = entry.prologue(args, kwargs)
+                if inputs is None:
+                    continue
+                computation = entry.computation
+                if computation is None:
+                    stats.cache_hits += 1
+                    return self._run_fallback(entry, args, kwargs)
+                try:
+                    result = computation(*inputs[0])
+                except CheckFailed:
+                    continue
+                except Exception as error:
+                    failure = error
+                else:
+                    stats.cache_hits += 1
+                    if stats.last_entry is not entry:
+                        self._promote(entry)
+                    return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+                stats.cache_hits += 1
+                return self._recover(entry, failure, args, kwargs)
+            return self._miss(entries, jitted, args, kwargs)
+
+        return jitted
+
+    def _promote(self, entry: Entry) -> None:
+        self.stats.last_entry = entry
+        if self._lock.acquire(blocking=False):
+            # A fallback stays behind compiled entries: it holds under fewer guards, and would hide them.
+            if entry.computation is not None and entry in self.entries:
+                self.entries = (entry, *(other for other in self.entries if other is not entry))
+            self._lock.release()
+
+    def _miss(self, tried: tuple[Entry, ...], retry: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            if not set(self.entries) <= set(tried):  # another thread has compiled in the meantime
+                entry = None
+            else:
+                self.stats.cache_misses += 1
+                entry = self.stats.last_entry = self._compile(args, kwargs)
+        if entry is None:
+            return retry(*args, **kwargs)
+        if entry.computation is None:
+            return self._run_fallback(entry, args, kwargs)
+        inputs = entry.prologue(args, kwargs)
+        try:
+            if inputs is None:
+                raise CheckFailed
+            result = entry.computation(*inputs[0])
+        except CheckFailed:  # a branch on random numbers, or state that another thread has changed
+            self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
+            return self.data.fn(*args, **kwargs)
+        except Exception as error:
+            failure = error
+        else:
+            return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+        return self._recover(entry, failure, args, kwargs)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.data.fn, "__qualname__", type(self.data.fn).__name__)
+
+    def _compile(self, args: Any, kwargs: Any) -> Entry:
+        started = time.perf_counter()
+        caching = self.data.cache_option is not CACHE_OPTIONS.NO_CACHING
+        if self.entries:
+            reason = self.tracer.why_miss(self.entries[0].program, args, kwargs)
+            self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
+            logger.info("Compiling %s again: %s", self.name, self.stats.recompilations[-1])
+        with compiling(self.data):
+            entry = self._entry(self.tracer.acquire(args, kwargs))
+        if entry.program.fallback is not None:
+            self._report(entry.program.fallback)
+        if caching:
+            kept = self.entries[: MAX_ENTRIES - 1]
+            self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
+        self.stats.compile_seconds += time.perf_counter() - started
+        return entry
+
+    def _entry(self, program: Program) -> Entry:
+        if program.fallback is None:
+            try:
+                return Entry.compile(program, Pipeline(self.data))
+            except CannotCompile as refusal:
+                program = self.tracer.give_up(program, refusal.reason, refusal.location)
+        return Entry.of_fallback(program)
+
+    def _run_fallback(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+        self.stats.last_entry = entry
+        assert entry.program.fallback is not None
+        return entry.program.fallback.run(*args, **kwargs)
+
+    def _report(self, fallback: Fallback) -> None:
+        if self.data.fallback is FALLBACK_OPTIONS.ERROR:
+            remedy = 'Move that out of the jitted function, or pass fallback="eager" to compile the rest around it.'
+            raise FallbackError(f"{fallback}\n{remedy}")
+        if all(str(fallback) != str(known) for known in self.stats.fallbacks):
+            self.stats.fallbacks.append(fallback)
+            logger.info("%s", fallback)
+            if self.data.fallback is FALLBACK_OPTIONS.WARN:
+                warnings.warn(str(fallback), FallbackWarning, stacklevel=5)
+
+    def _recover(self, entry: Entry, error: Exception, args: Any, kwargs: Any) -> Any:
+        """Only ordinary Python knows which effects precede an exception, and who catches it."""
+        repeatable, location = entry.failure(error)
+        if not repeatable:
+            if location is not None:
+                error.add_note(f"  {location}")
+            raise error
+        result = self.data.fn(*args, **kwargs)
+        try:
+            self._report(Fallback(self.name, f"its computation raised {error!r}", location, self.data.fn))
+        except FallbackError as refusal:
+            raise refusal from error
+        return result
+
+
+def jit(target: Any = None, /, **options: Any) -> Any:
+    """Compile a function or a module. Also a decorator, with or without options."""
+    if target is None:
+        return functools.partial(jit, **options)
+    if not callable(target):
+        raise TypeError(f"jit takes a function or a module, not {type(target).__name__}")
+    if jit_is_off():
+        return target
+    registry().require_essentials()
+    data = CompileData(target, options)
+    frontends = sorted(registry().all("thunder_frontends"), key=lambda frontend: (-frontend.priority, frontend.name))
+    frontend = next((frontend for frontend in frontends if frontend.accepts(target, data)), None)
+    if frontend is None:
+        raise TypeError(f"No installed frontend can trace {target!r}")
+    compiler = Compiler(data, frontend)
+    jitted: Any = functools.wraps(target, updated=())(compiler.function())
+    jitted._thunder_compiler = compiler
+    return frontend.wrap(target, jitted, data)
+
+
+def compiler_of(function: Any) -> Compiler | None:
+    """The compiler behind what `jit` returned."""
+    compiler = getattr(function, "_thunder_compiler", None)
+    return compiler if isinstance(compiler, Compiler) else None

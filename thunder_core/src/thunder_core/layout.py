@@ -1,0 +1,84 @@
+"""Strides, as eager PyTorch lays tensors out.
+
+Symbolic strides are ordered by their example values. With sizes of at least 2 the order of a dense layout is the same
+on every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from thunder_core.sizes import Int, example, known_equal
+
+
+def dense_strides(shape: Sequence[Int], order: Sequence[int]) -> tuple[Int, ...]:
+    """The strides of a tensor with no gaps, whose axes lie in `order`, innermost first."""
+    strides: list[Int] = [0] * len(shape)
+    step: Int = 1
+    for axis in order:
+        strides[axis] = step
+        if not known_equal(shape[axis], 0):
+            step = step * shape[axis]
+    return tuple(strides)
+
+
+def contiguous_strides(shape: Sequence[Int]) -> tuple[Int, ...]:
+    return dense_strides(shape, range(len(shape) - 1, -1, -1))
+
+
+def same_layout(shape: Sequence[Int], a: Sequence[Int], b: Sequence[Int]) -> bool:
+    """Whether two sets of strides put each element at the same place."""
+    if any(known_equal(size, 0) for size in shape):
+        return True
+    return all(known_equal(x, y) or known_equal(size, 1) for size, x, y in zip(shape, a, b))
+
+
+def is_contiguous(shape: Sequence[Int], strides: Sequence[Int]) -> bool:
+    return same_layout(shape, strides, contiguous_strides(shape))
+
+
+def is_dense(shape: Sequence[Int], strides: Sequence[Int]) -> bool:
+    """Whether the elements fill their memory with no gap and no overlap."""
+    order = sorted(range(len(shape)), key=lambda axis: example(strides[axis]))
+    return same_layout(shape, strides, dense_strides(shape, order))
+
+
+def memory_order(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -> list[int]:
+    """The axes of a pointwise result, innermost first. The first operand with an opinion on two axes orders them."""
+    sizes = [example(size) for size in shape]
+    layouts = [[example(stride) for stride in strides] for strides in operands]
+
+    def compare(inner: int, outer: int) -> int:
+        for strides in layouts:
+            if strides[inner] == 0 or strides[outer] == 0:
+                continue
+            if strides[inner] != strides[outer]:
+                return 1 if strides[inner] > strides[outer] else -1
+            if sizes[inner] > sizes[outer]:
+                return 1
+        return 0
+
+    # An insertion sort, as in eager: the comparison is not transitive, so another sort gives other layouts.
+    order = list(range(len(shape) - 1, -1, -1))
+    for start in range(1, len(order)):
+        moving = start
+        for other in range(start - 1, -1, -1):
+            verdict = compare(order[other], order[moving])
+            if verdict > 0:
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
+            elif verdict < 0:
+                break
+    return order
+
+
+def pointwise_strides(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -> tuple[Int, ...]:
+    contiguous = contiguous_strides(shape)
+    if all(same_layout(shape, strides, contiguous) for strides in operands):
+        return contiguous
+    return dense_strides(shape, memory_order(shape, operands))
+
+
+def preserved_strides(shape: Sequence[Int], strides: Sequence[Int]) -> tuple[Int, ...]:
+    """The strides of a copy made with `torch.preserve_format`."""
+    return tuple(strides) if is_dense(shape, strides) else dense_strides(shape, memory_order(shape, [strides]))

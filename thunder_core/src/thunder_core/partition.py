@@ -1,0 +1,183 @@
+"""Finds the regions that a fusion executor compiles.
+
+Each line gets a *level*: the number of times that a path to it has had to leave fused code. The fusible lines of one
+level form a region. A path between two of them never passes through an unfused line, since that would raise the
+level, so there can be no cycle, and the whole search takes linear time.
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core.dependencies import Dependencies, dependencies
+from thunder_core.proxies import Proxy
+from thunder_core.sizes import variables_in
+from thunder_core.symbol import BoundSymbol, Tag, names_in, tensors_among
+from thunder_core.trace import prune
+
+
+@attrs.frozen
+class Region:
+    """`lines` are as the user wrote them, and `primitives` what they decompose into, less what nothing needs."""
+
+    name: str
+    lines: tuple[BoundSymbol, ...]
+    primitives: tuple[BoundSymbol, ...]
+    inputs: tuple[Proxy, ...]
+    outputs: tuple[Proxy, ...]
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.lines[-1])
+
+    @property
+    def is_shape_only(self) -> bool:
+        return all(Tag.SHAPE in line.tags for line in self.primitives)
+
+
+def device_of(line: BoundSymbol) -> torch.device:
+    tensors = tensors_among((*line.flat_proxy_outs, *line.flat_proxy_args))
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def partition(
+    lines: Sequence[BoundSymbol], output: Any, fusible: Callable[[BoundSymbol], bool], *, consecutive: bool = False
+) -> list[BoundSymbol | Region]:
+    """The lines in a valid order, with fusible ones gathered into regions.
+
+    A view costs nothing inside a kernel and copies nothing outside, so it is repeated in each region that reads it,
+    and also stays where it is if anything else does.
+    """
+    graph = _Graph(lines, [fusible(line) for line in lines])
+    graph.assign_levels(consecutive)
+    if not consecutive:
+        graph.sink_floating_lines()
+    return _with_boundaries(graph, graph.ordered_groups(), output)
+
+
+class _Graph:
+    def __init__(self, lines: Sequence[BoundSymbol], fusible: list[bool]) -> None:
+        self.lines = lines
+        self.needs: Dependencies = dependencies(lines)
+        self.is_view = [can and line.is_view for line, can in zip(lines, fusible)]
+        self.fused = [can and not view for can, view in zip(fusible, self.is_view)]
+        self.devices = [device_of(line) if can else None for line, can in zip(lines, fusible)]
+        self.levels: list[int] = []
+        # What each line really waits for, looking through views, and whether it may share a kernel with that.
+        self.sources: list[dict[int, bool]] = []
+        for index in range(len(lines)):
+            self.sources.append(self._sources(index))
+
+    def _sources(self, index: int) -> dict[int, bool]:
+        sources: dict[int, bool] = {}
+        for earlier in self.needs.values[index] | self.needs.readers[index]:
+            for source, together in self.sources[earlier].items() if self.is_view[earlier] else [(earlier, True)]:
+                sources[source] = together and sources.get(source, True)
+        return sources | dict.fromkeys(self.needs.finished[index], False)
+
+    def _gap(self, source: int, index: int) -> int:
+        """How many levels must lie between two lines. Unfused lines run just before the region of their level."""
+        if not self.fused[source]:
+            return 0
+        return int(
+            not (self.fused[index] and self.sources[index][source] and self.devices[source] == self.devices[index])
+        )
+
+    def assign_levels(self, consecutive: bool) -> None:
+        floor = 0
+        for index, sources in enumerate(self.sources):
+            level = max((self.levels[source] + self._gap(source, index) for source in sources), default=0)
+            if consecutive and not self.is_view[index]:
+                floor = level = max(level, floor + (not self.fused[index]))
+            self.levels.append(level)
+
+    def sink_floating_lines(self) -> None:
+        """Move work that waits for nothing at its level, such as a weight's cast, down to the first line that needs it."""
+        anchored: list[bool] = []
+        users: list[list[int]] = [[] for _ in self.lines]
+        for index, sources in enumerate(self.sources):
+            feeding = (source for source, by_value in sources.items() if by_value)
+            anchored.append(
+                not self.fused[index] or any(anchored[s] and self.levels[s] == self.levels[index] for s in feeding)
+            )
+            if not self.is_view[index]:
+                for source in sources:
+                    users[source].append(index)
+        for index in reversed(range(len(self.lines))):
+            if not anchored[index] and users[index]:
+                self.levels[index] = min(self.levels[user] - self._gap(index, user) for user in users[index])
+
+    def ordered_groups(self) -> list[list[int]]:
+        """Regions and single lines, as close to the original order as their dependencies allow."""
+        members = collections.defaultdict(list)
+        for index in range(len(self.lines)):
+            members[(self.levels[index], self.devices[index]) if self.fused[index] else index].append(index)
+        groups = {group[-1]: group for group in members.values()}
+        leader = {index: last for last, group in groups.items() for index in group}
+        waiting: dict[int, int] = {}
+        followers = collections.defaultdict(list)
+        for last, group in groups.items():
+            sources = [self.sources[index] for index in group] if self.fused[last] else [self.needs.of(last)]
+            earlier = {leader[source] for some in sources for source in some} - {last}
+            waiting[last] = len(earlier)
+            for source in earlier:
+                followers[source].append(last)
+        ready = sorted(last for last, count in waiting.items() if count == 0)
+        ordered = []
+        while ready:
+            last = heapq.heappop(ready)
+            ordered.append(groups[last])
+            for follower in followers[last]:
+                waiting[follower] -= 1
+                if waiting[follower] == 0:
+                    heapq.heappush(ready, follower)
+        assert len(ordered) == len(groups), "the regions form a cycle"
+        return ordered
+
+    def with_views(self, group: list[int]) -> list[int]:
+        members, pending = set(group), list(group)
+        while pending:
+            views = {source for source in self.needs.values[pending.pop()] if self.is_view[source]} - members
+            members |= views
+            pending += views
+        return sorted(members)
+
+
+def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> list[BoundSymbol | Region]:
+    read_somewhere = names_in(output).union(*({arg.name for arg in line.flat_proxy_args} for line in graph.lines))
+    needed = names_in(output)
+    result: list[BoundSymbol | Region] = []
+    for group in reversed(groups):
+        if not graph.fused[group[0]]:
+            line = graph.lines[group[0]]
+            if not graph.is_view[group[0]] or any(out.name in needed for out in line.flat_proxy_outs):
+                needed.update(arg.name for arg in line.flat_proxy_args)
+                result.append(line)
+            continue
+        outputs = []
+        for line in (graph.lines[index] for index in group):
+            outputs += [out for out in line.flat_proxy_outs if out.name in needed]
+            if Tag.MAY_RAISE in line.tags and read_somewhere.isdisjoint(names_in(line.flat_proxy_outs)):
+                outputs += line.flat_proxy_outs  # only computing it shows whether it raises
+        region = make_region([graph.lines[index] for index in graph.with_views(group)], outputs)
+        needed.update(proxy.name for proxy in region.inputs)
+        result.append(region)
+    return result[::-1]
+
+
+def make_region(lines: Sequence[BoundSymbol], outputs: Sequence[Proxy], name: str = "") -> Region:
+    leaves = (leaf for line in lines for leaf in line.leaves())
+    primitives = prune(leaves, list(outputs), keep=lambda leaf: Tag.WRITE in leaf.tags)
+    defined = {out.name for line in lines for out in line.flat_proxy_outs}
+    defined.update(out.name for leaf in primitives for out in leaf.flat_proxy_outs)
+    inputs = {arg.name: arg for line in lines for arg in line.flat_proxy_args if arg.name not in defined}
+    touched = [proxy for leaf in primitives for proxy in (*leaf.flat_proxy_args, *leaf.flat_proxy_outs)]
+    sizes = (size for tensor in tensors_among(touched) for size in (*tensor.shape, *tensor.strides))
+    inputs.update((proxy.name, proxy) for proxy in (*touched, *variables_in(sizes)) if proxy.name not in defined)
+    return Region(name, tuple(lines), tuple(primitives), tuple(inputs.values()), tuple(outputs))

@@ -1,0 +1,184 @@
+"""The hooks that plugins implement, and their discovery by entry point."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from thunder_core.errors import PluginWarning
+
+if TYPE_CHECKING:
+    from thunder_core.executors import Executor
+    from thunder_core.frontends import Frontend
+    from thunder_core.grads import GradRule
+    from thunder_core.languages import Language
+    from thunder_core.options import Option
+    from thunder_core.transforms import Transform
+
+HOOK_VERSION = 1
+hookimpl = pluggy.HookimplMarker("thunder")
+_hookspec = pluggy.HookspecMarker("thunder")
+
+_ESSENTIALS = {
+    "prims": "thunder-prims",
+    "torch_ops": "thunder-torch-ops",
+    "passes": "thunder-passes",
+    "autodiff": "thunder-autodiff",
+    "python_frontend": "thunder-python-frontend",
+    "torch_executor": "thunder-torch",
+}
+
+
+class HookSpecs:
+    """Each hook returns a list. It is called once, when its contributions are first needed."""
+
+    @_hookspec
+    def thunder_languages(self) -> list[Language]:  # type: ignore[empty-body]
+        """Op sets."""
+
+    @_hookspec
+    def thunder_grad_rules(self) -> list[GradRule]:  # type: ignore[empty-body]
+        """Rules for differentiating symbols."""
+
+    @_hookspec
+    def thunder_transforms(self) -> list[Transform]:  # type: ignore[empty-body]
+        """Transforms that run on every program."""
+
+    @_hookspec
+    def thunder_frontends(self) -> list[Frontend]:  # type: ignore[empty-body]
+        """Ways to get traces from a callable."""
+
+    @_hookspec
+    def thunder_executors(self) -> list[Executor]:  # type: ignore[empty-body]
+        """Executors, whether or not they can run on this machine."""
+
+    @_hookspec
+    def thunder_options(self) -> list[Option | str]:  # type: ignore[empty-body]
+        """The compile options that the plugin reads."""
+
+
+class Registry:
+    """What the installed plugins contribute. A plugin that fails is reported once and skipped."""
+
+    def __init__(self) -> None:
+        self.manager = pluggy.PluginManager("thunder")
+        self.manager.add_hookspecs(HookSpecs)
+        self.distributions: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
+        self._contributions: dict[str, dict[Any, tuple[str, Any]]] = {}
+
+    def discover(self) -> None:
+        # pluggy's own loader would stop at the first plugin that raises.
+        entry_points = importlib.metadata.entry_points(group="thunder")
+        for entry_point in sorted(entry_points, key=lambda e: (not e.value.startswith("thunder_"), e.name, e.value)):
+            try:
+                self.register(entry_point.load(), entry_point.name)
+                if entry_point.dist:
+                    self.distributions[entry_point.name] = entry_point.dist.name
+            except Exception as error:
+                self._report(entry_point.name, f"{type(error).__name__}: {error}")
+
+    def register(self, plugin: Any, name: str) -> None:
+        version = getattr(plugin, "THUNDER_HOOK_VERSION", HOOK_VERSION)
+        if version != HOOK_VERSION:
+            raise ValueError(f"it is built for hook version {version}, and this Thunder has {HOOK_VERSION}")
+        if self.manager.has_plugin(name):
+            raise ValueError("another plugin has this name")
+        try:
+            self.manager.register(plugin, name)
+            self.manager.check_pending()
+        except Exception:
+            self.manager.unregister(name=name)
+            raise
+        self._contributions.clear()
+
+    def _report(self, plugin: str, problem: str) -> None:
+        if self.failures.get(plugin) != problem:
+            self.failures[plugin] = problem
+            warnings.warn(f"The Thunder plugin {plugin!r} is skipped: {problem}", PluginWarning, stacklevel=2)
+
+    def contributions(self, hook: str, key: Callable[[Any], Any] = lambda item: item.name) -> dict[Any, Any]:
+        """A hook's results by key, each with the name of its plugin."""
+        if hook not in self._contributions:
+            with _lock:
+                self._contributions[hook] = self._collect(hook, key)
+        return self._contributions[hook]
+
+    def _collect(self, hook: str, key: Callable[[Any], Any]) -> dict[Any, tuple[str, Any]]:
+        found: dict[Any, tuple[str, Any]] = {}
+        for implementation in getattr(self.manager.hook, hook).get_hookimpls():
+            plugin = implementation.plugin_name
+            try:
+                items = {key(item): item for item in implementation.function()}
+            except Exception as error:
+                self._report(plugin, f"{hook} raised {type(error).__name__}: {error}")
+                continue
+            for name, item in items.items():
+                if name not in found or hook == "thunder_options":
+                    found[name] = plugin, item
+                elif hook == "thunder_grad_rules":
+                    raise RuntimeError(
+                        f"The plugins {found[name][0]!r} and {plugin!r} both have a grad rule for {name}"
+                    )
+                else:
+                    self._report(plugin, f"its {name!r} in {hook} has a name that the plugin {found[name][0]!r} uses")
+        return found
+
+    def all(self, hook: str) -> list[Any]:
+        return [item for _, item in self.contributions(hook).values()]
+
+    def language(self, name: str) -> Language:
+        languages = self.contributions("thunder_languages")
+        if name not in languages:
+            self.require_essentials()
+            raise ValueError(f"There is no language {name!r}. The installed ones are: {', '.join(languages)}")
+        language: Language = languages[name][1]
+        return language
+
+    def symbol_for(self, function: Any) -> Callable[..., Any]:
+        """What records a call of an outside function, such as `torch.sin`."""
+        languages = self.all("thunder_languages")
+        found = next((language.functions[function] for language in languages if function in language.functions), None)
+        found = found or next(filter(None, (language.missing(function) for language in languages)), None)
+        if found is None:
+            raise NotImplementedError(f"No installed language can trace {function!r}")
+        return found
+
+    def symbol(self, id: Any) -> Any:
+        for language in self.all("thunder_languages"):
+            if id in language.symbols:
+                return language.symbols[id]
+        raise LookupError(f"No installed language has a symbol with the id {id!r}")
+
+    def require_essentials(self) -> None:
+        for plugin, distribution in _ESSENTIALS.items():
+            if not self.manager.has_plugin(plugin):
+                cause = f"failed to load ({self.failures[plugin]})" if plugin in self.failures else "is not installed"
+                raise ImportError(f"Thunder needs the package {distribution}, which {cause}")
+
+
+_lock = threading.RLock()
+
+
+@functools.cache
+def _discovered() -> Registry:
+    found = Registry()
+    found.discover()
+    return found
+
+
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    global _registry
+    if _registry is None:
+        with _lock:
+            _registry = _discovered()
+    return _registry
