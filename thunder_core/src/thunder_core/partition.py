@@ -98,7 +98,7 @@ class _Graph:
             self.levels.append(level)
 
     def sink_floating_lines(self) -> None:
-        """Move work that waits for nothing at its level, such as a weight's cast, down to the first line that needs it."""
+        """Move work that waits for nothing at its level, such as the cast of a weight, down to its first use."""
         anchored: list[bool] = []
         users: list[list[int]] = [[] for _ in self.lines]
         for index, sources in enumerate(self.sources):

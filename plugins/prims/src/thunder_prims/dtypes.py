@@ -1,0 +1,61 @@
+"""PyTorch's type promotion."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from thunder_core import TensorProxy
+from thunder_core.proxies import pytype
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which eager computes on values of this one."""
+    return _WIDER.get(dtype, dtype)
+
+
+def to_float(dtype: torch.dtype) -> torch.dtype:
+    return dtype if is_inexact(dtype) else torch.get_default_dtype()
+
+
+def to_dtype(value: Any) -> torch.dtype:
+    """The dtype of a tensor or a number, or the one that a Python type stands for."""
+    if isinstance(value, torch.dtype):
+        return value
+    if isinstance(value, (TensorProxy, torch.Tensor)):
+        return value.dtype
+    kind = value if isinstance(value, type) else pytype(value)
+    if issubclass(kind, int):
+        return torch.bool if kind is bool else torch.int64
+    if issubclass(kind, float):
+        return torch.get_default_dtype()
+    if issubclass(kind, complex):
+        return torch.get_default_dtype().to_complex()
+    raise TypeError(f"{value!r} has no dtype")
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+
+
+def result_type(*operands: Any) -> torch.dtype:
+    """Numbers yield to 0-d tensors, and those to other tensors, unless they are of a higher category."""
+    ranks: tuple[list[torch.dtype], ...] = [], [], []
+    for operand in operands:
+        rank = (0 if operand.ndim else 1) if isinstance(operand, TensorProxy) else 2
+        ranks[rank].append(to_dtype(operand))
+    *stronger, result = (functools.reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes)
+    for strong in reversed(stronger):
+        if _category(result) <= _category(strong):
+            result = strong
+        elif strong.is_floating_point:
+            result = torch.complex64 if strong is torch.bfloat16 else strong.to_complex()
+    return result

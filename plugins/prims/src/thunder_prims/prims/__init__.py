@@ -1,0 +1,46 @@
+"""The primitives: the small set of operators that every other one decomposes into.
+
+They neither broadcast nor promote types, and take canonical arguments. `clang` is the convenient way to call them.
+"""
+
+# ruff: noqa: F401
+import enum
+from typing import Any
+
+from thunder_core.grads import get_grad, put_grad
+from thunder_core.statements import STATEMENTS, assign, check, python_del, python_return
+from thunder_core.statements import unpack as unpack_trivial
+from thunder_prims.prims.pointwise import (
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_left_shift, bitwise_not, bitwise_or,
+    bitwise_right_shift, bitwise_xor, ceil, conj, convert_element_type, copysign, cos, cosh, device_put, digamma, div,
+    eq, erf, erfc, erfinv, exp, exp2, expm1, floor, fmod, ge, gt, imag, le, lgamma, log, log10, log1p, log2, lt,
+    maximum, minimum, mul, ne, neg, nextafter, polygamma, pow, real, reciprocal, remainder, round, rsqrt, sign,
+    signbit, sin, sinh, sqrt, sub, tan, tanh, trunc, where, zeta,
+)  # fmt: skip
+from thunder_prims.prims.creation import (
+    full, iota, philox_seed, randn, uniform, uniform_philox,
+)  # fmt: skip
+from thunder_prims.prims.views import (
+    as_strided, broadcast_in_dim, detach, reshape, slice, squeeze, transpose, with_history,
+)  # fmt: skip
+from thunder_prims.prims.copies import (
+    IN_PLACE_TWINS, as_strided_scatter, cat, copy_, flip, index_add, index_add_, index_copy, index_copy_, index_put,
+    index_put_, pad, restride, scatter, scatter_, scatter_add, scatter_add_, slice_scatter, take, take_along_axis,
+)  # fmt: skip
+from thunder_prims.prims.reductions import (
+    amax, amin, argmax, argmin, cumsum, linear, matmul, prod, sum, var_mean,
+)  # fmt: skip
+from thunder_prims.prims.numbers import (
+    integer_item, item, size_of,
+)  # fmt: skip
+from thunder_prims.prims.definition import (
+    PRIMITIVES, make_prim,
+)  # fmt: skip
+
+PrimIDs: Any = enum.StrEnum(  # type: ignore[misc]
+    "PrimIDs", {symbol.name.upper(): symbol.id for symbol in (*PRIMITIVES.values(), *STATEMENTS, get_grad, put_grad)}
+)
+"""The ids of the primitives. Each equals its string, such as `"prims.add"`."""
+
+for _symbol in (*PRIMITIVES.values(), *STATEMENTS, get_grad, put_grad):
+    _symbol.id = PrimIDs(_symbol.id)

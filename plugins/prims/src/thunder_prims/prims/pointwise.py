@@ -1,0 +1,85 @@
+"""Pointwise primitives. Their tensors have one shape and one dtype, which any numbers among the operands take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_core import Symbol, Tag, TensorProxy, layout
+from thunder_core.sizes import known_equal
+from thunder_prims.prims.definition import declare, primitive, require, same_shape
+
+
+def _result(name: str, operands: tuple[Any, ...], dtype: torch.dtype | None = None) -> TensorProxy:
+    tensors = [operand for operand in operands if isinstance(operand, TensorProxy)]
+    if not tensors:
+        raise TypeError(f"prims.{name} needs a tensor among its operands")
+    first = tensors[0]
+    for other in tensors[1:]:
+        require(
+            same_shape(first.shape, other.shape) and first.device == other.device,
+            lambda: f"prims.{name} does not broadcast, and its operands differ: {tensors}",
+        )
+    strides = layout.pointwise_strides(first.shape, [tensor.strides for tensor in tensors])
+    return TensorProxy(shape=first.shape, strides=strides, dtype=dtype or first.dtype, device=first.device)
+
+
+def _pointwise(name: str, result_dtype: Callable[[torch.dtype], torch.dtype] | None = None, *tags: Tag) -> Symbol:
+    def meta(*operands: Any) -> TensorProxy:
+        dtypes = {operand.dtype for operand in operands if isinstance(operand, TensorProxy)}
+        require(len(dtypes) <= 1, lambda: f"prims.{name} does not promote types, and got {sorted(map(str, dtypes))}")
+        return _result(name, operands, result_dtype(*dtypes) if result_dtype and dtypes else None)
+
+    return declare(name, meta, Tag.POINTWISE, *tags)
+
+
+def _predicate(name: str) -> Symbol:
+    return _pointwise(name, lambda dtype: torch.bool, Tag.NOT_DIFFERENTIABLE)
+
+
+def _real_valued(name: str) -> Symbol:
+    return _pointwise(name, lambda dtype: dtype.to_real() if dtype.is_complex else dtype)
+
+
+abs, real, imag = map(_real_valued, ("abs", "real", "imag"))
+neg, conj, sign, reciprocal, sqrt, rsqrt = map(_pointwise, ("neg", "conj", "sign", "reciprocal", "sqrt", "rsqrt"))
+ceil, floor, round, trunc = map(_pointwise, ("ceil", "floor", "round", "trunc"))
+exp, exp2, expm1 = map(_pointwise, ("exp", "exp2", "expm1"))
+log, log2, log10, log1p = map(_pointwise, ("log", "log2", "log10", "log1p"))
+sin, cos, tan, asin, acos, atan = map(_pointwise, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_pointwise, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+erf, erfc, erfinv, lgamma, digamma = map(_pointwise, ("erf", "erfc", "erfinv", "lgamma", "digamma"))
+polygamma = _pointwise("polygamma")  # (n, a), for a constant n >= 1
+
+add, sub, mul, pow, atan2 = map(_pointwise, ("add", "sub", "mul", "pow", "atan2"))
+# On integers `div` truncates, and these three raise for a divisor of zero.
+div, fmod, remainder = map(_pointwise, ("div", "fmod", "remainder"))
+maximum, minimum = map(_pointwise, ("maximum", "minimum"))  # NaN wins
+copysign, nextafter, zeta = map(_pointwise, ("copysign", "nextafter", "zeta"))
+bitwise_not, bitwise_and, bitwise_or = map(_pointwise, ("bitwise_not", "bitwise_and", "bitwise_or"))
+bitwise_xor = _pointwise("bitwise_xor")
+bitwise_left_shift, bitwise_right_shift = map(_pointwise, ("bitwise_left_shift", "bitwise_right_shift"))
+eq, ne, lt, le, gt, ge, signbit = map(_predicate, ("eq", "ne", "lt", "le", "gt", "ge", "signbit"))
+
+
+@primitive(Tag.POINTWISE)
+def where(condition: TensorProxy, a: Any, b: Any) -> TensorProxy:
+    """At least one of `a` and `b` is a tensor."""
+    dtypes = {value.dtype for value in (a, b) if isinstance(value, TensorProxy)}
+    require(condition.dtype is torch.bool, lambda: f"prims.where needs a boolean condition, not {condition.dtype}")
+    require(len(dtypes) == 1, lambda: f"prims.where needs values of one dtype, and got {a} and {b}")
+    return _result("where", (condition, a, b), *dtypes)
+
+
+@primitive(Tag.POINTWISE)
+def convert_element_type(a: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+    if any(known_equal(stride, 0) for stride in a.strides):
+        return _result("convert_element_type", (a,), dtype)
+    return TensorProxy(like=a, dtype=dtype)
+
+
+@primitive()
+def device_put(a: TensorProxy, device: torch.device) -> TensorProxy:
+    return TensorProxy(like=a, device=device)

@@ -1,0 +1,73 @@
+"""Reductions, scans and matrix products. Reduced axes are dropped, and results are contiguous."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from thunder_core import Symbol, Tag, TensorProxy
+from thunder_core.sizes import Int
+from thunder_prims.prims.definition import declare, fresh, primitive, require
+
+
+def _reduced(a: TensorProxy, dims: Sequence[int], dtype: torch.dtype | None = None) -> TensorProxy:
+    require(all(0 <= axis < a.ndim for axis in dims), lambda: f"{a} has no axes {dims}")
+    shape = [size for axis, size in enumerate(a.shape) if axis not in dims]
+    return TensorProxy(shape=shape, dtype=dtype or a.dtype, device=a.device)
+
+
+def _reduction(name: str) -> Symbol:
+    """It takes `(a, dims)`, and accumulates in the dtype of `a`. With no axes it copies."""
+    return declare(name, lambda a, dims: _reduced(a, dims), Tag.REDUCTION)
+
+
+def _position(name: str) -> Symbol:
+    """It takes `(a, dim)`, and finds the first of equal extremes. NaN is the extreme."""
+    return declare(name, lambda a, dim: _reduced(a, (dim,), torch.int64), Tag.REDUCTION, Tag.NOT_DIFFERENTIABLE)
+
+
+sum, prod, amax, amin = map(_reduction, ("sum", "prod", "amax", "amin"))
+argmax, argmin = map(_position, ("argmax", "argmin"))
+
+
+@primitive(Tag.REDUCTION)
+def var_mean(a: TensorProxy, dims: Sequence[int], *, correction: float) -> tuple[TensorProxy, TensorProxy]:
+    """The variance divides by `max(count - correction, 0)`."""
+    return _reduced(a, dims, a.dtype.to_real() if a.dtype.is_complex else a.dtype), _reduced(a, dims)
+
+
+@primitive()
+def cumsum(a: TensorProxy, dim: int) -> TensorProxy:
+    return fresh(a, a.shape)
+
+
+def broadcast_shapes(*shapes: Sequence[Int]) -> tuple[Int, ...]:
+    result: list[Int] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size is result[axis] or size == 1:
+                continue
+            require(result[axis] == 1 or result[axis] == size, lambda: f"The shapes {shapes} do not broadcast")
+            result[axis] = size
+    return tuple(result)
+
+
+@primitive(Tag.MATMUL)
+def matmul(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    """As `torch.matmul`."""
+    inner = b.shape[-2] if b.ndim > 1 else b.shape[0]
+    require(a.dtype == b.dtype and a.shape[-1] == inner, lambda: f"matmul cannot multiply {a} by {b}")
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    return fresh(a, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns))
+
+
+@primitive(Tag.MATMUL)
+def linear(a: TensorProxy, weight: TensorProxy, bias: TensorProxy | None) -> TensorProxy:
+    """`a @ weight.T + bias`, for a matrix `weight` of any strides and a vector `bias`."""
+    require(
+        weight.ndim == 2 and a.dtype == weight.dtype and a.shape[-1] == weight.shape[1],
+        lambda: f"linear cannot multiply {a} by {weight}",
+    )
+    require(bias is None or (bias.ndim == 1 and bias.shape[0] == weight.shape[0]), lambda: f"{bias} is no bias here")
+    return fresh(a, (*a.shape[:-1], weight.shape[0]))
