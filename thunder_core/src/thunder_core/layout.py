@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from thunder_core.sizes import Int, example, known_equal
 
 
@@ -82,3 +84,20 @@ def pointwise_strides(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -
 def preserved_strides(shape: Sequence[Int], strides: Sequence[Int]) -> tuple[Int, ...]:
     """The strides of a copy made with `torch.preserve_format`."""
     return tuple(strides) if is_dense(shape, strides) else dense_strides(shape, memory_order(shape, [strides]))
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
+    """The positions of the tensors whose range of addresses meets another's."""
+    spans = []
+    for position, tensor in enumerate(tensors):
+        if (start := tensor.data_ptr()) and tensor.numel():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+            spans.append((start, start + (last + 1) * tensor.itemsize, position))
+    found = set()
+    reach, reacher = 0, -1
+    for start, end, position in sorted(spans):
+        if start < reach:
+            found |= {position, reacher}
+        if end > reach:
+            reach, reacher = end, position
+    return found

@@ -30,6 +30,7 @@ class Tag(enum.StrEnum):
     VIEW = "view"  # its result may share its first argument's storage
     OPAQUE = "opaque"  # PyTorch runs it, and nothing is known of what it computes
     NOT_DIFFERENTIABLE = "not differentiable"
+    LEAF = "leaf"  # its result requires grad, whether or not an argument does
 
     WRITE = "write"  # to the arguments that `Symbol.writes` names
     RANDOM = "random"  # draws from a default generator
@@ -46,7 +47,6 @@ class Tag(enum.StrEnum):
 UNDROPPABLE = frozenset({Tag.WRITE, Tag.MAY_RAISE, Tag.BARRIER, Tag.CHECK, Tag.COLLECTIVE, Tag.EFFECT})
 UNREPEATABLE = frozenset({Tag.WRITE, Tag.COLLECTIVE, Tag.EFFECT})
 _INHERITED = UNDROPPABLE | {Tag.RANDOM}
-_OF_A_LINE = frozenset({Tag.NO_GRAD, Tag.TAIL})
 
 
 @attrs.define(eq=False, repr=False, weakref_slot=True)
@@ -95,7 +95,7 @@ class Symbol:
         trace = get_tracectx()
         if trace is None:
             return BoundSymbol(self, args, kwargs, output, tuple(subsymbols))
-        marks = frozenset() if trace.grad_enabled else _NO_GRAD
+        marks = trace.marks if trace.grad_enabled else trace.marks | _NO_GRAD
         return BoundSymbol(self, args, kwargs, output, tuple(subsymbols), trace.location, marks)
 
     def __repr__(self) -> str:
@@ -147,7 +147,7 @@ class BoundSymbol:
     output: Any
     subsymbols: tuple[BoundSymbol, ...] = ()
     location: SourceLocation | None = None
-    marks: frozenset[Tag] = frozenset()
+    marks: frozenset[Any] = frozenset()
     spelling: Callable[..., Any] | None = None
 
     flat_proxy_args: tuple[Proxy, ...] = attrs.field(init=False)
@@ -211,8 +211,7 @@ class BoundSymbol:
         names = ("sym", "args", "kwargs", "output", "subsymbols", "location", "marks")
         return BoundSymbol(**{**dict(zip(names, fields)), "spelling": self.spelling, **changes})
 
-    def marked(self, tag: Tag) -> BoundSymbol:
-        assert tag in _OF_A_LINE
+    def marked(self, tag: Any) -> BoundSymbol:
         subsymbols = tuple(line.marked(tag) for line in self.subsymbols)
         return self.replace(marks=self.marks | {tag}, subsymbols=subsymbols)
 

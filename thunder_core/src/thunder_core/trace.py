@@ -46,10 +46,12 @@ class Trace:
     assumptions: Assumptions = attrs.Factory(Assumptions)
     runner: Runner | None = None
     in_order: bool = False
+    overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
 
     # The state in which new lines are recorded.
     language: str = "torch"
     grad_enabled: bool = True
+    marks: frozenset[Any] = attrs.field(default=frozenset(), init=False)
     location: SourceLocation | None = attrs.field(default=None, init=False)
     scope: list[BoundSymbol] = attrs.field(init=False)
 
@@ -80,17 +82,18 @@ class Trace:
 
     @contextlib.contextmanager
     def recording(self, like: BoundSymbol | None = None) -> Iterator[list[BoundSymbol]]:
-        """Collect new lines without adding them to this trace. They take the source line and grad mode of `like`."""
-        outer = self.scope, self.location, self.grad_enabled
+        """Collect new lines without adding them to this trace. They take the source line and marks of `like`."""
+        outer = self.scope, self.location, self.grad_enabled, self.marks
         lines: list[BoundSymbol] = []
         self.scope = lines
         if like is not None:
             self.location, self.grad_enabled = like.location, Tag.NO_GRAD not in like.marks
+            self.marks = like.marks - {Tag.NO_GRAD}
         try:
             with tracectx(self):
                 yield lines
         finally:
-            self.scope, self.location, self.grad_enabled = outer
+            self.scope, self.location, self.grad_enabled, self.marks = outer
 
     def record(self, line: BoundSymbol) -> None:
         self.scope.append(line)

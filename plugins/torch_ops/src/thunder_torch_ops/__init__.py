@@ -1,1 +1,8 @@
-"""PyTorch's functions and methods as Thunder symbols."""
+"""PyTorch's functions and methods as Thunder symbols, and the recorder that traces calls of them."""
+
+from thunder_torch_ops import ops
+from thunder_torch_ops.recording.autograd import FunctionContext
+from thunder_torch_ops.recording.queries import SymbolicShape
+from thunder_torch_ops.recording.recorder import Recorder
+
+__all__ = ["FunctionContext", "Recorder", "SymbolicShape", "ops"]

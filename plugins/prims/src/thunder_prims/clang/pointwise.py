@@ -34,7 +34,7 @@ def as_dtype(value: Any, dtype: torch.dtype) -> Any:
 
 
 def prepared(operands: tuple[Any, ...], dtype: torch.dtype, compute: torch.dtype) -> list[Any]:
-    """Operands that a primitive accepts. Tensors pass through `dtype`, but numbers keep their precision, as in eager."""
+    """Operands for a primitive. Tensors pass through `dtype`, but numbers keep their precision, as in eager."""
     tensors = [operand for operand in operands if isinstance(operand, TensorProxy)]
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from thunder_core import IntegerProxy, NumberProxy, Tag, TensorProxy
+from thunder_core import AnyProxy, IntegerProxy, NumberProxy, Tag, TensorProxy
 from thunder_core.proxies import number_proxy
 from thunder_prims.prims.definition import primitive
 
@@ -24,3 +25,21 @@ def integer_item(a: TensorProxy, example: int) -> IntegerProxy:
 @primitive(Tag.NOT_DIFFERENTIABLE, Tag.BARRIER)
 def size_of(a: TensorProxy, dim: int, example: int) -> IntegerProxy:
     return IntegerProxy(value=example, minimum=0)
+
+
+@primitive(Tag.NOT_DIFFERENTIABLE)
+def shape_of(a: TensorProxy) -> AnyProxy:
+    """The shape that a tensor really has, for a check against its proxy's."""
+    return AnyProxy(a.shape)
+
+
+@primitive(Tag.NOT_DIFFERENTIABLE)
+def overlaps(written: Sequence[TensorProxy], others: Sequence[TensorProxy]) -> NumberProxy:
+    """Whether the memory of a `written` tensor meets that of another one, or of one of the `others`."""
+    return number_proxy(False)
+
+
+@primitive(Tag.NOT_DIFFERENTIABLE)
+def offset_of(a: TensorProxy) -> AnyProxy:
+    """A tensor's `storage_offset()`, for a check."""
+    return AnyProxy()

@@ -1,0 +1,83 @@
+"""The lines by which a program talks to autograd. The autodiff plugin replaces them all.
+
+Their `python_impl`s serve traces that run in order, under PyTorch's own autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core import Symbol, Tag, TensorProxy, Trace
+from thunder_core.eager import run_in_order
+from thunder_core.proxies import number_proxy
+from thunder_prims.prims.views import view_of
+from thunder_torch_ops import private
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """Marks the lines of one checkpointed call: backward recomputes their results."""
+
+
+def _symbol(name: str, meta: Callable[..., Any], python_impl: Callable[..., Any], *tags: Tag) -> Symbol:
+    return Symbol(name, meta, f"torch.{name}", is_prim=True, module="ltorch", tags=tags, python_impl=python_impl)
+
+
+def _alias(a: TensorProxy) -> TensorProxy:
+    return view_of(a, a.shape, a.strides)
+
+
+def _recorded_only(*args: Any) -> Any:
+    raise TypeError("This line can be recorded only from a jitted function")
+
+
+def _grad(outputs: Any, inputs: Any, cotangents: Any, create_graph: bool) -> tuple[Any, ...]:
+    return torch.autograd.grad(outputs, inputs, cotangents, True, create_graph, allow_unused=True)
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: Trace, outputs: Sequence[Any], captured: Sequence[Any], *inputs: Any) -> Any:
+        results = {id(output): output.detach() for output in outputs}
+        ctx.backward, ctx.constants = backward, [None if isinstance(c, torch.Tensor) else c for c in captured]
+        ctx.save_for_backward(*(results.get(id(c), c) if isinstance(c, torch.Tensor) else None for c in captured))
+        return tuple(results[id(output)] for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        captured = (constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, ctx.constants))
+        return None, None, None, *run_in_order(ctx.backward)(*captured, *grads)
+
+
+autograd_grad = _symbol("autograd_grad", _recorded_only, _grad)
+"""(outputs, inputs, cotangents, create_graph): a gradient, or `None`, for each input."""
+
+with_backward = _symbol(
+    "with_backward",
+    _recorded_only,
+    lambda backward, outputs, inputs, captured: _WithBackward.apply(backward, outputs, captured, *inputs),
+    Tag.VIEW,
+)
+"""(backward, outputs, inputs, captured): the outputs of an `autograd.Function`, with its traced backward attached.
+
+`backward` takes `captured` and then a gradient for each output, and gives one for each input.
+"""
+
+register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook))
+
+new_leaf = _symbol("new_leaf", _alias, lambda a: a.detach().requires_grad_(), Tag.VIEW, Tag.LEAF)
+"""`requires_grad_()` on a tensor that the program made."""
+
+require_grad = _symbol("require_grad", _alias, torch.Tensor.requires_grad_, Tag.VIEW, Tag.LEAF, Tag.EFFECT)
+"""`requires_grad_()` on an argument."""
+
+are_plain_leaves = _symbol(
+    "are_plain_leaves",
+    lambda *tensors: number_proxy(True),
+    lambda *tensors: all(map(private.is_plain_leaf, tensors)),
+    Tag.NOT_DIFFERENTIABLE,
+)

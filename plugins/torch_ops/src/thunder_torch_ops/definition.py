@@ -1,0 +1,137 @@
+"""How an operator of the torch language is declared."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from thunder_core import Language, Symbol, Tag, TensorProxy
+from thunder_core.pytree import tree_leaves
+from thunder_prims import clang, prims
+
+language = Language("torch")
+
+_NAMESPACES: dict[str, Any] = {
+    "torch": torch,
+    "torch.Tensor": torch.Tensor,
+    "torch.nn.functional": torch.nn.functional,
+    "torch.special": torch.special,
+    "torch.linalg": torch.linalg,
+    "torch.fft": torch.fft,
+}
+_PATHS: dict[Any, str] = {}
+
+
+class Undecomposed(NotImplementedError):
+    """An operator has no decomposition for these arguments. The call becomes an opaque symbol."""
+
+
+def unless(condition: Any, what: str) -> None:
+    if condition:
+        raise Undecomposed(what)
+
+
+def real_only(*values: Any) -> None:
+    complex_ = (isinstance(v, complex) or (isinstance(v, TensorProxy) and v.dtype.is_complex) for v in values)
+    unless(any(complex_), "complex numbers")
+
+
+def path_of(function: Any) -> str:
+    """The dotted name under which users know a function of PyTorch's."""
+    if function not in _PATHS:
+        name = getattr(function, "__name__", type(function).__name__)
+        spellings = ((prefix, n) for prefix in _NAMESPACES for n in (name, name.partition("_")[2]))
+        found = next((f"{p}.{n}" for p, n in spellings if getattr(_NAMESPACES[p], n, None) is function), None)
+        _PATHS[function] = found or f"{getattr(function, '__module__', None) or 'torch'}.{name}"
+    return _PATHS[function]
+
+
+def resolve(path: str) -> Any:
+    """The function at a dotted path, or `None` in a version of PyTorch that lacks it."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split(".")[1:], torch)
+
+
+def define(name: str, meta: Callable[..., Any], paths: Iterable[str], **fields: Any) -> Symbol:
+    """A symbol that stands for the functions at `paths`. The first is its id, and what runs it when it is unfused."""
+    functions = {path: function for path in paths if (function := resolve(path)) is not None}
+    fields.setdefault("python_impl", next(iter(functions.values()), None))
+    symbol = Symbol(name, meta, next(iter(functions), f"torch.{name}"), module="ltorch", language="torch", **fields)
+    language.symbols[symbol.id] = symbol
+    for path, function in functions.items():
+        _PATHS.setdefault(function, path)
+        language.functions[function] = language.symbols[path] = symbol
+        if path.startswith("torch.Tensor."):
+            language.methods[path.removeprefix("torch.Tensor.")] = symbol
+    return symbol
+
+
+def spellings(*names: str) -> list[str]:
+    """A bare name stands for `torch.NAME` and the method; `F.NAME`, `Tensor.NAME` and so on for just that."""
+    paths = []
+    for name in names:
+        paths += (
+            [f"torch.{name.replace('F.', 'nn.functional.')}"]
+            if "." in name
+            else [f"torch.{name}", f"torch.Tensor.{name}"]
+        )
+    return [path.replace("torch.torch.", "torch.") for path in paths]
+
+
+def torch_symbol(*names: str, tags: Iterable[Tag] = (), **fields: Any) -> Callable[[Callable[..., Any]], Symbol]:
+    """Declare an operator by its decomposition, or by a meta that only describes its result.
+
+    With no names it stands for the function and the method that are called as it is. Their in-place forms come with it.
+    """
+
+    def declare(meta: Callable[..., Any]) -> Symbol:
+        paths = spellings(*names or [meta.__name__])
+        symbol = define(meta.__name__, meta, paths, tags=frozenset(tags), **fields)
+        in_place_paths = [f"{path}_" for path in paths if not path.endswith("_") and resolve(f"{path}_")]
+        if in_place_paths and Tag.VIEW not in symbol.tags:
+            define(f"{symbol.name}_", in_place(symbol), in_place_paths)
+        return symbol
+
+    return declare
+
+
+def composite(python_impl: Callable[..., Any] | None = None, **fields: Any) -> Callable[[Callable[..., Any]], Symbol]:
+    """Declare an operator that has no public function, such as a backward kernel. `python_impl` runs it unfused."""
+    return lambda meta: define(meta.__name__, meta, (), python_impl=python_impl, **fields)
+
+
+def write(value: Any, destination: TensorProxy) -> TensorProxy:
+    """Store a tensor or a number, broadcast and converted."""
+    if isinstance(value, TensorProxy):
+        value = value if value.device == destination.device else prims.device_put(value, destination.device)
+        if value.ndim > destination.ndim:
+            value = clang.reshape(value, value.shape[value.ndim - destination.ndim :])
+        value = clang.expand(clang.convert(value, destination.dtype), destination.shape)
+    else:
+        value = clang.full_like(destination, clang.as_dtype(value, destination.dtype))
+    prims.copy_(value, destination)
+    return destination
+
+
+def in_place(pure: Callable[..., Any]) -> Callable[..., TensorProxy]:
+    return lambda input, *args, **kwargs: write(pure(input, *args, **kwargs), input)
+
+
+def with_out(pure: Callable[..., Any], out: Any, args: Any, kwargs: Any) -> Any:
+    """The call of an operator with `out=`."""
+    results, targets = tree_leaves(pure(*args, **kwargs)), tree_leaves(out)
+    for result, target in zip(results, targets, strict=True):
+        unless(result.shape != target.shape, "out= has to be resized")
+        unless(result.dtype != target.dtype, "out= has another dtype")
+        write(result, target)
+    return out
+
+
+def shape_argument(sizes: tuple[Any, ...], keyword: Any = None) -> tuple[Any, ...]:
+    """The sizes of `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
+    sizes = (keyword,) if keyword is not None else sizes
+    sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+    unless(any(isinstance(size, (TensorProxy, torch.dtype)) for size in sizes), "sizes that are not numbers")
+    return sizes

@@ -1,0 +1,86 @@
+"""Opaque symbols: any PyTorch operator that has no decomposition. PyTorch runs it and differentiates it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core import NumberProxy, Symbol, Tag, TensorProxy, tracectx
+from thunder_core.proxies import proxy_like
+from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.sizes import Size
+from thunder_torch_ops import private
+from thunder_torch_ops.autocast import AutocastState
+from thunder_torch_ops.definition import path_of
+
+
+@attrs.frozen
+class OpaqueCall:
+    """Calls `function` as the user's program did, but on copies of the tensors that it writes.
+
+    `written` are their positions among the leaves of the arguments. The copies follow the function's own result.
+    """
+
+    function: Callable[..., Any]
+    autocast: AutocastState
+    written: tuple[int, ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        copies = {id(leaves[position]): leaves[position].clone() for position in self.written}
+        args, kwargs = tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
+        with contextlib.ExitStack() as contexts:
+            for device_type, dtype in self.autocast:
+                contexts.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+            result = self.function(*args, **kwargs)
+        return (result, *copies.values()) if self.written else result
+
+
+def name_of(function: Any) -> str:
+    return private.operator_name(function) if private.is_operator(function) else path_of(function)
+
+
+def opaque_symbol(
+    function: Callable[..., Any],
+    tags: frozenset[Tag] = frozenset(),
+    autocast: AutocastState = (),
+    written: tuple[int, ...] = (),
+) -> Symbol:
+    path = name_of(function)
+    run = OpaqueCall(function, autocast, written) if autocast or written else function
+    name = path.removesuffix(".default").rpartition(".")[2].strip("_") + "_on_copies" * bool(written)
+    # Its id is not that of the decomposed symbol for the same function, whose rules and executors would not fit.
+    meta = functools.partial(_meta_by_trial, run)
+    return Symbol(name, meta, f"opaque.{path}", is_prim=True, tags=tags | {Tag.OPAQUE, Tag.MAY_RAISE}, python_impl=run)
+
+
+def _meta_by_trial(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Where a transform or a rule calls the operator there are no examples, so it is tried on ones."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, TensorProxy):
+            shape = [int(size) for size in value.shape]
+            return torch.full(shape, value.dtype.is_floating_point, dtype=value.dtype, device=value.device)
+        return int(value) if isinstance(value, Size) else value.value if isinstance(value, NumberProxy) else value
+
+    args, kwargs = tree_map(stand_in, (args, kwargs))
+    with tracectx(None), torch.random.fork_rng(devices=[]):
+        result = function(*args, **kwargs)
+    inputs = {private.storage_identity(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+    for leaf in tree_leaves(result):
+        if not isinstance(leaf, torch.Tensor) or private.storage_identity(leaf) in inputs:
+            raise NotImplementedError(
+                f"{name_of(function)} can be traced only in a jitted function, and not on proxies"
+            )
+    return tree_map(proxy_like, result)
+
+
+def for_proxies(name_or_function: Any) -> Symbol | None:
+    """What a proxy uses for a method or a function that the language does not define."""
+    function = getattr(torch.Tensor, name_or_function, None) if isinstance(name_or_function, str) else name_or_function
+    return opaque_symbol(function) if callable(function) else None

@@ -1,0 +1,1 @@
+"""Records a program's calls of PyTorch as a trace, while running them on examples."""

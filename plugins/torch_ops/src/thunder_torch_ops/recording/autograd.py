@@ -1,0 +1,232 @@
+"""Records what a program does with autograd itself: gradients, hooks, checkpoints and custom functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_core import CannotCompile, Tag, TensorProxy, Trace
+from thunder_core.pytree import tree_leaves
+from thunder_core.sizes import variables_in
+from thunder_core.symbol import proxies_in, tensors_among
+from thunder_prims import prims
+from thunder_torch_ops import autograd_symbols as symbols
+from thunder_torch_ops import private
+from thunder_torch_ops.recording.examples import with_history
+from thunder_torch_ops.recording.queries import query
+
+if TYPE_CHECKING:
+    from thunder_torch_ops.recording.recorder import Recorder
+
+
+class FunctionContext:
+    """The `ctx` of an `autograd.Function`, in plain Python, so that a frontend traces it like any object."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.dirty_tensors: tuple[Any, ...] = ()
+        self.non_differentiable: tuple[Any, ...] = ()
+        self.materialize_grads = True
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        pass
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self.dirty_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
+
+
+@query("torch.autograd.grad")
+def grad(
+    recorder: Recorder,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[torch.Tensor | None, ...]:
+    if is_grads_batched or isinstance(inputs, dict):
+        raise CannotCompile("it calls torch.autograd.grad on a batch of cotangents or a dict of inputs")
+    examples = recorder.examples
+    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    cotangents = (None,) * len(outputs) if grad_outputs is None else _as_tuple(grad_outputs)
+    if any(map(examples.is_outside, inputs)):
+        _require_plain_leaves(recorder, [tensor for tensor in examples.outside if tensor.requires_grad], inputs)
+    real = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
+    found = torch.autograd.grad(*real, retain_graph, create_graph, allow_unused=allow_unused or materialize_grads)
+    proxies = [tuple(map(examples.proxy, tensors)) for tensors in (outputs, inputs, cotangents)]
+    described = tuple(None if g is None else TensorProxy(like=input) for g, input in zip(found, proxies[1]))
+    recorder.trace.record(symbols.autograd_grad.bind(*proxies, create_graph, output=described))
+    results: list[torch.Tensor | None] = []
+    for gradient, input, proxy in zip(found, real[1], described):
+        if gradient is None or proxy is None:
+            zeros = recorder.call(torch.zeros_like, (examples.visible(input),), {}) if materialize_grads else None
+            results.append(zeros)
+            continue
+        # Autograd may hand out a cotangent itself, or an expanded tensor. The traced gradient is neither.
+        with torch.set_grad_enabled(create_graph):
+            results.append(torch.empty_like(input).copy_(gradient))
+        examples.bind(results[-1], proxy)  # type: ignore[arg-type]
+        if examples.has_placeholder_gradients or examples.unknown:
+            examples.unknown.add(proxy.storage)
+    return tuple(results)
+
+
+def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
+    """A history from before the call could lead from one argument to another, where the trace does not see it."""
+    if len(tensors) == 1 and len(targets) == 1 and not tensors[0].is_leaf:
+        return
+    if not all(map(private.is_plain_leaf, tensors)):
+        raise CannotCompile("it takes gradients for outside tensors, and one of them has a history or a hook")
+    recorder.trace.check(symbols.are_plain_leaves(*map(recorder.proxy_of, tensors)), True)
+
+
+def gradients(
+    recorder: Recorder, outputs: Any, cotangents: Any, retain_graph: bool | None, create_graph: bool
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    leaves = [tensor for tensor in recorder.examples.outside if recorder.examples.real(tensor).requires_grad]
+    _require_plain_leaves(recorder, leaves, ())
+    leaves += recorder.inner_leaves
+    if not leaves:
+        raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn")
+    found = grad(recorder, outputs, leaves, cotangents, retain_graph, create_graph, allow_unused=True)
+    return [(leaf, gradient) for leaf, gradient in zip(leaves, found) if gradient is not None]
+
+
+@query("Tensor.requires_grad_")
+def requires_grad_(recorder: Recorder, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    real, proxy = recorder.examples.real(tensor), recorder.proxy_of(tensor)
+    if real.requires_grad == requires_grad:
+        return tensor
+    outside = recorder.examples.is_outside(tensor)
+    if outside and not requires_grad:
+        raise CannotCompile("it turns off requires_grad on an outside tensor")
+    real.requires_grad_(requires_grad)
+    if requires_grad and not outside:
+        recorder.inner_leaves.append(tensor)
+    symbol = symbols.require_grad if outside else symbols.new_leaf if requires_grad else prims.detach
+    recorder.examples.bind(tensor, symbol(proxy))
+    return tensor
+
+
+def register_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> None:
+    if recorder.examples.is_outside(tensor):
+        raise CannotCompile("it registers a hook on an outside tensor, which outlives the call")
+    if not tensor.requires_grad:
+        raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    recorder.examples.has_placeholder_gradients = True
+    symbols.register_hook(recorder.proxy_of(tensor), hook)
+
+
+def checkpoint(recorder: Recorder, run: Callable[[], Any]) -> Any:
+    trace = recorder.trace
+    outer = trace.marks
+    trace.marks = outer or frozenset({symbols.Checkpoint()})
+    try:
+        return run()
+    finally:
+        trace.marks = outer
+
+
+def custom_function(
+    recorder: Recorder, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Any:
+    examples = recorder.examples
+    tracked = torch.is_grad_enabled()
+    needs_grad = tuple(isinstance(a, torch.Tensor) and examples.real(a).requires_grad for a in args)
+    context = FunctionContext(needs_grad)
+    with torch.no_grad():
+        result = forward(context)
+    outputs = [
+        out
+        for out in (result if isinstance(result, tuple) else (result,))
+        if isinstance(out, torch.Tensor) and (out.is_floating_point() or out.is_complex())
+        if not any(out is other for other in context.non_differentiable)
+    ]
+    if not (tracked and any(needs_grad) and outputs):
+        return result
+    if len(set(map(id, outputs))) < len(outputs) or (not context.materialize_grads and len(outputs) > 1):
+        raise CannotCompile("an autograd.Function returns one tensor twice, or takes None for a gradient")
+    inputs = [arg for arg, needed in zip(args, needs_grad) if needed]
+    traced, captured = _trace_backward(recorder, context, result, outputs, needs_grad, backward)
+    shared = {proxy.storage for proxy in tensors_among(map(examples.proxy, (*args, *examples.outside)))}
+    old = tuple(map(recorder.proxy_of, outputs))
+    new = tuple(
+        TensorProxy(like=p, strides=p.strides, requires_grad=True, storage=p.storage if p.storage in shared else None)
+        for p in old
+    )
+    recorder.trace.grad_enabled = True
+    recorder.trace.record(
+        symbols.with_backward.bind(traced, old, tuple(map(examples.proxy, inputs)), captured, output=new)
+    )
+    examples.has_placeholder_gradients = True
+    attached = with_history([examples.real(out) for out in outputs], [examples.real(input) for input in inputs])
+    replacements = {}
+    for out, real, before, proxy in zip(outputs, attached, old, new):
+        proxy.offset = before.offset if proxy.storage is before.storage else 0
+        if before.storage in examples.unknown:
+            examples.unknown.add(proxy.storage)
+        examples.bind(real, proxy)
+        if any(out is dirty for dirty in context.dirty_tensors):
+            real = recorder.call(torch.Tensor.copy_, (out, recorder.call(torch.clone, (real,), {})), {})
+        replacements[id(out)] = real
+    return (
+        tuple(replacements.get(id(out), out) for out in result)
+        if isinstance(result, tuple)
+        else replacements[id(result)]
+    )
+
+
+def _trace_backward(
+    recorder: Recorder,
+    context: FunctionContext,
+    result: Any,
+    outputs: list[torch.Tensor],
+    needs_grad: tuple[bool, ...],
+    backward: Callable[..., Any],
+) -> tuple[Trace, tuple[Any, ...]]:
+    trace, examples = recorder.trace, recorder.examples
+    cotangents = {id(out): torch.ones_like(examples.real(out).detach()) for out in outputs}
+    for out in outputs:
+        examples.bind(cotangents[id(out)], TensorProxy(like=recorder.proxy_of(out)))
+    parameters = tuple(map(recorder.proxy_of, cotangents.values()))
+    # With grad mode on, the lines can be differentiated again.
+    with trace.recording() as lines, torch.enable_grad():
+        grads = []
+        for out in _as_tuple(result):
+            idle = isinstance(out, torch.Tensor) and id(out) not in cotangents and context.materialize_grads
+            grads.append(recorder.call(torch.zeros_like, (out,), {}) if idle else cotangents.get(id(out)))
+        returned = _as_tuple(backward(context, *grads))
+    if len(returned) < len(needs_grad) or any(extra is not None for extra in returned[len(needs_grad) :]):
+        raise CannotCompile("the backward of an autograd.Function returns a wrong number of gradients")
+    output = tuple(examples.proxy(gradient) for gradient, needed in zip(returned, needs_grad) if needed)
+    own = {proxy.name for line in lines for proxy in line.flat_proxy_outs} | {proxy.name for proxy in parameters}
+    touched = proxies_in([[line.flat_proxy_args for line in lines], output])
+    sizes = [size for tensor in tensors_among((*touched, *parameters)) for size in (*tensor.shape, *tensor.strides)]
+    captured = proxies_in([proxy for proxy in (*touched, *variables_in(sizes)) if proxy.name not in own])
+    kept = {tensor.storage for tensor in tensors_among(captured)}
+    for line in lines:
+        if not line.tags.isdisjoint({Tag.BARRIER, Tag.EFFECT}) or any(t.storage in kept for t in line.written):
+            raise CannotCompile("the backward of an autograd.Function depends on data, or writes to what it saved")
+    if any(not isinstance(leaf, (TensorProxy, type(None))) for leaf in tree_leaves(output)):
+        raise CannotCompile("the backward of an autograd.Function returns something that is no gradient")
+    return trace.with_body(lines, output, name="backward", args=(*captured, *parameters)), captured

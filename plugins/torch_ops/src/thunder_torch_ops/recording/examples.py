@@ -1,0 +1,140 @@
+"""The real tensors that Python holds while it is traced, and the undoing of what happens to them."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, TensorProxy, layout
+from thunder_core.entries import default_generator
+from thunder_core.proxies import Storage
+from thunder_core.sizes import example
+from thunder_prims.dtypes import is_inexact
+from thunder_torch_ops import private
+
+
+class _History(torch.autograd.Function):
+    """Makes tensors depend on others, as far as `requires_grad` and `grad_fn` can tell. Its gradients are zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Sequence[torch.Tensor], *parents: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.parents = [(parent.shape, parent.dtype, parent.device) for parent in parents]
+        return tuple(value.data for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.parents)
+        return None, *(zero.requires_grad_(torch.is_grad_enabled() and zero.is_floating_point()) + 0 for zero in zeros)
+
+
+def with_history(values: Sequence[torch.Tensor], parents: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    aliases: tuple[torch.Tensor, ...] = _History.apply(values, *parents)
+    return aliases
+
+
+def require_ordinary(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise CannotCompile(f"it uses a {type(tensor).__name__}, which is a subclass of Tensor")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise CannotCompile("it uses a sparse, nested or quantized tensor")
+    if tensor.is_neg():
+        raise CannotCompile("it uses a lazily negated tensor")
+
+
+class Examples:
+    """Operators never see an outside tensor, only its *shadow*: the same memory, with a history of its own."""
+
+    def __init__(self) -> None:
+        self._proxies: dict[int, tuple[Any, TensorProxy]] = {}
+        self._shadows: dict[int, torch.Tensor] = {}
+        self._originals: dict[int, torch.Tensor] = {}
+        self._outside_memory: dict[int, list[torch.Tensor]] = {}
+        self._undo = contextlib.ExitStack()
+        self._saved_generators: set[torch.Generator] = set()
+        self.unknown: set[Storage] = set()  # memory whose example values are placeholders
+        self.has_placeholder_gradients = False
+
+    def close(self) -> None:
+        self._undo.close()
+        for table in (self._proxies, self._shadows, self._originals, self._outside_memory):
+            table.clear()
+
+    def add_outside(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+            shadow = tensor.data.requires_grad_(tensor.requires_grad)
+            if not tensor.is_leaf:
+                (shadow,) = with_history([shadow], [shadow])
+        self._shadows[id(tensor)], self._originals[id(shadow)] = shadow, tensor
+        self._outside_memory.setdefault(private.storage_identity(tensor), []).append(shadow)
+        self.bind(tensor, proxy)
+
+    @property
+    def outside(self) -> list[torch.Tensor]:
+        return list(self._originals.values())
+
+    def is_outside(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._shadows
+
+    def bind(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+        # Weakly, so that tracing holds no more memory than the eager call would.
+        proxies, key = self._proxies, id(tensor)
+        proxies[key] = weakref.ref(tensor, lambda _: proxies.pop(key, None)), proxy
+
+    def knows(self, tensor: Any) -> bool:
+        return id(tensor) in self._proxies
+
+    def proxy(self, value: Any) -> Any:
+        """What stands for a leaf of the arguments in the trace."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        found = self._proxies.get(id(self.visible(value)))
+        if found is None:
+            raise CannotCompile("it uses a tensor that came from code which cannot be traced")
+        return found[1]
+
+    def real(self, value: Any) -> Any:
+        """What an operator is run on for a leaf of the arguments."""
+        if isinstance(value, torch.Tensor):
+            return self._shadows.get(id(value), value)
+        if isinstance(value, Size):
+            return value.example
+        return value.value if isinstance(value, (NumberProxy, AnyProxy)) else value
+
+    def visible(self, value: Any) -> Any:
+        """What Python gets for a leaf of a result."""
+        return self._originals.get(id(value), value)
+
+    def placeholder(self, value: Any, parents: Sequence[torch.Tensor]) -> Any:
+        """Zeros for a leaf of a result that must not be computed twice."""
+        if not isinstance(value, TensorProxy):
+            return value
+        shape, strides = ([example(size) for size in sizes] for sizes in (value.shape, value.strides))
+        tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device).zero_()
+        if is_inexact(value.dtype):
+            (tensor,) = with_history([tensor], parents)
+        self.unknown.add(value.storage)
+        self.bind(tensor, value)
+        return tensor
+
+    def overlapping(self) -> frozenset[str]:
+        """The names of the outside tensors whose memory meets another's."""
+        tensors = self.outside
+        return frozenset(self.proxy(tensors[index]).name for index in layout.overlapping(tensors))
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        for shadow in self._outside_memory.pop(private.storage_identity(tensor), ()):
+            with torch.inference_mode():
+                memory = shadow.data
+                for axis, stride in enumerate(memory.stride()):  # copy_ refuses an expanded destination
+                    memory = memory.narrow(axis, 0, min(1, memory.shape[axis])) if stride == 0 else memory
+                self._undo.callback(torch.inference_mode()(memory.copy_), memory.clone())
+
+    def before_random(self, source: torch.Generator | torch.device) -> None:
+        generator = source if isinstance(source, torch.Generator) else default_generator(source)
+        if generator is not None and generator not in self._saved_generators:
+            self._saved_generators.add(generator)
+            self._undo.callback(generator.set_state, generator.get_state())

@@ -1,0 +1,251 @@
+"""Records a call that has no decomposition, by watching what it does.
+
+Meta kernels and schemas cannot stand in for this. They give other strides than the device does, ignore autocast,
+leave out aliasing and writes, and import sympy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core import CannotCompile, Proxy, Size, Symbol, Tag, TensorProxy, Trace
+from thunder_core.proxies import IntegerProxy, number_proxy
+from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.sizes import Condition, Int
+from thunder_core.symbol import UNREPEATABLE, tensors_among
+from thunder_prims import prims
+from thunder_torch_ops import private
+from thunder_torch_ops.autocast import autocast_state
+from thunder_torch_ops.opaque import name_of, opaque_symbol
+from thunder_torch_ops.recording.adoption import specialize, strides_like
+from thunder_torch_ops.recording.examples import Examples, require_ordinary
+
+
+@attrs.define
+class Observation:
+    """What the ATen calls beneath one call of PyTorch did."""
+
+    examples: Examples
+    calls: int = 0
+    tags: set[Tag] = attrs.Factory(set)
+    written: list[torch.Tensor] = attrs.Factory(list)
+    reads_data: bool = False
+    data_dependent_sizes: set[int] = attrs.Factory(set)
+    has_placeholders: bool = False
+
+    def watch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        named = private.named_arguments(operator, args, kwargs)
+        written = private.written_arguments(operator)
+        if "running_mean" in named and named.get("training", True):  # the norms' schemas leave this out
+            written += ["running_mean", "running_var"]
+        for tensor in tree_leaves([named.get(name) for name in written]):
+            if isinstance(tensor, torch.Tensor):
+                self.examples.before_write(tensor)
+                self.written.append(tensor)
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            self._before_random(named)
+        if operator.namespace not in ("aten", "prims"):
+            return self._custom(operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        self.reads_data |= torch.Tag.data_dependent_output in operator.tags
+        if operator.__name__.startswith("_pack_padded") or torch.Tag.dynamic_output_shape in operator.tags:
+            self._note_sizes(named, result)
+        return result
+
+    def _before_random(self, named: dict[str, Any]) -> None:
+        if named.get("dropout_p") == 0:
+            return
+        generator = named.get("generator")
+        self.tags.add(Tag.RANDOM if generator is None else Tag.EFFECT)
+        tensors = [leaf for leaf in tree_leaves(named) if isinstance(leaf, torch.Tensor)]
+        device = named.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+        self.examples.before_random(device)
+
+    def _note_sizes(self, named: dict[str, Any], result: Any) -> None:
+        if "indices" in named:
+            masks = [i for i in named["indices"] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+            self.data_dependent_sizes.update(int(mask.count_nonzero()) for mask in masks)
+        else:
+            self.data_dependent_sizes.update(len(t) if t.ndim else 1 for t in tree_leaves(result))
+
+    def _custom(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Its kernel is the user's code, whose effects must not happen twice."""
+        if operator.namespace in ("c10d", "_c10d_functional", "profiler"):
+            raise CannotCompile(f"it calls {operator}, which cannot be replayed")
+        try:
+            fake = private.fake_result(operator, args, kwargs)
+        except Exception:
+            self.reads_data = True  # it has no fake kernel, or its shapes depend on data
+            return operator(*args, **kwargs)
+        self.has_placeholders = True
+        if fake is None and not private.written_arguments(operator):
+            self.tags.add(Tag.EFFECT)
+
+        def placeholder(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).zero_()
+
+        return tree_map(placeholder, fake)
+
+
+def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run a call on the examples, record it, and return what Python gets for it."""
+    real_args, real_kwargs = tree_map(examples.real, (args, kwargs))
+    leaves = tree_leaves((real_args, real_kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    before = [_metadata(tensor) for tensor in tensors]
+    for leaf in leaves:
+        if isinstance(leaf, torch.Generator):
+            examples.before_random(leaf)
+    seen = Observation(examples)
+    with private.AtenWatcher(seen.watch):
+        result = function(*real_args, **real_kwargs)
+    name = name_of(function)
+    if before != [_metadata(tensor) for tensor in tensors]:
+        raise CannotCompile(f"{name} changes a tensor's shape or memory in place")
+    if not seen.calls and not all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):
+        raise CannotCompile(f"the result of {name} cannot be replayed")
+
+    written = _written_positions(seen, leaves, name)
+    proxy_args, proxy_kwargs = tree_map(examples.proxy, (args, kwargs))
+    describer = _Describer(trace, examples, seen, tensors, [leaves[position] for position in written])
+    describer.symbolic = _sizes_in((proxy_args, proxy_kwargs))
+    output = tree_map(describer.describe, result)
+    outputs = (output, *describer.copies.values()) if written else output
+    tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
+    symbol = opaque_symbol(function, tags, autocast_state(), written)
+    line = symbol.bind(*proxy_args, output=outputs, **proxy_kwargs)
+    if written:
+        with trace.recording() as stores:
+            for tensor in describer.written:
+                prims.copy_(describer.copies[id(tensor)], examples.proxy(tensor))
+        whole = Symbol(name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place")
+        whole.python_impl = function if not autocast_state() else None
+        line = whole.bind(*proxy_args, output=None, subsymbols=(line, *stores), **proxy_kwargs)
+        trace.scope += line.subsymbols if describer.has_other_results else [line]
+    elif line.flat_proxy_outs or seen.calls:
+        trace.record(line)
+    if seen.has_placeholders:
+        examples.unknown.update(t.storage for t in (*tensors_among(tree_leaves(outputs)), *line.written))
+    describer.check_sizes()
+    return tree_map(describer.visible, result)
+
+
+def _metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), private.storage_identity(tensor)
+
+
+def _sizes_in(arguments: Any) -> list[Size]:
+    sizes = (leaf.shape if isinstance(leaf, TensorProxy) else [leaf] for leaf in tree_leaves(arguments))
+    return [size for some in sizes for size in some if isinstance(size, Size)]
+
+
+def _written_positions(seen: Observation, leaves: list[Any], name: str) -> tuple[int, ...]:
+    """Which arguments were written, among the leaves of all of them."""
+    positions: dict[int, int] = {}
+    for target in seen.written:
+        memory = private.storage_identity(target)
+        owners = {
+            id(leaf): position
+            for position, leaf in enumerate(leaves)
+            if isinstance(leaf, torch.Tensor) and private.storage_identity(leaf) == memory
+        }
+        if len(owners) > 1:
+            raise CannotCompile(f"{name} writes to memory that several of its arguments share")
+        positions |= owners
+    return tuple(sorted(positions.values()))
+
+
+@attrs.define
+class _Describer:
+    """Makes the proxies for an observed result."""
+
+    trace: Trace
+    examples: Examples
+    seen: Observation
+    arguments: list[torch.Tensor]
+    written: list[torch.Tensor]
+    symbolic: list[Size] = attrs.Factory(list)
+    copies: dict[int, TensorProxy] = attrs.field(init=False)
+    fresh: dict[int, tuple[torch.Tensor, TensorProxy]] = attrs.Factory(dict)
+    numbers: list[Any] = attrs.Factory(list)
+    makes_views: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        self.copies = {id(tensor): TensorProxy(like=self.examples.proxy(tensor)) for tensor in self.written}
+
+    @property
+    def has_other_results(self) -> bool:
+        return bool(self.fresh or self.numbers)
+
+    def describe(self, value: Any) -> Proxy | None:
+        if isinstance(value, (bool, int, float, complex)):
+            self.numbers.append(number_proxy(value))
+            return self.numbers[-1]
+        if not isinstance(value, torch.Tensor):
+            if value is not None:
+                raise CannotCompile(f"an operator returns a {type(value).__name__}, which cannot be replayed")
+            return None
+        require_ordinary(value)
+        if any(value is argument for argument in self.arguments):
+            return None if self.written else self.examples.proxy(value)
+        if id(value) not in self.fresh:
+            self.fresh[id(value)] = value, self._tensor(value)
+        return self.fresh[id(value)][1]
+
+    def _tensor(self, real: torch.Tensor) -> TensorProxy:
+        proxy = TensorProxy(shape=real.shape, strides=real.stride(), dtype=real.dtype, device=real.device)
+        proxy.requires_grad = real.requires_grad
+        memory = private.storage_identity(real)
+        for base in self.arguments:
+            if private.storage_identity(base) == memory:
+                base_proxy = self.examples.proxy(base)
+                if self.seen.reads_data or self.written:
+                    raise CannotCompile("it makes a view that depends on data")
+                specialize(self.symbolic)  # no rule is known for this view's strides
+                self.makes_views = True
+                proxy.storage = base_proxy.storage
+                proxy.offset = base_proxy.offset + real.storage_offset() - base.storage_offset()
+                break
+        return proxy
+
+    def check_sizes(self) -> None:
+        """Guess each size that may change from one call to the next, and have every call check the guess."""
+        for number in self.numbers:
+            number.specialize()
+        depends_on_data = self.seen.reads_data or self.seen.data_dependent_sizes
+        if not depends_on_data and (self.makes_views or not self.symbolic):
+            return
+        if not depends_on_data and any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in self.trace.scope):
+            specialize(self.symbolic)  # a check here would come too late
+            return
+        guesses = {size.example: size for size in reversed(self.symbolic)}
+        variables: dict[int, Size] = {}
+        for real, proxy in self.fresh.values():
+            shape: list[Int] = [guesses.get(size, size) if size > 1 else size for size in real.shape]
+            axis = next((a for a, n in enumerate(real.shape) if n > 1 and n in self.seen.data_dependent_sizes), None)
+            actual = prims.shape_of(proxy)
+            if axis is not None:
+                if real.shape[axis] not in variables:
+                    variables[real.shape[axis]] = self._variable(proxy, axis, real.shape[axis])
+                shape[axis] = variables[real.shape[axis]]
+            self.trace.check(actual, tuple(shape))
+            proxy.shape, proxy.strides = tuple(shape), strides_like(real, tuple(shape))
+
+    def _variable(self, proxy: TensorProxy, axis: int, value: int) -> Size:
+        variable: IntegerProxy = prims.size_of(proxy, axis, value)
+        # Sizes of 0 and 1 broadcast and squeeze, so they get entries of their own.
+        self.trace.assume(Condition(f"{variable.name} >= 2", [variable]))
+        variable.minimum = 2
+        return variable.as_size()
+
+    def visible(self, value: Any) -> Any:
+        if id(value) in self.fresh:
+            self.examples.bind(*self.fresh[id(value)])
+        return self.examples.visible(value)

@@ -1,0 +1,355 @@
+"""The tensor side of tracing. A frontend runs the user's Python, and passes each call of PyTorch through here."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import (
+    AnyProxy,
+    BoundSymbol,
+    CannotCompile,
+    Proxy,
+    Size,
+    SourceLocation,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    tracectx,
+)
+from thunder_core.eager import call_eagerly
+from thunder_core.options import get_compile_data
+from thunder_core.proxies import IntegerProxy, number_proxy, proxy_like
+from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.sizes import Int
+from thunder_core.symbol import tensors_among
+from thunder_torch_ops import private
+from thunder_torch_ops.autocast import autocast_state, cast_arguments
+from thunder_torch_ops.definition import Undecomposed, language, resolve, spellings, with_out
+from thunder_torch_ops.opaque import name_of
+from thunder_torch_ops.recording import autograd
+from thunder_torch_ops.recording.adoption import adopt
+from thunder_torch_ops.recording.examples import Examples, require_ordinary
+from thunder_torch_ops.recording.observation import record_opaque
+from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, shape_for_python
+
+logger = logging.getLogger("thunder")
+
+_CONSTANTS = (
+    int, float, complex, str, type(None), type(Ellipsis), type, range, enum.Enum, Size, Proxy, torch.Tensor,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
+)  # fmt: skip
+_VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
+    "mT": lambda recorder, t: recorder.call(torch.transpose, (t, -2, -1), {}),
+    "T": lambda recorder, t: recorder.call(torch.permute, (t, tuple(reversed(range(t.ndim)))), {}),
+    "H": lambda recorder, t: recorder.call(torch.conj, (recorder.attribute(t, "T"),), {}),
+    "mH": lambda recorder, t: recorder.call(torch.adjoint, (t,), {}),
+    "real": lambda recorder, t: recorder.call(torch.real, (t,), {}),
+    "imag": lambda recorder, t: recorder.call(torch.imag, (t,), {}),
+    "data": lambda recorder, t: recorder.call(torch.detach, (t,), {}),
+}
+_RESHAPING_IN_PLACE = {
+    resolve(f"{path}_"): resolve(path)
+    for path in spellings("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze", "detach")
+    if resolve(f"{path}_")
+}
+
+
+class Recorder:
+    """Runs each operator on real examples and records it. Python is handed the real results.
+
+    So errors, dtypes, strides and `requires_grad` are eager's own, with no rule to get wrong. On exit, writes to
+    outside tensors and draws of random numbers are undone.
+    """
+
+    def __init__(self, name: str = "computation") -> None:
+        self.trace = Trace(name)
+        self.examples = Examples()
+        self.inner_leaves: list[torch.Tensor] = []
+        self.undecomposed: dict[str, str] = {}  # why a function with a decomposition became opaque all the same
+        self._named: set[str] = set()
+        self._replacements: dict[Any, Symbol] = {}
+        self._exit = contextlib.ExitStack()
+        if (data := get_compile_data()) is not None:
+            for executor in reversed(data.executors_list):
+                self._replacements |= executor.replacements
+
+    def __enter__(self) -> Recorder:
+        self._exit.callback(self.examples.close)
+        self._exit.enter_context(tracectx(self.trace))
+        if private.has_saved_tensor_hooks():  # the caller's hooks are for the real run
+            self._exit.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._exit.close()
+
+    @property
+    def location(self) -> SourceLocation | None:
+        return self.trace.location
+
+    @location.setter
+    def location(self, location: SourceLocation | None) -> None:
+        self.trace.location = location
+
+    def add_input(
+        self, tensor: torch.Tensor, name: str, shape: Sequence[Int] | None = None, strides: Sequence[Int] | None = None
+    ) -> TensorProxy:
+        """Make an outside tensor the computation's next argument."""
+        require_ordinary(tensor)
+        proxy = proxy_like(tensor, name)
+        proxy.shape = proxy.shape if shape is None else tuple(shape)
+        proxy.strides = proxy.strides if strides is None else tuple(strides)
+        self.examples.add_outside(tensor, proxy)
+        self._add_argument(proxy)
+        return proxy
+
+    def add_number(self, value: Any, name: str | None = None, minimum: int | None = None) -> Any:
+        """Make a number the next argument. The prologue must guarantee `minimum`: 2, for a tensor's size."""
+        if type(value) is int:
+            return self._add_argument(IntegerProxy(name, value, minimum=minimum)).as_size()
+        return self._add_argument(number_proxy(value, name))
+
+    def add_object(self, value: Any, name: str | None = None) -> AnyProxy:
+        """Make a generator or a hook the next argument."""
+        proxy = AnyProxy(value, name=name)
+        self._add_argument(proxy)
+        return proxy
+
+    def _add_argument(self, proxy: Any) -> Any:
+        self._named.add(proxy.name)
+        self.trace.args += (proxy,)
+        return proxy
+
+    def knows(self, tensor: Any) -> bool:
+        return self.examples.knows(tensor)
+
+    def proxy_of(self, tensor: torch.Tensor) -> TensorProxy:
+        proxy: TensorProxy = self.examples.proxy(tensor)
+        return proxy
+
+    def suggest_name(self, tensor: torch.Tensor, name: str) -> None:
+        """Name a result after the first variable that holds it."""
+        if self.knows(tensor) and (proxy := self.proxy_of(tensor)).name not in self._named:
+            proxy.name = self.trace.names.claim(name)
+            self._named.add(proxy.name)
+
+    def handles(self, function: Any) -> bool:
+        """Whether `call` takes this function. Any other is the frontend's to trace or to refuse."""
+        if isinstance(function, Symbol) or private.is_operator(function):
+            return True
+        try:
+            if function in language.functions or function in QUERIES or function in self._replacements:
+                return True
+            if function in _python_operators():
+                return True
+        except TypeError:  # unhashable
+            return False
+        return getattr(function, "__objclass__", None) is private.TensorBase or private.is_native_operator(function)
+
+    def attribute(self, tensor: torch.Tensor, name: str) -> Any:
+        """A property of a tensor. `grad` and the tensor's own `__dict__` are the frontend's."""
+        proxy = self.proxy_of(tensor)
+        if name in CONSTANT_ATTRIBUTES:
+            return getattr(self.examples.real(tensor), name)
+        if name == "shape":
+            return shape_for_python(proxy.shape)
+        if name == "nbytes":
+            return proxy.numel() * tensor.itemsize
+        if name in _VIEW_ATTRIBUTES:
+            getattr(tensor, name)  # for eager's error
+            return _VIEW_ATTRIBUTES[name](self, tensor)
+        raise CannotCompile(f"it reads a tensor's attribute {name!r}")
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.trace.grad_enabled = torch.is_grad_enabled()
+        first_new = len(self.trace.scope)
+        try:
+            if function in QUERIES:
+                return QUERIES[function](self, *args, **kwargs)
+            if function in _RESHAPING_IN_PLACE:
+                return self._reshape_in_place(function, args, kwargs)
+            return self._operator(self._replacements.get(function, function), tuple(args), kwargs)
+        finally:
+            self._note(self.trace.scope[first_new:])
+
+    def _note(self, lines: list[BoundSymbol]) -> None:
+        unknown = self.examples.unknown
+        for line in lines if unknown else ():
+            if any(tensor.storage in unknown for tensor in tensors_among(line.flat_proxy_args)):
+                unknown.update(tensor.storage for tensor in (*tensors_among(line.flat_proxy_outs), *line.written))
+
+    def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (args[0], self._with_run_time_bounds(args[1]), *args[2:])
+        args, kwargs = tree_map(_plain_number, (args, kwargs))
+        symbol = function if isinstance(function, Symbol) else language.functions.get(function)
+        if symbol is function:
+            return self._symbol(function, args, kwargs)
+        for leaf in tree_leaves((args, kwargs)):
+            if not isinstance(leaf, _CONSTANTS):
+                raise CannotCompile(f"it passes a {type(leaf).__name__} to {name_of(function)}")
+        if symbol is not None:
+            try:
+                return self._decomposed(symbol, function, args, kwargs)
+            except Undecomposed as gap:
+                self.undecomposed[name_of(function)] = str(gap)
+                logger.debug("%s is opaque here: %s", name_of(function), gap, exc_info=gap.__cause__)
+        return record_opaque(self.trace, self.examples, function, args, kwargs)
+
+    def _decomposed(self, symbol: Symbol, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            with self.trace.recording() as lines:
+                traced = _call_symbol(symbol, *tree_map(self.examples.proxy, (args, kwargs)))
+        except CannotCompile:
+            raise
+        except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
+            self.trace.assumptions.checked_in_place.clear()  # such checks are lost with the lines
+            raise Undecomposed(str(error)) from error
+        if lines and lines[-1].sym is symbol and (symbol.python_impl is not None):
+            lines[-1] = lines[-1].replace(spelling=function) if "out" not in kwargs else lines[-1]
+        return self._run(function, args, kwargs, lines, traced)
+
+    def _symbol(self, symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The user's code calls one of Thunder's own symbols."""
+        proxy_args, proxy_kwargs = tree_map(self.examples.proxy, (args, kwargs))
+        with self.trace.recording() as lines:
+            traced = symbol(*proxy_args, **proxy_kwargs)
+        has_effects = symbol.executor is not None or any(line.tags & {Tag.COLLECTIVE, Tag.EFFECT} for line in lines)
+        runs = not has_effects and all(
+            leaf.sym.module or leaf.sym.python_impl for line in lines for leaf in line.leaves()
+        )
+        if runs and all(isinstance(leaf, TensorProxy) for leaf in tree_leaves(traced)):
+            with contextlib.suppress(Undecomposed):
+                return self._run(lambda *a, **k: call_eagerly(symbol, a, k), args, kwargs, lines, traced)
+        self.trace.scope += lines
+        parents = [self.examples.real(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        return tree_map(lambda leaf: self.examples.placeholder(leaf, parents), traced)
+
+    def _run(self, function: Any, args: Any, kwargs: dict[str, Any], lines: list[BoundSymbol], traced: Any) -> Any:
+        examples = self.examples
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        inputs = [(examples.real(tensor), examples.proxy(tensor)) for tensor in tensors]
+        written = {tensor.storage for line in lines for tensor in line.written}
+        for real, proxy in inputs:
+            if proxy.storage in written:
+                examples.before_write(real)
+        for line in lines:
+            for leaf in line.leaves() if Tag.RANDOM in line.tags else ():
+                for out in tensors_among(leaf.flat_proxy_outs):
+                    examples.before_random(out.device)
+        real_args, real_kwargs = tree_map(examples.real, (args, kwargs))
+        with tracectx(None):
+            result = function(*real_args, **real_kwargs)
+        if result is NotImplemented:
+            return result
+        try:
+            traced = adopt(self.trace, lines, traced, result, inputs)
+        except Undecomposed as gap:
+            if written:
+                raise CannotCompile(f"{name_of(function)} gives {gap}") from gap
+            raise
+        self.trace.scope += lines
+        for real, proxy in zip(tree_leaves(result), tree_leaves(traced)):
+            if real is not None:
+                examples.bind(examples.visible(real), proxy)
+        return tree_map(examples.visible, result)
+
+    def _with_run_time_bounds(self, index: Any) -> Any:
+        """Eager reads a 0-d integer tensor in an index as a number, and gives a view."""
+
+        def number(value: Any) -> Any:
+            is_number = (
+                isinstance(value, torch.Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.int32)
+            )
+            return self.call(torch.Tensor.item, (value,), {}) if is_number else value
+
+        parts = index if type(index) is tuple else (index,)
+        parts = tuple(tree_map(number, part) if isinstance(part, slice) else number(part) for part in parts)
+        return parts if type(index) is tuple else parts[0]
+
+    def _reshape_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+        tensor: torch.Tensor = args[0]
+        if self.examples.is_outside(tensor):
+            raise CannotCompile(f"{name_of(function)} changes the shape or the history of an outside tensor")
+        proxy = self.proxy_of(self.call(_RESHAPING_IN_PLACE[function], args, kwargs))
+        function(*map(self.examples.real, args), **kwargs)
+        self.examples.bind(tensor, proxy)
+        return tensor
+
+    def gradients(
+        self, outputs: Any, cotangents: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """What `backward()` would add to each leaf's `grad`, as `(leaf, gradient)`. The adding is the frontend's."""
+        return autograd.gradients(self, outputs, cotangents, retain_graph, create_graph)
+
+    def register_hook(self, tensor: torch.Tensor, hook: Callable[..., Any] | AnyProxy) -> None:
+        """Backward calls `hook`, as Python. It is a constant of the trace, or comes from `add_object`."""
+        autograd.register_hook(self, tensor, hook)
+
+    def checkpoint(self, run: Callable[[], Any]) -> Any:
+        """Call `run`, and have backward recompute what it records."""
+        return autograd.checkpoint(self, run)
+
+    def custom_function(self, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+        """`Function.apply(*args)`: calls `forward(ctx)`, and then `backward(ctx, *grads)` if gradients are needed."""
+        return autograd.custom_function(self, args, forward, backward)
+
+    def finish(self, output: Any) -> Trace:
+        """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""
+        if any(leaf is inner for leaf in tree_leaves(output) for inner in self.inner_leaves):
+            raise CannotCompile("a tensor that it makes a leaf of autograd outlives the call")
+        lines = list(self.trace.bound_symbols)
+        effect = None
+        for line in lines:
+            if effect is not None and Tag.CHECK in line.tags:
+                raise CannotCompile(
+                    f"it branches on data after {effect.sym.name}, which cannot be repeated", line.location
+                )
+            if line.tags & {Tag.EFFECT, Tag.COLLECTIVE}:
+                effect = line
+        proxies = tree_map(self.examples.proxy, output)
+        return self.trace.with_body(lines, proxies, grad_enabled=True, overlapping=self.examples.overlapping())
+
+
+def _call_symbol(symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:
+    if state := autocast_state():
+        args, kwargs = cast_arguments(symbol, (args, kwargs), state)
+    kwargs = dict(kwargs)
+    out = kwargs.pop("out", None)
+    return symbol(*args, **kwargs) if out is None else with_out(symbol, out, args, kwargs)
+
+
+def _plain_number(value: Any) -> Any:
+    """NumPy's scalars, as the Python numbers that PyTorch takes them for."""
+    return (
+        value.item()
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and not hasattr(value, "__len__")
+        else value
+    )
+
+
+@functools.cache
+def _python_operators() -> frozenset[Any]:
+    """PyTorch's operators that are written in Python. Those that only call others are traced like the user's code."""
+    namespaces = (torch.functional, torch.nn.functional, torch.Tensor)
+    functions = {
+        value
+        for namespace in namespaces
+        for name, value in vars(namespace).items()
+        if callable(value) and (not name.startswith("_") or name.endswith("__"))
+    }
+    traced = {torch.nn.functional.multi_head_attention_forward, torch.Tensor.__hash__, torch.Tensor.__dir__}
+    return frozenset(
+        f
+        for f in functions - traced
+        if getattr(f, "__module__", None) in ("torch.functional", "torch.nn.functional", "torch._tensor")
+        and not isinstance(f, type)
+    )
