@@ -1,1 +1,11 @@
 """What this package contributes to Thunder."""
+
+from thunder_core import Executor, hookimpl
+from thunder_cpu.executor import CpuExecutor
+
+THUNDER_HOOK_VERSION = 1
+
+
+@hookimpl
+def thunder_executors() -> list[Executor]:
+    return [CpuExecutor()]

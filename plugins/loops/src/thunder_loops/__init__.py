@@ -1,1 +1,37 @@
-"""From a Thunder fusion region to loop nests, for code generators."""
+"""From a fusion region to loop nests, for no target in particular.
+
+`plan_region` takes these steps, each in the module named:
+
+1. `translation`: primitives become `values`, recipes for any one element of a tensor.
+2. `storing`: a cost model picks the values that are kept in memory.
+3. `lowering`: each of those gets a loop (`ir`), with the others computed inside it and every address linear.
+4. `narrow` and `merging`: short axes are unrolled, and loops over the same box become one.
+5. `nests`: loops that need only each other's rows are grouped, to take turns while a row is in cache.
+"""
+
+from thunder_loops.extents import Extent, Polynomial, Unknown
+from thunder_loops.ir import POSITIONS, Access, Buffer, Instruction, Loop, Product, Store
+from thunder_loops.nests import Nest
+from thunder_loops.planning import Plan, plan_region
+from thunder_loops.signature import Signature, structure_of
+from thunder_loops.translation import Unsupported, can_lower
+
+__all__ = [
+    "POSITIONS",
+    "Access",
+    "Buffer",
+    "Extent",
+    "Instruction",
+    "Loop",
+    "Nest",
+    "Plan",
+    "Polynomial",
+    "Product",
+    "Signature",
+    "Store",
+    "Unknown",
+    "Unsupported",
+    "can_lower",
+    "plan_region",
+    "structure_of",
+]

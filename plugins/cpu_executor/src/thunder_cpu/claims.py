@@ -1,0 +1,54 @@
+"""Which primitives and regions the executor takes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from thunder_core import BoundSymbol, Decline, Region, Tag
+from thunder_core.sizes import example
+from thunder_core.symbol import tensors_among
+from thunder_cpu.operations import supports
+from thunder_cpu.runtime import DTYPE_CODES
+from thunder_cpu.target import host
+from thunder_loops import can_lower
+
+MAX_PRODUCT_ROWS = 64
+SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
+
+
+def can_fuse(line: BoundSymbol) -> bool | Decline:
+    if not (verdict := can_lower(line)):
+        return verdict
+    for tensor in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)):
+        if tensor.device.type != "cpu":
+            return Decline(f"it runs on the CPU, and {tensor.name} is on {tensor.device}")
+        if tensor.dtype not in DTYPE_CODES or (tensor.dtype == torch.float16 and not host().converts_float16):
+            return Decline(f"it has no code for {tensor.dtype}")
+    name = line.sym.name
+    if Tag.POINTWISE in line.sym.tags and name != "convert_element_type":
+        dtype = tensors_among(line.args)[-1].dtype
+        return supports(name, dtype) or Decline(f"it has no {name} for {dtype}")
+    if name in ("take", "take_along_axis") and any(example(size) == 0 for size in line.args[0].shape):
+        return Decline("it does not index empty tensors")
+    return _can_multiply(line) if Tag.MATMUL in line.sym.tags else True
+
+
+def _can_multiply(line: BoundSymbol) -> bool | Decline:
+    left, right = line.args[:2]
+    if left.dtype not in (torch.float32, torch.float64):
+        return Decline("it multiplies only float32 and float64 matrices")
+    rows = math.prod(map(example, left.shape[:-1] if right.ndim <= 2 else left.shape[-2:-1]))
+    matrix = math.prod(map(example, right.shape[-2:]))
+    if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:
+        return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
+    return True
+
+
+def is_worth_compiling(region: Region) -> bool | Decline:
+    """A lone call that is one step has nothing to fuse with, and PyTorch has a tuned kernel for it."""
+    working = [line for line in region.primitives if not line.is_view]
+    if len(working) == 1 and Tag.MATMUL not in working[0].sym.tags:
+        return Decline("its region is a single operation")
+    return True

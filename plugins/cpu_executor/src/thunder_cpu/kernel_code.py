@@ -1,0 +1,193 @@
+"""Writes a kernel: the function that finds memory for temporaries and runs the stages, on PyTorch's threads."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from thunder_cpu.linking import torch_function
+from thunder_cpu.llvm_ir import Function, Module, Value
+from thunder_cpu.loop_code import BLOCK_LENGTH
+from thunder_cpu.products import tile_product
+from thunder_cpu.routines import STATUS, evaluate
+from thunder_cpu.runtime import Status, slot_of
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Job, Stage, task_name
+from thunder_cpu.target import Target
+from thunder_cpu.tiling import tile_nest
+from thunder_loops import Buffer, Extent, Nest, Plan
+from thunder_loops.extents import estimate
+
+MAX_STACK_BYTES = 64 << 10
+
+
+class KernelCode(NamedTuple):
+    source: str
+    slots: int
+    runs_long: bool
+
+
+def write_kernel(plan: Plan, arguments: Sequence[Hashable], target: Target) -> KernelCode:
+    """The arguments are names of numbers and buffers, in the order of their slots."""
+    stages = _tile(plan, target)
+    module = Module()
+    frame = _Frame(Function(module), {key: slot_of(position) for position, key in enumerate(arguments)})
+    function = frame.function
+    lifetimes = _lifetimes(stages)
+    with frame.memory_for(_share_memory(lifetimes)), contextlib.ExitStack() as unless_failed:
+        for buffer in lifetimes:
+            frame.publish(buffer)
+        for stage in stages:
+            if stage.grid:
+                _run_tasks(stage, frame)
+            else:
+                frame.run(stage.jobs)
+            if stage.scratch or any(job.may_raise for job in stage.jobs):
+                unless_failed.enter_context(function.only_if(frame.slots.load("i64").equals(Status.DONE)))
+    module.define(function, "kernel", exported=True)
+    runs_long = any(stage.grid for stage in stages) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
+    return KernelCode(str(module), slot_of(len(frame.slot_numbers)), runs_long)
+
+
+def _tile(plan: Plan, target: Target) -> list[Stage]:
+    touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.stages]
+    users = collections.Counter(buffer for buffers in touched for buffer in buffers)
+    stages: list[Stage] = []
+    for part, buffers in zip(plan.stages, touched):
+        if isinstance(part, Nest):
+            stages += tile_nest(part, [b for b in buffers if b.is_temporary and users[b] == 1], target)
+        else:
+            stages += tile_product(part, target)
+    return stages
+
+
+def _lifetimes(stages: Sequence[Stage]) -> dict[Buffer, range]:
+    """The stages during which each temporary is needed, in order of first use."""
+    lifetimes: dict[Buffer, range] = {}
+    for number, stage in enumerate(stages):
+        for buffer in (buffer for job in stage.jobs for buffer in job.buffers):
+            if buffer.is_temporary and buffer not in stage.scratch:
+                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
+    return lifetimes
+
+
+def _bytes(buffer: Buffer) -> Extent:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
+    """Group the buffers of one size that are never needed at the same time."""
+    groups: dict[Extent, list[list[Buffer]]] = collections.defaultdict(list)
+    for buffer, lifetime in lifetimes.items():
+        same_size = groups[_bytes(buffer)]
+        free = next((group for group in same_size if lifetimes[group[-1]].stop <= lifetime.start), None)
+        if free is None:
+            same_size.append([buffer])
+        else:
+            free.append(buffer)
+    return [group for same_size in groups.values() for group in same_size]
+
+
+class _Frame:
+    """Finds what routines ask for: among the function's own values, or else in the kernel's slots."""
+
+    def __init__(self, function: Function, slot_numbers: dict[Hashable, int]) -> None:
+        self.function = function
+        self.slots = function.parameter("slots", "ptr")
+        self.slot_numbers = slot_numbers
+        self.local: dict[Hashable, Value] = {STATUS: self.slots}
+
+    def lookup(self, key: Hashable, type: str) -> Value:
+        return self.local[key] if key in self.local else self.slots.offset(self.slot_numbers[key], "i64").load(type)
+
+    def index(self, extent: Extent) -> Value:
+        number = evaluate(extent, self.lookup)
+        return self.function.constant(number) if isinstance(number, int) else number
+
+    def publish(self, key: Hashable) -> None:
+        """Move a value to a slot, where other threads find it."""
+        self.slot_numbers[key] = slot_of(len(self.slot_numbers))
+        self.slots.offset(self.slot_numbers[key], "i64").store(self.local.pop(key))
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.write(self.function.module).call_from(self.function, self.lookup, "loop")
+
+    @contextlib.contextmanager
+    def memory_for(self, groups: Sequence[Sequence[Buffer]]) -> Iterator[None]:
+        """The buffers of a group get the same address. The block is skipped if there is no memory."""
+        function = self.function
+        offsets: list[int | Value] = [0]
+        for first, *_ in groups:
+            offsets.append(offsets[-1] + ((evaluate(_bytes(first), self.lookup) + 63) & -64))
+        total = offsets.pop()
+
+        def place(memory: Value) -> None:
+            for group, offset in zip(groups, offsets):
+                self.local.update(dict.fromkeys(group, memory.offset(offset)))
+
+        if isinstance(total, int) and total <= MAX_STACK_BYTES:
+            place(function.assign("ptr", 1, f"alloca [{total} x i8], align 64"))
+            yield
+            return
+        memory = function.call("thunder_borrow", [function.constant(total) if isinstance(total, int) else total], "ptr")
+        has_failed = function.pure("i1", 1, f"icmp eq {memory}, null")
+        with function.only_if(has_failed):
+            self.slots.store(function.constant(Status.OUT_OF_MEMORY))
+        with function.only_if(~has_failed):
+            place(memory)
+            yield
+            function.call("thunder_give_back", [memory], "void")
+
+
+def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
+    """Along each axis of the grid."""
+    *outer, last = map(frame.index, stage.grid)
+    return [*outer, (last + (stage.block - 1)).binary("udiv", stage.block)]
+
+
+def _run_tasks(stage: Stage, frame: _Frame) -> None:
+    function = frame.function
+    worker = Value(function, "ptr", 1, f"@{_write_worker(stage, frame)}")
+    count = (
+        functools.reduce(operator.mul, _count_tasks(stage, frame))
+        if stage.chunks is None
+        else frame.index(stage.chunks)
+    )
+    zero = function.constant(0)
+    if torch_function("torch_parallel_for"):
+        grain = (frame.index(stage.work) < WORTH_THREADS).select(count, 0)
+        function.call("torch_parallel_for", [zero, count, grain, worker, frame.slots], "i32")
+    else:
+        function.call_own(worker.text[1:], [zero, count, frame.slots])
+
+
+def _write_worker(stage: Stage, outer: _Frame) -> str:
+    """The function that a thread calls with its range of tasks, or of chunks."""
+    function = Function(outer.function.module)
+    begin, end = function.parameter("begin", "i64"), function.parameter("end", "i64")
+    frame = _Frame(function, outer.slot_numbers)
+    counts = _count_tasks(stage, frame)
+
+    def run_task(task: Value, carried: list[Value]) -> None:
+        for axis in reversed(range(1, len(counts))):
+            frame.local[task_name(axis)], task = task.binary("urem", counts[axis]), task.binary("udiv", counts[axis])
+        frame.local[task_name(0)] = task
+        remaining = frame.index(stage.grid[-1]) - frame.local[task_name(len(counts) - 1)] * stage.block
+        frame.local[BLOCK_LENGTH] = remaining.intrinsic("smin", stage.block)
+        frame.run(stage.jobs)
+
+    def run_chunk(chunk: Value, carried: list[Value]) -> None:
+        frame.local[CHUNK] = chunk
+        frame.run(stage.before_each_chunk)
+        tasks = functools.reduce(operator.mul, counts)
+        first, last = ((tasks * number).binary("udiv", stage.chunks or 1) for number in (chunk, chunk + 1))
+        function.loop(first, last, run_task)
+
+    frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
+    with frame.memory_for([[buffer] for buffer in stage.scratch]):
+        function.loop(begin, end, run_task if stage.chunks is None else run_chunk)
+    return function.module.define(function, "worker")

@@ -1,0 +1,73 @@
+"""Turns LLVM IR into machine code in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import torch
+
+from thunder_cpu import disk_cache
+from thunder_cpu.target import Target, host
+
+_library_numbers = itertools.count()  # the linker never frees a name
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def machine_code(source: str, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.verify()  # code generation would abort the process on invalid IR
+        machine = _machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        return machine.emit_object(module)
+
+
+def load(source: str, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
+    """Compile for this machine, unless the disk has the code. The result maps names to addresses, and owns the code."""
+    key = hashlib.sha256(f"{llvm.llvm_version_info}{host()}{source}".encode()).hexdigest()
+    code = disk_cache.read(key)
+    if code is None:
+        code = machine_code(source, host())
+        disk_cache.write(key, code)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with _lock:
+        return builder.link(_linker(), f"thunder{next(_library_numbers)}")
+
+
+@functools.cache
+def torch_function(name: str) -> int | None:
+    """The address of a C function in PyTorch's CPU library."""
+    function = getattr(_torch_library(), name, None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    (path,) = Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    architecture = llvm.Target.from_triple(target.triple)
+    return architecture.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> llvm.orcjit.LLJIT:
+    _machine(host())
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -1,0 +1,351 @@
+"""Writes LLVM IR as text, in SSA form and with explicit vectors, so that it needs no optimization passes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+def bits_of(type: str) -> int:
+    return _FLOAT_BITS.get(type) or int(type[1:])
+
+
+def spell_type(type: str, lanes: int) -> str:
+    return type if lanes == 1 else f"<{lanes} x {type}>"
+
+
+def _spell_number(number: float, type: str) -> str:
+    if type not in _FLOAT_BITS:
+        half = 1 << bits_of(type) - 1
+        return str(bool(number)).lower() if type == "i1" else str((int(number) + half) % (2 * half) - half)
+    if type == "float":
+        try:
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        except OverflowError:
+            number = math.copysign(math.inf, number)
+    return "0x" + struct.pack(">d", number).hex()
+
+
+def _operator(for_integers: str, for_floats: str = "", reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        operation = for_floats if self.is_float else for_integers
+        return self.binary(operation, other, reflected)
+
+    return method
+
+
+def _comparison(for_integers: str, for_floats: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.compare(for_floats if self.is_float else for_integers, other)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A scalar, or a vector if it has several lanes. Operators write instructions, and take integers as signed."""
+
+    function: Function
+    type: str
+    lanes: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{spell_type(self.type, self.lanes)} {self.text}"
+
+    @property
+    def is_float(self) -> bool:
+        return self.type in _FLOAT_BITS
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("sdiv", "fdiv"), _operator("sdiv", "fdiv", reflected=True)
+    __mod__ = _operator("srem", "frem")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
+    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
+    equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
+
+    def __neg__(self) -> Value:
+        return self.function.pure(self.type, self.lanes, f"fneg {self}") if self.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
+
+    def like(self, number: float) -> Value:
+        return self.function.constant(number, self.type, self.lanes)
+
+    def binary(self, operation: str, other: Operand, reflected: bool = False) -> Value:
+        a, b = _matched([other, self] if reflected else [self, other])
+        return self.function.pure(a.type, a.lanes, f"{operation} {a}, {b.text}")
+
+    def compare(self, predicate: str, other: Operand) -> Value:
+        a, b = _matched([self, other])
+        return self.function.pure("i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}")
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        a, b = _matched([if_true, if_false], self.lanes)
+        return self.function.pure(a.type, a.lanes, f"select {self.spread(a.lanes)}, {a}, {b}")
+
+    def at_most(self, limit: Operand) -> Value:
+        """Keeps this value's NaN."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Operand) -> Value:
+        """Keeps this value's NaN."""
+        return (self < limit).select(limit, self)
+
+    def convert(self, operation: str, type: str) -> Value:
+        if type == self.type:
+            return self
+        return self.function.pure(type, self.lanes, f"{operation} {self} to {spell_type(type, self.lanes)}")
+
+    def bits(self) -> Value:
+        return self.convert("bitcast", f"i{bits_of(self.type)}")
+
+    def intrinsic(self, name: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result all have one type."""
+        operands = _matched([self, *others])
+        name = f"llvm.{name}.{operands[0].suffix}"
+        return self.function.call(name, operands, self.type, operands[0].lanes)
+
+    def times_plus(self, factor: Operand, addend: Operand) -> Value:
+        return self.intrinsic("fmuladd", factor, addend)
+
+    @property
+    def suffix(self) -> str:
+        """The type, as the name of an intrinsic spells it."""
+        scalar = f"f{bits_of(self.type)}" if self.is_float else self.type
+        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
+
+    def any(self) -> Value:
+        return self if self.lanes == 1 else self.function.call(f"llvm.vector.reduce.or.{self.suffix}", [self], "i1")
+
+    def spread(self, lanes: int) -> Value:
+        """A scalar in every lane. A vector stays as it is."""
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1, f"{self} does not have {lanes} lanes"
+        if not self.text.startswith("%"):
+            return Value(self.function, self.type, lanes, f"splat ({self})")
+        return self.function.undefined(self.type, lanes).with_lane(0, self).shuffle([0] * lanes)
+
+    def lane(self, index: int) -> Value:
+        return self if self.lanes == 1 else self.function.pure(self.type, 1, f"extractelement {self}, i32 {index}")
+
+    def with_lane(self, index: int, scalar: Value) -> Value:
+        if self.lanes == 1:
+            return scalar
+        return self.function.pure(self.type, self.lanes, f"insertelement {self}, {scalar}, i32 {index}")
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Pick lanes by number. Those of `other`, which has as many, follow this value's."""
+        if list(picks) == list(range(self.lanes)):
+            return self
+        other = other or self.function.undefined(self.type, self.lanes)
+        if len(picks) == 1:
+            return (self, other)[picks[0] // self.lanes].lane(picks[0] % self.lanes)
+        if self.lanes == 1:
+            return self.function.vector([self, other]).shuffle(picks)
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.function.pure(self.type, len(picks), f"shufflevector {self}, {other}, {mask}")
+
+    def offset(self, count: Value | int, type: str = "i8") -> Value:
+        """This pointer, moved by `count` elements."""
+        if isinstance(count, int) and count == 0:
+            return self
+        index = f"i64 {count}" if isinstance(count, int) else count
+        return self.function.pure("ptr", 1, f"getelementptr {type}, {self}, {index}")
+
+    def load(self, type: str, lanes: int = 1) -> Value:
+        return self.function.assign(type, lanes, f"load {spell_type(type, lanes)}, {self}, align {_alignment(type)}")
+
+    def store(self, value: Value) -> None:
+        self.function.write(f"store {value}, {self}, align {_alignment(value.type)}")
+
+
+Operand: TypeAlias = Value | int | float
+
+
+def _alignment(type: str) -> int:
+    return 8 if type == "ptr" else bits_of(type) // 8
+
+
+def _matched(operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    lanes = max(lanes, *(value.lanes for value in values))
+    return [(operand if isinstance(operand, Value) else values[0].like(operand)).spread(lanes) for operand in operands]
+
+
+def concatenated(vectors: Sequence[Value]) -> Value:
+    """Vectors of one length, end to end."""
+    count = len(vectors) * vectors[0].lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [first.shuffle(range(2 * first.lanes), second) for first, second in pairs]
+    return vectors[0].shuffle(range(count))
+
+
+class Module:
+    def __init__(self) -> None:
+        self.declarations: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+        self._definitions: list[str] = []
+
+    def define(self, function: Function, prefix: str, exported: bool = False) -> str:
+        """Add a function unless an equal one is there, and return the name."""
+        parameters = ", ".join(map(str, function.parameters.values()))
+        text = f"({parameters}) nounwind {{\nentry:\n" + "\n".join(function.lines) + "\n  ret void\n}"
+        if text not in self._names:
+            name = self._names[text] = prefix if exported else f"{prefix}{len(self._names)}"
+            self._definitions.append(f"define {'' if exported else 'internal '}void @{name}{text}")
+        return self._names[text]
+
+    def __str__(self) -> str:
+        return "\n\n".join([*self._definitions, "\n".join(self.declarations.values())])
+
+
+class Function:
+    """A function with no result. It takes as parameters whatever its body has asked for."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.parameters: dict[Hashable, Value] = {}
+        self.lines: list[str] = []
+        self._block = "entry"
+        self._count = 0
+        self._computed: ChainMap[str, Value] = ChainMap()  # only what dominates the current block
+
+    def parameter(self, key: Hashable, type: str) -> Value:
+        if key not in self.parameters:
+            self.parameters[key] = Value(self, type, 1, f"%p{len(self.parameters)}")
+        return self.parameters[key]
+
+    def constant(self, number: float, type: str = "i64", lanes: int = 1) -> Value:
+        return Value(self, type, 1, _spell_number(number, type)).spread(lanes)
+
+    def undefined(self, type: str, lanes: int) -> Value:
+        return Value(self, type, lanes, "poison")
+
+    def constants(self, numbers: Sequence[int], type: str = "i64") -> Value:
+        if len(numbers) == 1:
+            return self.constant(numbers[0], type)
+        return Value(self, type, len(numbers), f"<{', '.join(str(self.constant(n, type)) for n in numbers)}>")
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        vector = self.undefined(scalars[0].type, len(scalars))
+        for index, scalar in enumerate(scalars):
+            vector = vector.with_lane(index, scalar)
+        return vector
+
+    def write(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def assign(self, type: str, lanes: int, instruction: str) -> Value:
+        result = Value(self, type, lanes, f"%{self._fresh('v')}")
+        self.write(f"{result.text} = {instruction}")
+        return result
+
+    def pure(self, type: str, lanes: int, instruction: str) -> Value:
+        """An instruction that need not be repeated."""
+        if (result := self._computed.get(instruction)) is None:
+            result = self._computed[instruction] = self.assign(type, lanes, instruction)
+        return result
+
+    def call(self, name: str, arguments: Sequence[Value], type: str, lanes: int = 1) -> Value:
+        """Call a function from outside the module."""
+        result = spell_type(type, lanes)
+        if name not in self.module.declarations:
+            types = ", ".join(spell_type(argument.type, argument.lanes) for argument in arguments)
+            self.module.declarations[name] = f"declare {result} @{name}({types}) nounwind"
+        if type == "void":
+            self.call_own(name, arguments)
+            return self.undefined(type, 1)
+        return self.assign(type, lanes, f"call {result} @{name}({', '.join(map(str, arguments))})")
+
+    def call_own(self, name: str, arguments: Sequence[Value]) -> None:
+        self.write(f"call void @{name}({', '.join(map(str, arguments))})")
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Value) -> Iterator[None]:
+        then, after = self._fresh("then"), self._fresh("after")
+        self.write(f"br {condition}, label %{then}, label %{after}")
+        self._start(then)
+        with self._scope():
+            yield
+        self.write(f"br label %{after}")
+        self._start(after)
+
+    def update_if(self, condition: Value, old: Sequence[Value], update: Callable[[], Sequence[Value]]) -> list[Value]:
+        """What `update` computes if the condition holds, and otherwise `old`."""
+        skipped = self._block
+        with self.only_if(condition):
+            new, taken = update(), self._block
+        phis = (
+            f"phi {spell_type(a.type, a.lanes)} [{a.text}, %{skipped}], [{b.text}, %{taken}]" for a, b in zip(old, new)
+        )
+        return [self.assign(value.type, value.lanes, phi) for value, phi in zip(old, phis)]
+
+    def loop(
+        self,
+        start: Value | int,
+        stop: Value | int,
+        body: Callable[[Value, list[Value]], Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+        step: int = 1,
+    ) -> list[Value]:
+        """Call `body(index, carried)` once to write a loop. It returns the values for the next iteration."""
+        first, last = (self.constant(n) if isinstance(n, int) else n for n in (start, stop))
+        if isinstance(start, int) and isinstance(stop, int):
+            if stop <= start + step:
+                return list(carried) if stop <= start else list(body(first, list(carried)) or ())
+            return self._repeat(first, last, step, body, carried)
+        return self.update_if(first < last, carried, lambda: self._repeat(first, last, step, body, carried))
+
+    def _repeat(
+        self,
+        start: Value,
+        stop: Value,
+        step: int,
+        body: Callable[[Value, list[Value]], Sequence[Value] | None],
+        carried: Sequence[Value],
+    ) -> list[Value]:
+        before, head, after = self._block, self._fresh("loop"), self._fresh("after")
+        self.write(f"br label %{head}")
+        self._start(head)
+        phi_line = len(self.lines)
+        initial = [start, *carried]
+        index, *current = (Value(self, value.type, value.lanes, f"%{self._fresh('v')}") for value in initial)
+        with self._scope():
+            results = list(body(index, current) or ())
+            following = index.binary("add nsw", step)
+            self.write(f"br {following < stop}, label %{head}, label %{after}")
+        self.lines[phi_line:phi_line] = [
+            f"  {phi.text} = phi {spell_type(phi.type, phi.lanes)} [{old.text}, %{before}], [{new.text}, %{self._block}]"
+            for phi, old, new in zip([index, *current], initial, [following, *results], strict=True)
+        ]
+        self._start(after)
+        return results
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        self._computed = self._computed.new_child()
+        yield
+        self._computed = self._computed.parents
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _start(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self._block = block

@@ -1,0 +1,84 @@
+"""Keeps the memory of large outputs between calls, because touching fresh pages can cost more than the kernel.
+
+The outputs are ordinary tensors. Their storage is used again only when nothing else refers to it, in any way.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+
+import torch
+
+from thunder_cpu import torch_private
+
+MIN_BYTES = 256 << 10  # the C library keeps smaller blocks itself
+
+
+class _Block:
+    def __init__(self, count: int, dtype: torch.dtype) -> None:
+        with torch.inference_mode(False):
+            self.tensor = torch_private.empty_strided((count,), (1,), dtype)
+        self.storage = self.tensor.untyped_storage()
+        self.size = self.storage.nbytes()
+        self._when_new = self._state()
+        self._when_unused = torch_private.storage_references(self.storage)
+
+    def is_unused(self) -> bool:
+        return torch_private.storage_references(self.storage) == self._when_unused
+
+    def is_intact(self) -> bool:
+        """A caller may have resized the storage, shared it with another process, or cloned it lazily."""
+        return not torch_private.is_copy_on_write(self.tensor) and self._state() == self._when_new
+
+    def _state(self) -> tuple[int, int, bool]:
+        return self.storage.data_ptr(), self.storage.nbytes(), self.storage.resizable()
+
+
+class Pool:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self._blocks: collections.OrderedDict[tuple[int, torch.dtype], list[_Block]] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, count: int) -> torch.Tensor:
+        """`count` is the number of elements that the strides span."""
+        # Not waiting for the lock keeps a forked child, or a finalizer that runs in here, from waiting forever.
+        if not MIN_BYTES <= count * dtype.itemsize <= self.capacity or not self._lock.acquire(blocking=False):
+            return torch_private.empty_strided(shape, strides, dtype)
+        try:
+            block = self._reuse((count, dtype)) or self._add((count, dtype))
+            return torch_private.view_of(block.tensor, shape, strides)
+        finally:
+            self._lock.release()
+
+    def _reuse(self, key: tuple[int, torch.dtype]) -> _Block | None:
+        blocks = self._blocks.get(key, [])
+        for block in reversed(blocks):  # the latest is the likeliest to be in cache
+            if block.is_unused():
+                blocks.remove(block)
+                if block.is_intact():
+                    blocks.append(block)
+                    self._blocks.move_to_end(key)
+                    return block
+                self.size -= block.size
+                break
+        return None
+
+    def _add(self, key: tuple[int, torch.dtype]) -> _Block:
+        block = _Block(*key)
+        self._blocks.setdefault(key, []).append(block)
+        self._blocks.move_to_end(key)
+        self.size += block.size
+        while self.size > self.capacity:  # to forget a block is all it takes: its users keep it alive
+            oldest, blocks = next(iter(self._blocks.items()))
+            if blocks:
+                self.size -= blocks.pop(0).size
+            if not blocks:
+                del self._blocks[oldest]
+        return block
+
+
+pool = Pool(int(os.environ.get("THUNDER_CPU_POOL_MB", 256)) << 20)

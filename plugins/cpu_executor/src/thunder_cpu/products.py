@@ -1,0 +1,254 @@
+"""Matrix products with few rows, where a BLAS library spends more time rearranging the weights than multiplying.
+
+The weights are read where they lie, once, and never repacked: a copy could go stale.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from thunder_cpu import dtypes, memory
+from thunder_cpu.llvm_ir import Module, Value
+from thunder_cpu.loop_code import BLOCK_LENGTH
+from thunder_cpu.memory import Lanes
+from thunder_cpu.routines import Routine
+from thunder_cpu.stages import WORTH_THREADS, Stage, within_task
+from thunder_cpu.target import Target
+from thunder_cpu.tiling import tile_nest
+from thunder_loops import Access, Buffer, Extent, Nest, Product, Unknown
+from thunder_loops.axes import in_memory_order
+from thunder_loops.extents import dense_strides, estimate, extent_of, product
+from thunder_loops.ir import copy_loop
+
+PREFETCH_BYTES = 2048
+ROWS, COLUMNS, DEPTH = -3, -2, -1
+
+
+def tile_product(step: Product, target: Target) -> list[Stage]:
+    lanes = target.vector_bytes // step.result.buffer.dtype.itemsize
+    if estimate(step.extents[COLUMNS]) < min(estimate(step.extents[ROWS]), lanes):
+        step = _transposed(step)  # so that the few are the rows
+    rows = estimate(step.extents[ROWS])
+    stages: list[Stage] = []
+    if step.right.strides[COLUMNS] == 1:
+        job_type, shared_axis = _OuterProducts, COLUMNS
+    elif step.right.strides[DEPTH] == 1 and rows <= lanes // 2:
+        job_type, shared_axis = _DotProducts, COLUMNS
+        if step.left.strides[DEPTH] != 1:
+            step = Product(step.extents, _packed(step, step.left, DEPTH, target, stages), step.right, step.result)
+    else:
+        # Vectors run along the rows of a transposed copy of the small operand, and the weights are broadcast.
+        job_type, shared_axis = _OuterProducts, ROWS
+        left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, target, stages)
+        step = _transposed(Product(step.extents, left, step.right, step.result))
+    return [*stages, _shared_among_threads(step, job_type, shared_axis, target)]
+
+
+def _transposed(step: Product) -> Product:
+    def swap(items: tuple[Extent, ...]) -> tuple[Extent, ...]:
+        return (*items[:ROWS], items[COLUMNS], items[ROWS], items[DEPTH])
+
+    right, left, result = (access._replace(strides=swap(access.strides)) for access in step.reads + step.writes)
+    return Product(swap(step.extents), left, right, result)
+
+
+def _packed(step: Product, operand: Access, axis: int, target: Target, stages: list[Stage]) -> Access:
+    """A copy of the left operand that is dense along `axis`."""
+    rank = len(step.extents)
+    shape = (*step.extents[:COLUMNS], 1, step.extents[DEPTH])
+    order = sorted(range(rank), key=lambda other: other == rank + axis)
+    strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(shape, order)))
+    packed = Access(Buffer("packed", operand.buffer.dtype, product(shape)), strides)
+    loop = in_memory_order(copy_loop(shape, operand, packed))
+    stages += tile_nest(Nest(loop.extents, (loop,)), (), target)
+    return packed
+
+
+def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, target: Target) -> Stage:
+    """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
+    work = product(step.extents) * (1 if estimate(step.extents[ROWS]) * estimate(step.extents[COLUMNS]) > 4096 else 2)
+    batch = step.extents[:ROWS]
+    if not batch and isinstance(work, int) and work < WORTH_THREADS:
+        return Stage([job_type(step, target)], work)
+    extent = step.extents[axis]
+    block = job_type(step, target).block_along(axis)
+    if isinstance(extent, int) and (extent <= block or math.prod(map(estimate, batch)) >= 8):
+        block = extent
+    is_even = isinstance(extent, int) and extent % block == 0
+    extents = list(step.extents[ROWS:])
+    extents[axis] = block if is_even else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+
+    def in_task(access: Access) -> Access:
+        as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[axis]))
+        return within_task(as_grid, len(batch) + 1, block)._replace(strides=access.strides[ROWS:])
+
+    job = job_type(Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result)), target)
+    return Stage([job], work, (*batch, extent), block)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """A product without batch axes, computed in tiles whose sums stay in registers."""
+
+    step: Product
+    target: Target
+    may_raise = False
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [access.buffer for access in self.step.reads + self.step.writes]
+
+    @property
+    def type(self) -> str:
+        return dtypes.memory_type(self.step.result.buffer.dtype)
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.step.result.buffer.dtype.itemsize
+
+    def block_along(self, axis: int) -> int:
+        raise NotImplementedError
+
+    def write(self, module: Module) -> Routine:
+        raise NotImplementedError
+
+    def _at(self, function: Routine, access: Access, *indices: int | Value) -> Value:
+        """The address for a row, a column and a depth."""
+        pointer = function.start_of(access)
+        for index, stride in zip(indices, access.strides[ROWS:]):
+            if stride != 0:
+                pointer = pointer.offset(index * function.extent(stride), self.type)
+        return pointer
+
+    def _for_groups(self, function: Routine, axis: int, size: int, body: Callable[[list[Value]], None]) -> None:
+        """Call `body` with the indices of each group of about `size` along an axis."""
+        extent = function.extent(self.step.extents[axis])
+        if isinstance(extent, Value):  # the last group repeats its last index, and stores the same results again
+            last = extent - 1
+            function.loop(
+                0, extent, lambda i, _: body([(i + n).intrinsic("smin", last) for n in range(size)]), step=size
+            )
+            return
+        size = -(-extent // -(-extent // size))  # as even as can be
+        whole = extent - extent % size
+        function.loop(0, whole, lambda first, _: body([first + n for n in range(size)]), step=size)
+        if whole < extent:
+            body([function.constant(index) for index in range(whole, extent)])
+
+    def _for_vectors(
+        self,
+        function: Routine,
+        axis: int,
+        width: int,
+        body: Callable[[Value, list[Value], Lanes], Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        extent = function.extent(self.step.extents[axis])
+        whole, rest = extent & -width, extent & (width - 1)
+        state = function.loop(0, whole, lambda first, state: body(first, state, Lanes(width, width)), carried, width)
+        first = function.constant(whole) if isinstance(whole, int) else whole
+        if isinstance(rest, Value):
+            return function.update_if(rest > 0, state, lambda: body(first, state, Lanes(width, rest)) or ())
+        return list(body(first, state, Lanes(width, rest)) or ()) if rest else state
+
+    def _prefetch(self, pointer: Value) -> None:
+        for_reading, keep_close, is_data = (pointer.function.constant(number, "i32") for number in (0, 3, 1))
+        pointer.function.call("llvm.prefetch.p0", [pointer, for_reading, keep_close, is_data], "void")
+
+
+class _OuterProducts(_Tiles):
+    """Broadcasts elements of `left` against vectors of `right`, which is dense along its columns."""
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Rows and columns: as many sums as leave registers for the operands."""
+        sums = 3 * self.target.vector_registers // 4
+        rows = max(estimate(self.step.extents[ROWS]), 1)
+        vectors = 8 if rows == 1 else 4 if rows <= 3 else 2
+        vectors = min(vectors, 2 ** math.ceil(math.log2(max(estimate(self.step.extents[COLUMNS]) / self.lanes, 1))))
+        return min(sums // vectors, 8), vectors * self.lanes
+
+    def block_along(self, axis: int) -> int:
+        rows, columns = self.tile
+        return (
+            columns
+            if axis == COLUMNS
+            else next((n * rows for n in (2, 4) if estimate(self.step.extents[ROWS]) % (n * rows) == 0), 2 * rows)
+        )
+
+    def write(self, module: Module) -> Routine:
+        function = Routine(module)
+        height, width = self.tile
+
+        def panel(column: Value, carried: list[Value], lanes: Lanes) -> None:
+            if isinstance(lanes.active, int):
+                lanes = Lanes(max(self.lanes, 2 ** math.ceil(math.log2(lanes.active))), lanes.active)
+            self._for_groups(function, ROWS, height, lambda rows: self._write_tile(function, rows, column, lanes))
+
+        self._for_vectors(function, COLUMNS, width, panel)
+        return function
+
+    def _write_tile(self, function: Routine, rows: list[Value], column: Value, lanes: Lanes) -> None:
+        left, right, result = self.step.left, self.step.right, self.step.result
+        starts = [self._at(function, left, row) for row in rows]
+        panel = self._at(function, right, 0, column)
+
+        def add_outer_product(depth: Value, sums: list[Value]) -> list[Value]:
+            source = panel.offset(depth * function.extent(right.strides[DEPTH]), self.type)
+            vector = memory.load(source, self.type, 1, lanes)
+            step = depth * function.extent(left.strides[DEPTH])
+            factors = (start.offset(step, self.type).load(self.type) for start in starts)
+            return [vector.times_plus(factor, total) for factor, total in zip(factors, sums)]
+
+        zeros = [function.constant(0, self.type, lanes.width)] * len(rows)
+        sums = function.loop(0, function.extent(self.step.extents[DEPTH]), add_outer_product, zeros)
+        for row, total in zip(rows, sums):
+            memory.store(
+                self._at(function, result, row, column), total, function.extent(result.strides[COLUMNS]), lanes
+            )
+
+
+class _DotProducts(_Tiles):
+    """For a very few rows, with both operands dense along their depth."""
+
+    def block_along(self, axis: int) -> int:
+        return 16
+
+    def write(self, module: Module) -> Routine:
+        function = Routine(module)
+        height = min(max(estimate(self.step.extents[ROWS]), 1), 3)
+
+        def each_row(columns: list[Value]) -> None:
+            self._for_groups(function, ROWS, height, lambda rows: self._write_tile(function, rows, columns))
+
+        self._for_groups(function, COLUMNS, 4, each_row)
+        return function
+
+    def _write_tile(self, function: Routine, rows: list[Value], columns: list[Value]) -> None:
+        width = self.lanes * (2 if len(rows) == 1 else 1)
+        starts = [self._at(function, self.step.left, row) for row in rows]
+        weights = [self._at(function, self.step.right, 0, column) for column in columns]
+
+        def add_products(depth: Value, sums: list[Value], lanes: Lanes) -> list[Value]:
+            def load(start: Value) -> Value:
+                vector = memory.load(start.offset(depth, self.type), self.type, 1, lanes)
+                if isinstance(lanes.active, Value):
+                    return lanes.mask().select(vector, 0)
+                return vector.shuffle(
+                    [min(n, width) if n < lanes.active else width for n in range(width)], vector.like(0)
+                )
+
+            lefts, rights = [load(start) for start in starts], [load(start) for start in weights]
+            pairs = ((left, right) for left in lefts for right in rights)
+            return [left.times_plus(right, total) for (left, right), total in zip(pairs, sums)]
+
+        zeros = [function.constant(0, self.type, width)] * (len(rows) * len(columns))
+        sums = iter(self._for_vectors(function, DEPTH, width, add_products, zeros))
+        for row in rows:
+            for column in columns:
+                total = next(sums)
+                while (half := total.lanes // 2) > 0:
+                    total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+                self._at(function, self.step.result, row, column).store(total)

@@ -1,0 +1,57 @@
+"""What a kernel is made of: stages that run one after another, each a grid of tasks that threads share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from thunder_cpu.llvm_ir import Module
+from thunder_cpu.routines import Routine
+from thunder_loops import Access, Buffer, Extent, Unknown
+from thunder_loops.extents import extent_of
+
+CHUNK = "chunk"
+
+WORTH_THREADS = 120_000
+"""Work, in iterations times their cost, that takes several times as long as waking a thread."""
+
+
+class Job(Protocol):
+    """A loop or a matrix product, ready to be written."""
+
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
+
+    @property
+    def may_raise(self) -> bool: ...
+
+    def write(self, module: Module) -> Routine: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """With an empty `grid` the jobs just run. Otherwise they run once a task, and find its indices in unknowns.
+
+    A task has one index of each axis but the last, and `block` of that. Reductions across tasks take a fixed number
+    of `chunks`, each with results of its own, so that the number of threads cannot change a sum.
+    """
+
+    jobs: Sequence[Job]
+    work: Extent = 0
+    grid: tuple[Extent, ...] = ()
+    block: int = 1
+    chunks: int | None = None
+    before_each_chunk: Sequence[Job] = ()
+    scratch: Sequence[Buffer] = ()  # that each thread has its own of
+
+
+def task_name(axis: int) -> str:
+    return f"task{axis}"
+
+
+def within_task(access: Access, depth: int, block: int) -> Access:
+    """The access as a task sees it: the first `depth` axes become one, which runs over the task's block."""
+    steps = (*access.strides[: depth - 1], access.strides[depth - 1] * block)
+    start = sum(step * extent_of(Unknown(task_name(axis), 0)) for axis, step in enumerate(steps))
+    return access._replace(strides=access.strides[depth - 1 :], offset=access.offset + start)

@@ -1,0 +1,38 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "+f16c" in self.features.split(",")
+
+
+@functools.cache
+def host() -> Target:
+    """This machine. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
+    limit = os.environ.get("THUNDER_CPU_VECTOR_BITS", "512")
+    if limit not in ("128", "256", "512"):
+        raise ValueError(f"THUNDER_CPU_VECTOR_BITS must be 128, 256 or 512, not {limit!r}")
+    registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), min(bits, int(limit)) // 8, registers)

@@ -1,0 +1,157 @@
+"""Sizes, strides and offsets: integers, or polynomials in numbers that are known only at run time.
+
+Unlike a traced size, an extent compares by structure and never leaves a guard.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+
+class Unknown(NamedTuple):
+    """An integer that a kernel receives at run time."""
+
+    name: str
+    example: int  # for heuristics only
+    is_positive: bool = False
+
+
+Monomial: TypeAlias = tuple[Unknown, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Polynomial:
+    """A sum of monomials with integer coefficients. It is never constant: arithmetic then gives an `int`."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Extent) -> Extent:
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Extent) -> Extent:
+        pairs = itertools.product(self.terms, terms_of(other))
+        return _collect((tuple(sorted(left + right)), a * b) for (left, a), (right, b) in pairs)
+
+    def __neg__(self) -> Extent:
+        return self * -1
+
+    def __sub__(self, other: Extent) -> Extent:
+        return self + -other
+
+    def __rsub__(self, other: Extent) -> Extent:
+        return -self + other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __str__(self) -> str:
+        def spell(monomial: Monomial, coefficient: int) -> str:
+            factors = [unknown.name for unknown in monomial]
+            return "*".join(factors if factors and coefficient == 1 else [str(coefficient), *factors])
+
+        text = " + ".join(spell(*term) for term in self.terms)
+        return text if len(self.terms) == 1 else f"({text})"
+
+
+Extent: TypeAlias = int | Polynomial
+
+
+def extent_of(unknown: Unknown) -> Polynomial:
+    return Polynomial((((unknown,), 1),))
+
+
+def terms_of(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
+    return extent.terms if isinstance(extent, Polynomial) else (((), extent),)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Extent:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    kept = sorted(term for term in sums.items() if term[1])
+    return Polynomial(tuple(kept)) if any(monomial for monomial, _ in kept) else sums.get((), 0)
+
+
+def product(extents: Iterable[Extent]) -> Extent:
+    result: Extent = 1
+    for extent in extents:
+        result = result * extent
+    return result
+
+
+def estimate(extent: Extent) -> int:
+    """The value at trace time. It may steer a heuristic, and never a proof."""
+    if isinstance(extent, int):
+        return extent
+    return sum(c * math.prod(unknown.example for unknown in monomial) for monomial, c in extent.terms)
+
+
+def value_of(extent: Extent, values: Mapping[str, int]) -> int:
+    return sum(c * math.prod(values[unknown.name] for unknown in monomial) for monomial, c in terms_of(extent))
+
+
+def known_at_most(low: Extent, high: Extent) -> bool:
+    """Whether `low <= high` on every call."""
+    gap = high - low
+    if isinstance(gap, int):
+        return gap >= 0
+    if not all(unknown.is_positive for monomial, _ in gap.terms for unknown in monomial):
+        return False
+    # Write each positive unknown as 1 + x: a polynomial in such x with no negative coefficient is not negative.
+    shifted: Extent = 0
+    for monomial, coefficient in gap.terms:
+        shifted = shifted + coefficient * product(extent_of(unknown) + 1 for unknown in monomial)
+    return all(coefficient >= 0 for _, coefficient in terms_of(shifted))
+
+
+def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
+    """`dividend / divisor` if it is whole on every call."""
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor if divisor and dividend % divisor == 0 else None
+    if divisor == 0:
+        return None
+    lead, lead_coefficient = _leading_term(divisor)
+    quotient: Extent = 0
+    while dividend != 0:
+        monomial, coefficient = _leading_term(dividend)
+        rest = list(monomial)
+        for unknown in lead:
+            if unknown not in rest:
+                return None
+            rest.remove(unknown)
+        if coefficient % lead_coefficient:
+            return None
+        step = _collect([(tuple(rest), coefficient // lead_coefficient)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _leading_term(extent: Extent) -> tuple[Monomial, int]:
+    return max(terms_of(extent), key=lambda term: (len(term[0]), term[0]))
+
+
+def span(terms: Iterable[tuple[Extent, Extent]], offset: Extent) -> tuple[Extent, Extent] | None:
+    """The least and greatest `offset + sum(stride * i)` for `(stride, extent)` terms, if every sign is known."""
+    low = high = offset
+    for stride, extent in terms:
+        if known_at_most(0, stride):
+            high = high + stride * (extent - 1)
+        elif known_at_most(stride, 0):
+            low = low + stride * (extent - 1)
+        else:
+            return None
+    return low, high
+
+
+def dense_strides(shape: tuple[Extent, ...], order: Iterable[int] | None = None) -> tuple[Extent, ...]:
+    """Strides without gaps, with the dimensions laid out in `order`, outermost first."""
+    strides: list[Extent] = [0] * len(shape)
+    step: Extent = 1
+    for dim in reversed(list(range(len(shape)) if order is None else order)):
+        strides[dim] = step
+        step = step * shape[dim]
+    return tuple(strides)

@@ -1,0 +1,63 @@
+"""Put loops over the same box into one, so that values pass between them in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from thunder_loops.axes import coalesced, common_prefix, split_to
+from thunder_loops.clustering import cluster, conflicts
+from thunder_loops.extents import product
+from thunder_loops.ir import Body, Buffer, Loop, Step
+
+# Past these a loop spills its registers, and has more streams than a cache has ways.
+MAX_INSTRUCTIONS = 400
+MAX_STORES = 12
+
+
+def merge_loops(steps: Sequence[Step]) -> list[Step]:
+    return cluster(steps, _merged)
+
+
+def _merged(first: Step, second: Step) -> Step | None:
+    if not (isinstance(first, Loop) and isinstance(second, Loop)):
+        return None
+    if product(first.extents) != product(second.extents) or len(first.stores + second.stores) > MAX_STORES:
+        return None
+    extents = common_prefix(first.extents, second.extents)
+    if product(extents) != product(first.extents):
+        return None
+    first, second = split_to(first, extents), split_to(second, extents)
+    if not _can_share_iterations(first, second):
+        return None
+    body = Body()
+    stores = body.extend(first)
+    stores += body.extend(second, known={store.access: store.value for store in stores})
+    if len(body.instructions) > min(MAX_INSTRUCTIONS, len(first.instructions + second.instructions) - 1):
+        return None  # too large, or the two have nothing in common
+    return coalesced(body.loop(extents, stores))
+
+
+def _can_share_iterations(first: Loop, second: Loop) -> bool:
+    """Whether an iteration of `second` meets no memory of `first` but that of the same iteration."""
+    stored = {store.access for store in first.stores if store.combine is None}
+    for early, late in conflicts(first, second):
+        if late.buffer.is_input:
+            if early != late or early in stored or 0 in late.strides:
+                return False
+        elif late not in stored:
+            return False
+    return True
+
+
+def without_dead_stores(steps: list[Step], read: set[Buffer]) -> list[Step]:
+    """Drop the stores to temporaries that nothing reads, now that their values pass in registers."""
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            stores = tuple(s for s in step.stores if s.access.buffer in read or not s.access.buffer.is_temporary)
+            if not stores and not step.may_raise:
+                continue
+            if len(stores) < len(step.stores):
+                step = coalesced(Loop(step.extents, step.instructions, stores))
+        kept.append(step)
+    return kept

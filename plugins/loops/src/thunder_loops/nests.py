@@ -1,0 +1,134 @@
+"""Group loops that can take turns on the same rows, so that a row is read from memory once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from thunder_loops.axes import coalesced, common_prefix, reordered, split_to
+from thunder_loops.clustering import cluster, conflicts
+from thunder_loops.extents import Extent, estimate, exact_quotient, known_at_most, span
+from thunder_loops.ir import Access, Loop, Product, Step
+
+MAX_LOOPS = 24
+ENOUGH_ROWS = 8  # to share among threads
+SHORT_COLUMN = 32  # up to this many rows can be walked side by side, as separate streams
+LONG_RUN = 64  # of neighbouring elements, which makes a jump to the next run cheap
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Loops whose outer axes are `rows`, and that need of each other only what belongs to the same row.
+
+    A loop may reduce over the rows. Then its result is for later nests alone.
+    """
+
+    rows: tuple[Extent, ...]
+    loops: tuple[Loop, ...]
+
+    @cached_property
+    def reads(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.reads)
+
+    @cached_property
+    def writes(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.writes)
+
+
+def group_into_nests(steps: Sequence[Step]) -> list[Nest | Product]:
+    alone: list[Nest | Product] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            loop = _with_kept_axes_outside(step)
+            alone.append(Nest(loop.extents, (loop,)))
+        else:
+            alone.append(step)
+    return cluster(alone, _joined)
+
+
+def _with_kept_axes_outside(loop: Loop) -> Loop:
+    """Let each result of a reduction be one row's, unless that would walk down long columns."""
+    targets = [store.access for store in loop.stores if store.combine]
+    reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in targets)]
+    kept = [axis for axis in range(len(loop.extents)) if axis not in reduced]
+    if not reduced or not kept:
+        return loop
+    jumps = math.prod(estimate(loop.extents[axis]) for axis in reduced if axis < kept[-1])
+    run = math.prod(estimate(loop.extents[axis]) for axis in reduced if axis > kept[-1])
+    results = math.prod(estimate(loop.extents[axis]) for axis in kept)
+    if results >= ENOUGH_ROWS and (jumps <= SHORT_COLUMN or run >= LONG_RUN):
+        return coalesced(reordered(loop, kept + reduced))
+    return loop
+
+
+def _joined(first: Nest | Product, second: Nest | Product) -> Nest | Product | None:
+    if not (isinstance(first, Nest) and isinstance(second, Nest)) or len(first.loops + second.loops) > MAX_LOOPS:
+        return None
+    best: Nest | None = None
+    for early, late in _alignments(first, second):
+        rows = common_prefix(early.rows, late.rows)
+        rows = rows[: _shared_depth(rows, _split(early, rows), _split(late, rows))]
+        if _count(rows) > (_count(best.rows) if best else 1):
+            best = Nest(rows, _split(early, rows).loops + _split(late, rows).loops)
+    if best is None or _count(best.rows) < min(ENOUGH_ROWS, _count(first.rows), _count(second.rows)):
+        return None
+    return best
+
+
+def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
+    """The two as they are, and then with a lone loop's axes in the order that the other's data suggests."""
+    yield first, second
+    if len(second.loops) == 1 and not any(store.combine for store in second.loops[0].stores):
+        (loop,) = second.loops
+        for access in dict.fromkeys(late for _, late in conflicts(first, second)):
+            order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
+            if (turned := reordered(loop, order)) is not loop:
+                yield first, Nest(turned.extents, (turned,))
+
+
+def _count(rows: Sequence[Extent]) -> int:
+    return math.prod(estimate(extent) for extent in rows)
+
+
+def _split(nest: Nest, rows: tuple[Extent, ...]) -> Nest:
+    return Nest(rows, tuple(split_to(loop, rows) for loop in nest.loops))
+
+
+def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
+    """Along how many of the outer axes the two touch common memory only at equal indices."""
+    loop_pairs = [(early, late) for early in first.loops for late in second.loops]
+    pairs = [(early, a, late, b) for early, late in loop_pairs for a, b in conflicts(early, late)]
+    if not pairs:  # then they gain only if they read the same large tensor together
+        pairs = [
+            (early, a, late, b)
+            for early, late in loop_pairs
+            for a in early.reads
+            for b in late.reads
+            if a.buffer is b.buffer and 2 * early.footprint(a) > early.iterations
+        ][:1]
+    for axis in range(len(rows) if pairs else 0):
+        for early, a, late, b in pairs:
+            is_same_walk = a.buffer is b.buffer and a.strides[axis] == b.strides[axis]
+            if not (is_same_walk and _is_digit(a, early.extents, axis) and _is_digit(b, late.extents, axis)):
+                return axis
+    return len(rows) if pairs else 0
+
+
+def _is_digit(access: Access, extents: Sequence[Extent], axis: int) -> bool:
+    """Whether the index along `axis` is `address // stride % extent`, so that the address alone tells it."""
+    stride = access.strides[axis]
+    if not known_at_most(1, stride):
+        return False
+    period = stride * extents[axis]
+    others = [term for other, term in enumerate(zip(access.strides, extents)) if other != axis]
+    minor = [term for term in (*others, *access.gathered) if exact_quotient(term[0], period) is None]
+    if (bounds := span(minor, access.offset)) is None:
+        return False
+    low, high = bounds
+    if isinstance(low, int) and isinstance(period, int):
+        low, high = low % period, high - low // period * period
+    elif exact_quotient(low, period) is not None:
+        low, high = 0, high - low
+    return known_at_most(0, low) and known_at_most(high + 1, stride)

@@ -1,0 +1,72 @@
+"""The whole way from a region to loop nests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_core import Region
+from thunder_loops.axes import in_memory_order
+from thunder_loops.ir import Buffer, Loop, Product, Step
+from thunder_loops.lowering import lower
+from thunder_loops.merging import merge_loops, without_dead_stores
+from thunder_loops.narrow import with_packed_loads, without_short_inner_axes
+from thunder_loops.nests import Nest, group_into_nests
+from thunder_loops.printing import format_step
+from thunder_loops.signature import Signature
+from thunder_loops.translation import translate
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The stages run one after another. Once one has met a bad index or divisor, the rest must not run."""
+
+    signature: Signature
+    stages: tuple[Nest | Product, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Those that the stages touch."""
+        return list(dict.fromkeys(access.buffer for stage in self.stages for access in stage.reads + stage.writes))
+
+    def __str__(self) -> str:
+        def describe(stage: Nest | Product) -> str:
+            if isinstance(stage, Product):
+                return format_step(stage)
+            header = [f"# In turn, on each of {' x '.join(map(str, stage.rows))} rows"] if len(stage.loops) > 1 else []
+            return "\n".join([*header, *map(format_step, stage.loops)])
+
+        return "\n\n".join(map(describe, self.stages))
+
+
+def plan_region(region: Region, arguments: Sequence[Any] | None = None) -> Plan:
+    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
+    signature = Signature(region, arguments)
+    steps = [_tidied(step) for step in lower(translate(region, signature))]
+    phases = [steps]
+    if any(
+        isinstance(step, Loop) and step.may_raise for step in steps
+    ):  # then no input may change before that is known
+        phases = [[step for step in steps if _changes_an_input(step) == last] for last in (False, True)]
+    phases = [merge_loops(phase) for phase in phases]
+    read = {access.buffer for phase in phases for step in phase for access in step.reads}
+    stages: list[Nest | Product] = []
+    for phase in phases:
+        stages += group_into_nests([part for step in without_dead_stores(phase, read) for part in _packed(step)])
+    plan = Plan(signature, tuple(stages))
+    for number, buffer in enumerate(buffer for buffer in plan.buffers if buffer.is_temporary):
+        buffer.name = f"t{number}"
+    return plan
+
+
+def _tidied(step: Step) -> Step:
+    return without_short_inner_axes(in_memory_order(step)) if isinstance(step, Loop) else step
+
+
+def _packed(step: Step) -> list[Step]:
+    return list(with_packed_loads(step)) if isinstance(step, Loop) else [step]
+
+
+def _changes_an_input(step: Step) -> bool:
+    return any(access.buffer.is_input for access in step.writes)
