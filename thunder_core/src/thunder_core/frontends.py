@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Fallback:
-    """Why a function runs as ordinary Python. `run` takes the call's arguments."""
+    """Why a function runs as ordinary Python. `run` takes the call's arguments.
+
+    With `unless_it_raises`, tracing ended in an exception. If `run` raises too, that is the program's own error.
+    """
 
     function: str
     reason: str
     location: SourceLocation | None
     run: Callable[..., Any]
+    unless_it_raises: bool = False
 
     def __str__(self) -> str:
         where = f"\n  {self.location}" if self.location else ""
@@ -33,7 +37,7 @@ class Fallback:
 class Program:
     """One path through a function.
 
-    `prologue(args, kwargs)` returns `None` if the program does not hold for a call, and otherwise
+    `prologue(args, kwargs)` returns `None` or raises if the program does not hold for a call, and otherwise
     `(computation_args, epilogue_args)`. `epilogue(result, *epilogue_args)` replays Python's side effects and builds
     the call's result from the computation's. A program with a `fallback` has only a prologue.
     """
@@ -56,8 +60,8 @@ class Tracer(abc.ABC):
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
         """A fallback under the guards of `program`, which a later stage could not compile."""
 
-    def why_miss(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """The guard of `program` that these arguments fail, in words."""
+    def why_miss(self, old: Program, new: Program) -> str | None:
+        """What `old` relied on that did not hold for the call that gave `new`, in words."""
         return None
 
 

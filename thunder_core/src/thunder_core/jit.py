@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import threading
@@ -36,6 +37,7 @@ class CompileStats:
     last_entry: Entry | None = None
     fallbacks: list[Fallback] = attrs.Factory(list)
     recompilations: list[str] = attrs.Factory(list)
+    callees: list[Compiler] = attrs.Factory(list)  # what its fallbacks call, each jitted on its own
 
     @property
     def calls(self) -> int:
@@ -77,7 +79,10 @@ class Compiler:
         def jitted(*args: Any, **kwargs: Any) -> Any:
             entries = self.entries
             for entry in entries:
-                inputs = entry.prologue(args, kwargs)
+                try:
+                    inputs = entry.prologue(args, kwargs)
+                except Exception:  # something that it looks up is gone
+                    continue
                 if inputs is None:
                     continue
                 computation = entry.computation
@@ -118,9 +123,16 @@ class Compiler:
                 entry = self.stats.last_entry = self._compile(args, kwargs)
         if entry is None:
             return retry(*args, **kwargs)
-        if entry.computation is None:
-            return self._run_fallback(entry, args, kwargs)
-        inputs = entry.prologue(args, kwargs)
+        fallback = entry.program.fallback
+        if fallback is not None:
+            result = self._run_fallback(entry, args, kwargs)
+            if fallback.unless_it_raises:
+                self._keep(entry)
+            return result
+        assert entry.computation is not None
+        inputs = None
+        with contextlib.suppress(Exception):
+            inputs = entry.prologue(args, kwargs)
         try:
             if inputs is None:
                 raise CheckFailed
@@ -140,20 +152,25 @@ class Compiler:
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
         started = time.perf_counter()
-        caching = self.data.cache_option is not CACHE_OPTIONS.NO_CACHING
-        if self.entries:
-            reason = self.tracer.why_miss(self.entries[0].program, args, kwargs)
-            self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
-            logger.info("Compiling %s again: %s", self.name, self.stats.recompilations[-1])
         with compiling(self.data):
             entry = self._entry(self.tracer.acquire(args, kwargs))
+        self.stats.compile_seconds += time.perf_counter() - started
+        fallback = entry.program.fallback
+        if fallback is None or not fallback.unless_it_raises:
+            self._keep(entry)
+        return entry
+
+    def _keep(self, entry: Entry) -> None:
         if entry.program.fallback is not None:
             self._report(entry.program.fallback)
-        if caching:
-            kept = self.entries[: MAX_ENTRIES - 1]
-            self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
-        self.stats.compile_seconds += time.perf_counter() - started
-        return entry
+        with self._lock:
+            if self.entries:
+                reason = self.tracer.why_miss(self.entries[0].program, entry.program)
+                self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
+                logger.info("Compiled %s again: %s", self.name, self.stats.recompilations[-1])
+            if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
+                kept = self.entries[: MAX_ENTRIES - 1]
+                self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
 
     def _entry(self, program: Program) -> Entry:
         if program.fallback is None:
@@ -215,5 +232,6 @@ def jit(target: Any = None, /, **options: Any) -> Any:
 
 def compiler_of(function: Any) -> Compiler | None:
     """The compiler behind what `jit` returned."""
-    compiler = getattr(function, "_thunder_compiler", None)
+    in_place = getattr(function, "_compiled_call_impl", None)  # where a module keeps what its calls go to
+    compiler = getattr(function, "_thunder_compiler", None) or getattr(in_place, "_thunder_compiler", None)
     return compiler if isinstance(compiler, Compiler) else None

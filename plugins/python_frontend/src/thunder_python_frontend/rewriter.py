@@ -19,7 +19,6 @@ from bytecode.instr import InstrLocation
 from thunder_python_frontend.sites import NULL, CallSite, GlobalSite, HookFinder, Site
 
 VERSION = sys.version_info[:2]
-SUPPORTED_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 
 SUBSCRIPT = 26  # the argument of BINARY_OP that replaces BINARY_SUBSCR from Python 3.14
 EXTRA_STACK = 6

@@ -1,0 +1,120 @@
+"""PyTorch's thread-local modes: guarded as they are on entry, really switched while tracing, and restored after."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_python_frontend import private
+from thunder_python_frontend.script import Pinned, Script
+
+if TYPE_CHECKING:
+    from thunder_python_frontend.tracer import Tracing
+
+# Each getter with its setter, which takes the getter's arguments and then the value.
+SETTINGS: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.is_grad_enabled: private.set_grad_enabled,
+    torch.is_autocast_enabled: torch.set_autocast_enabled,
+    torch.get_autocast_dtype: torch.set_autocast_dtype,
+    torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
+}
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+def unusual_modes() -> tuple[Any, ...]:
+    """Everything that a call with no tensors to check, or under a mode, has to look at. It is slow."""
+    return private.foreign_mode(), autocast_state(), torch.is_inference_mode_enabled(), torch.get_default_device()
+
+
+def guard_modes(prologue: Script, *, has_checked_tensors: bool) -> None:
+    """Guard the modes as they are now. The check of the tensors covers most of them at no cost."""
+    prologue.location = None
+    prologue.check("{0}() is not {1}", _named(torch.is_grad_enabled), torch.is_grad_enabled())
+    prologue.check("{0}() is not {1}", _named(torch.get_default_dtype), torch.get_default_dtype())
+    if private.has_function_mode() or not has_checked_tensors:
+        prologue.check("{0}() != {1}", unusual_modes, unusual_modes())
+        return
+    level = f"{{0}}.{private.FORWARD_AD_LEVEL} >= 0 or {{1}}()"
+    prologue.check(level, Pinned(private.FORWARD_AD, "forward_ad"), Pinned(private.has_function_mode, "has_mode"))
+    if autocast_state():
+        prologue.check("{0}() != {1}", autocast_state, autocast_state())
+    elif torch.accelerator.current_accelerator() is not None:  # the tensors speak for their own devices only
+        prologue.check("{0}()", Pinned(private.is_any_autocast_enabled, "is_any_autocast_enabled"))
+
+
+def describe_modes() -> dict[str, str]:
+    return {
+        "grad mode": "on" if torch.is_grad_enabled() else "off",
+        "inference mode": "on" if torch.is_inference_mode_enabled() else "off",
+        "autocast": ", ".join(f"{dtype} on {device}" for device, dtype in autocast_state()) or "off",
+        "the default dtype": str(torch.get_default_dtype()),
+    }
+
+
+def _named(function: Callable[..., Any]) -> Pinned:
+    return Pinned(function, f"torch.{function.__name__}")
+
+
+class Modes:
+    """The switches that the traced program makes."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        self.tracing = tracing
+        self._initial: dict[tuple[Callable[..., Any], tuple[Any, ...]], Any] = {}
+        self._autocast_depth = 0
+        self.inference_depth = 0
+
+    def get(self, getter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args = self.tracing.plain((*args, *kwargs.values()))
+        if (getter, args) in self._initial or getter is torch.is_grad_enabled:
+            return getter(*args)
+        return self.tracing.outside.ambient(getter, args, {})
+
+    def set(self, getter: Callable[..., Any], *args: Any) -> None:
+        *where, value = self.tracing.plain(args)
+        self._initial.setdefault((getter, tuple(where)), self.get(getter, *where))
+        SETTINGS[getter](*where, value)
+
+    def nest_autocast(self, step: int) -> int:
+        self._autocast_depth += step
+        return torch.autocast_increment_nesting() if step > 0 else torch.autocast_decrement_nesting()
+
+    def log_net_changes(self) -> None:
+        if self._autocast_depth or self.inference_depth:
+            self.tracing.refuse("it leaves an autocast or inference_mode block open")
+        for (getter, where), initial in self._initial.items():
+            if (value := getter(*where)) != initial:
+                self.tracing.log_write("a mode of PyTorch", "{0}(*{1})", SETTINGS[getter], (*where, value))
+
+    def restore(self) -> None:
+        for (getter, where), initial in self._initial.items():
+            SETTINGS[getter](*where, initial)
+        while self._autocast_depth:
+            self.nest_autocast(-1 if self._autocast_depth > 0 else 1)
+
+
+def models() -> dict[Any, Callable[..., Any]]:
+    def get(getter: Callable[..., Any], tracing: Tracing, *args: Any, **kwargs: Any) -> Any:
+        return tracing.modes.get(getter, *args, **kwargs)
+
+    def set_(getter: Callable[..., Any], tracing: Tracing, *args: Any) -> None:
+        tracing.modes.set(getter, *args)
+
+    return {
+        **{getter: functools.partial(get, getter) for getter in SETTINGS},
+        **{setter: functools.partial(set_, getter) for getter, setter in SETTINGS.items()},
+        torch.autocast_increment_nesting: lambda tracing: tracing.modes.nest_autocast(1),
+        torch.autocast_decrement_nesting: lambda tracing: tracing.modes.nest_autocast(-1),
+        torch.clear_autocast_cache: lambda tracing: torch.clear_autocast_cache(),
+        torch.get_default_dtype: lambda tracing: torch.get_default_dtype(),
+        torch.get_default_device: lambda tracing: torch.get_default_device(),
+        torch.is_inference_mode_enabled: lambda tracing: torch.is_inference_mode_enabled(),
+    }

@@ -1,0 +1,90 @@
+"""Every use of PyTorch's private API in this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+
+TENSOR_BASE: type = _C.TensorBase
+FORWARD_AD = forward_ad
+FORWARD_AD_LEVEL = "_current_level"
+
+has_function_mode = _C._is_torch_function_mode_enabled
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+set_grad_enabled = _C._set_grad_enabled
+InferenceMode = _C._InferenceMode
+
+# What these report is part of what every entry guards, so a traced program sees the usual answer.
+CONSTANT_QUERIES: dict[Callable[..., Any], Any] = {
+    _C._get_tracing_state: None,
+    _C._is_tracing: False,
+    _C._are_functorch_transforms_active: False,
+    _C._is_torch_function_mode_enabled: False,
+    _C._len_torch_dispatch_stack: 0,
+    _C._functorch.peek_interpreter_stack: None,
+    _C._functorch.is_functorch_wrapped_tensor: False,
+    _C._functorch.is_batchedtensor: False,
+    _C._functorch.is_legacy_batchedtensor: False,
+    torch._is_functional_tensor: False,
+    _C._log_api_usage_once: None,
+}
+OVERRIDE_QUERIES = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+AMBIENT_QUERIES = (
+    _C._get_privateuse1_backend_name,
+    _C._is_autocast_available,
+    _C._get_deterministic_algorithms,
+    _C._get_cudnn_enabled,
+    _C._get_mkldnn_enabled,
+    _C._get_default_device,
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._is_fwd_grad_enabled,
+    _C._get_accelerator if hasattr(_C, "_get_accelerator") else _C._accelerator_getAccelerator,
+)
+PURE_FUNCTIONS = (_C._nn._parse_to,)
+
+
+def foreign_mode() -> str | None:
+    """Whatever is active that has to see each operator, and so rules out compiled code."""
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd"
+    if _C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode"
+    if _C._is_tracing():
+        return "torch.jit.trace"
+    for index in range(_C._len_torch_function_stack()):
+        if not isinstance(_C._get_function_stack_at(index), DeviceContext):
+            return "a TorchFunctionMode"
+    return None
+
+
+Dims = Sequence[int | None]
+
+
+def tensor_matcher(tensors: Sequence[torch.Tensor], shapes: Sequence[Dims], strides: Sequence[Dims]) -> Any:
+    """A test that tensors are distinct and like these in all but data. `None` in a shape or strides matches anything.
+
+    It compares dispatch keys as the calling thread has them, so it also notices autocast, inference mode,
+    dispatch modes, `torch.func` and `torch.jit.trace`.
+    """
+    sizes, steps = [list(shape) for shape in shapes], [list(stride) for stride in strides]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=steps).check
+
+
+def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling a module does, hooks included, when no compiler has been installed in it."""
+    return module._call_impl
+
+
+def install_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Make calls of `module` go to `function`, in the way that `Module.compile` does. Copies do not inherit it."""
+    module._compiled_call_impl = function

@@ -1,0 +1,79 @@
+"""Context variables and locks: state that a program takes and gives back within the call."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from thunder_python_frontend.values import ABSENT
+
+if TYPE_CHECKING:
+    from thunder_python_frontend.tracer import Tracing
+
+
+class Token:
+    """What `ContextVar.set` gives a traced program."""
+
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+
+class Scopes:
+    def __init__(self, tracing: Tracing) -> None:
+        self.tracing = tracing
+        self.variables: dict[contextvars.ContextVar[Any], Any] = {}  # those that the program has set
+        self.locks_held = 0
+
+    def require_closed(self) -> None:
+        if self.locks_held or any(value is not ABSENT for value in self.variables.values()):
+            self.tracing.refuse("it leaves a lock held or a context variable set")
+
+
+def _get(tracing: Tracing, variable: Any, *default: Any) -> Any:
+    value = tracing.scopes.variables.get(variable, ABSENT)
+    if value is ABSENT:
+        value = tracing.outside.ambient(_value_of, (variable,), {})
+    if value is ABSENT and not default:
+        return tracing.outside.ambient(contextvars.ContextVar.get, (variable,), {})
+    return default[0] if value is ABSENT else value
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    return variable.get(ABSENT)
+
+
+def _set(tracing: Tracing, variable: Any, value: Any) -> Token:
+    tracing.as_key(variable)
+    token = Token(tracing.scopes.variables.get(variable, ABSENT))
+    tracing.scopes.variables[variable] = value
+    return token
+
+
+def _reset(tracing: Tracing, variable: Any, token: Any) -> None:
+    if type(token) is not Token:
+        tracing.refuse("it resets a context variable that was set before the call")
+    tracing.scopes.variables[variable] = token.previous
+
+
+def _acquire(tracing: Tracing, lock: Any, *args: Any, **kwargs: Any) -> bool:
+    if args or kwargs:
+        tracing.refuse("it tries a lock that it may not get")
+    tracing.scopes.locks_held += 1
+    return True
+
+
+def _release(tracing: Tracing, lock: Any, *exception: Any) -> None:
+    tracing.scopes.locks_held -= 1
+
+
+def models() -> dict[Any, Callable[..., Any]]:
+    found: dict[Any, Callable[..., Any]] = {
+        contextvars.ContextVar.get: _get,
+        contextvars.ContextVar.set: _set,
+        contextvars.ContextVar.reset: _reset,
+    }
+    for kind in (type(threading.Lock()), type(threading.RLock())):
+        found |= {kind.acquire: _acquire, kind.__enter__: _acquire, kind.release: _release, kind.__exit__: _release}
+    return found

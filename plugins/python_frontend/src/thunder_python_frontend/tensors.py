@@ -1,0 +1,199 @@
+"""Hands operators on tensors to the recorder, after guarding whatever their arguments hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_core import CannotCompile
+from thunder_core.pytree import tree_map
+from thunder_python_frontend import containers, private
+from thunder_python_frontend.inputs import PLAIN_TENSORS
+from thunder_python_frontend.values import (
+    ABSENT,
+    RUN_TIME_NUMBERS,
+    has_type,
+    is_array,
+    is_atom,
+    make_shape,
+    name_of,
+    rebuild_tuple,
+    type_of,
+)
+
+if TYPE_CHECKING:
+    from thunder_python_frontend.tracer import Tracing
+
+# Operators whose errors depend on shapes and dtypes alone, so that a program may catch them.
+_FAIL_ON_METADATA = frozenset(
+    """
+    add sub mul truediv matmul mm bmm linear einsum view reshape expand cat stack permute transpose squeeze unsqueeze
+    flatten unflatten broadcast_to broadcast_tensors broadcast_shapes size len iter to split chunk
+    """.split()  # noqa: SIM905
+)
+
+
+def is_operand(tracing: Tracing, value: Any) -> bool:
+    """Whether a tensor's operator takes `value`, rather than leaving the operation to it."""
+    if has_type(value, torch.Tensor) or issubclass(type_of(value), (int, float, complex)) or is_array(value):
+        return True
+    if is_atom(value):
+        return type(value).__module__ == "numpy"
+    return tracing.class_attribute(type_of(value), "__torch_function__") is not ABSENT
+
+
+def use(tracing: Tracing, tensor: torch.Tensor) -> torch.Tensor:
+    known = tracing.outside.known(tensor)
+    if known is not None:
+        tracing.inputs.add_tensor(known)
+    return tensor
+
+
+def _prepared(tracing: Tracing, function: Any, value: Any) -> Any:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return use(tracing, value)
+    if is_atom(value):
+        return value.item() if kind.__module__ == "numpy" and hasattr(value, "item") else value
+    if issubclass(kind, (*RUN_TIME_NUMBERS, type)) or kind is torch.Size:
+        return value
+    if issubclass(kind, (tuple, list)):
+        items = [_prepared(tracing, function, item) for item in containers.items_of(tracing, value)]
+        return items if issubclass(kind, list) else tuple(items)
+    if kind is dict:
+        return {key: _prepared(tracing, function, item) for key, item in containers.items_of(tracing, value)}
+    if kind is slice:
+        return slice(*_prepared(tracing, function, (value.start, value.stop, value.step)))
+    if is_array(value):
+        return use(tracing, tracing.arrays.as_tensor(value, shares_memory=False))
+    if kind is torch.Generator and (known := tracing.outside.known(value)) is not None:
+        return tracing.inputs.add_object(known)
+    for base in (int, float, str):
+        if issubclass(type_of(value), base):
+            return base.__getnewargs__(tracing.concrete(value))[0]  # type: ignore[attr-defined]
+    return tracing.refuse(f"it passes a {kind.__name__} to {name_of(function)}")
+
+
+def _presented(tracing: Tracing, result: Any) -> Any:
+    if has_type(result, RUN_TIME_NUMBERS):
+        return tracing.resolved(result)
+    if has_type(result, (tuple, list)) and any(has_type(item, (tuple, list, *RUN_TIME_NUMBERS)) for item in result):
+        items = [_presented(tracing, item) for item in result]
+        return items if type(result) is list else rebuild_tuple(result, items)
+    return result
+
+
+def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args = _prepared(tracing, function, args)
+    kwargs = {name: _prepared(tracing, function, value) for name, value in kwargs.items()}
+    tracing.recorder.location = tracing.location
+    try:
+        result = tracing.recorder.call(function, args, kwargs)
+    except CannotCompile as refusal:
+        tracing.refuse(refusal.reason)
+    except Exception as error:
+        name = getattr(function, "__name__", "").strip("_")
+        if tracing.inputs.has_symbols or not (name in _FAIL_ON_METADATA or isinstance(error, TypeError)):
+            tracing.refuse_if_caught(f"it catches an error of {name_of(function)}, which other data may not raise")
+        raise
+    return _presented(tracing, result)
+
+
+def get_field(tracing: Tracing, tensor: torch.Tensor, name: str) -> Any:
+    if name == "grad":
+        return get_grad(tracing, tensor)
+    known = tracing.outside.known(tensor)
+    use(tracing, tensor)
+    if name in ("is_leaf", "grad_fn") and known is not None and tensor.requires_grad:
+        return tracing.shadows.read_slot(known, name, getattr(tensor, name), f"{known.path}.{name}", "{0}." + name)
+    if name == "retains_grad":
+        return known is not None and tracing.shadows.read_slot(known, name, tensor.retains_grad, name, "{0}." + name)
+    tracing.recorder.location = tracing.location
+    try:
+        value = tracing.recorder.attribute(tensor, name)
+    except CannotCompile as refusal:
+        tracing.refuse(refusal.reason)
+    if name == "data":
+        tracing.data_aliases[id(value)] = value, tensor
+    return make_shape(value) if name == "shape" else _presented(tracing, value)
+
+
+def get_grad(tracing: Tracing, tensor: torch.Tensor) -> Any:
+    known = tracing.outside.known(tensor)
+    if known is None:
+        return tracing.inside_grads.get(id(tensor), (tensor, None))[1]
+    real = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    return tracing.shadows.read_slot(known, "grad", real, f"{known.path}.grad", "{0}.grad")
+
+
+def set_field(tracing: Tracing, tensor: torch.Tensor, name: str, value: Any) -> None:
+    known = tracing.outside.known(tensor)
+    if name == "grad" and known is not None:
+        tracing.shadows.write_slot(known, "grad", value, "{0}.grad = {1}")
+    elif name == "grad":
+        tracing.inside_grads[id(tensor)] = tensor, value
+    elif name == "requires_grad":
+        call(tracing, torch.Tensor.requires_grad_, (tensor, value), {})
+    elif name != "data" or tracing.data_aliases.get(id(value), (None, None))[1] is not tensor:  # `p.data -= step`
+        tracing.refuse(f"it sets .{name} of a tensor")
+
+
+def snapshot(tracing: Tracing, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as it is now, for the epilogue to show. A copy would print with another `grad_fn`."""
+    if type(tensor) is torch.nn.Parameter or get_field(tracing, tensor, "requires_grad"):
+        return tensor
+    return call(tracing, torch.Tensor.clone, (tensor,), {})
+
+
+def _from_array(function: Callable[..., Any], *, shares_memory: bool) -> Callable[..., Any]:
+    def convert(tracing: Tracing, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_array(data):
+            return call(tracing, function, (data, *args), kwargs)
+        tensor = tracing.arrays.as_tensor(data, shares_memory=shares_memory)
+        if function is torch.from_numpy:
+            return tensor
+        return call(
+            tracing,
+            torch.as_tensor,
+            (tensor if shares_memory else call(tracing, torch.clone, (tensor,), {}), *args),
+            kwargs,
+        )
+
+    return convert
+
+
+def _new_parameter(tracing: Tracing, cls: type, data: Any = None, requires_grad: Any = True) -> Any:
+    return tracing.refuse("it makes a new Parameter")
+
+
+def _has_override(tracing: Tracing, *values: Any) -> bool:
+    found = []
+    tree_map(found.append, [list(value) if has_type(value, (tuple, list)) else value for value in values])
+    kinds = {type_of(value) for value in found if not is_atom(value)} - set(PLAIN_TENSORS)
+    return any(tracing.class_attribute(kind, "__torch_function__") is not ABSENT for kind in kinds)
+
+
+def _parse_to(tracing: Tracing, *args: Any, **kwargs: Any) -> Any:
+    return private.PURE_FUNCTIONS[0](*_prepared(tracing, torch.Tensor.to, args), **tracing.plain(kwargs))
+
+
+def models() -> dict[Any, Callable[..., Any]]:
+    return {
+        torch.Tensor.__hash__: lambda tracing, tensor: tracing.call(id, (tensor,), {}),
+        torch.Tensor.__format__: lambda tracing, tensor, spec: tracing.text(format, tensor, spec),
+        torch.Tensor.__repr__: lambda tracing, tensor: tracing.text(repr, tensor),
+        torch.is_tensor: lambda tracing, obj: has_type(obj, torch.Tensor),
+        torch.from_numpy: _from_array(torch.from_numpy, shares_memory=True),
+        torch.as_tensor: _from_array(torch.as_tensor, shares_memory=True),
+        torch.tensor: _from_array(torch.tensor, shares_memory=False),
+        torch.Size: lambda tracing, sizes=(): make_shape([_as_size(tracing, size) for size in tracing.iterate(sizes)]),
+        torch.nn.Parameter.__new__: _new_parameter,
+        private.PURE_FUNCTIONS[0]: _parse_to,
+        **dict.fromkeys(private.OVERRIDE_QUERIES, _has_override),
+    }
+
+
+def _as_size(tracing: Tracing, size: Any) -> Any:
+    return size if has_type(size, RUN_TIME_NUMBERS) else tracing.as_index(size)

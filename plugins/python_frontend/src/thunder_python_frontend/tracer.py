@@ -1,0 +1,325 @@
+"""The state of one trace, and the hooks that rewritten code calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import attrs
+import torch
+
+from thunder_core import CompileData, SourceLocation, tracectx
+from thunder_python_frontend import (
+    attributes,
+    calls,
+    containers,
+    natives,
+    operators,
+    polyfills,
+    tensors,
+    text,
+    variables,
+)
+from thunder_python_frontend.arrays import Arrays
+from thunder_python_frontend.history import History
+from thunder_python_frontend.inputs import Inputs
+from thunder_python_frontend.modes import Modes
+from thunder_python_frontend.outside import Known, Outside
+from thunder_python_frontend.rewriter import rewrite_everything
+from thunder_python_frontend.scopes import Scopes
+from thunder_python_frontend.shadows import Shadows
+from thunder_python_frontend.sites import Site
+from thunder_python_frontend.values import ABSENT, NAMED, has_type, name_of, type_of
+from thunder_torch_ops import Recorder
+
+MAX_LINES = 100_000
+
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+class Refusal(BaseException):
+    """Unwinds a program that cannot be traced. It is no `Exception`, so that the program does not catch it."""
+
+
+@attrs.frozen
+class Obstacle:
+    """Why a trace was refused. `callers` is the code that was running, all of which has to run as Python."""
+
+    reason: str
+    location: SourceLocation | None
+    callers: tuple[types.CodeType, ...] = ()
+
+
+class _Active(threading.local):
+    tracing: Tracing | None = None
+
+
+_active = _Active()
+_rewritten: dict[int, types.CodeType] = {}
+_originals: dict[int, types.CodeType] = {}  # by the id of the twin; they stay alive, since ids are reused
+
+
+@functools.cache
+def is_library_file(filename: str) -> bool:
+    """Whether it is part of Python, PyTorch or this package, where the user would not look for a cause."""
+    is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
+    return is_standard or filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _find_hooks(site: Site) -> Tracing:
+    tracing = _active.tracing
+    if tracing is None:
+        raise GeneratorExit  # only a generator outlives its trace, and it must have no effect
+    if site is not tracing.site:
+        tracing.arrive_at(site)
+    return tracing
+
+
+class Tracing:
+    """One run of a function on examples. The hooks are written in the modules named after what they model."""
+
+    def __init__(self, data: CompileData, history: History, name: str) -> None:
+        self.data = data
+        self.history = history
+        self.recorder = Recorder(name)
+        self.outside = Outside(self)
+        self.shadows = Shadows(self)
+        self.inputs = Inputs(self)
+        self.modes = Modes(self)
+        self.scopes = Scopes(self)
+        self.arrays = Arrays(self)
+
+        self.log: list[tuple[str, tuple[Any, ...], SourceLocation | None]] = []  # the writes, for the epilogue
+        self.sharp_edges: dict[str, SourceLocation | None] = {}
+        self.obstacle: Obstacle | None = None
+        self.obstacle_if_caught: Obstacle | None = None
+
+        self.site: Site | None = None
+        self.location: SourceLocation | None = None
+        self.visited: list[tuple[Site, int]] | None = [] if data.flag("record_history") else None
+        self._user_has_run = False
+
+        self.class_attributes: dict[tuple[int, str, int], Any] = {}
+        self.instance_dicts: dict[int, Any] = {}
+        self.guarded: set[Any] = set()
+        self.inside_grads: dict[int, tuple[torch.Tensor, Any]] = {}
+        self.data_aliases: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.forks: dict[Known, Any] = {}
+        self.generators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer, _active.tracing = _active.tracing, self
+        try:
+            with self.recorder, contextlib.ExitStack() as cleanup:
+                cleanup.callback(self.modes.restore)
+                cleanup.callback(self.close_generators)
+                yield
+        finally:
+            _active.tracing = outer
+
+    def close_generators(self) -> None:
+        for generator in list(self.generators):
+            with contextlib.suppress(Exception, Refusal):
+                generator.close()
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For code that really runs, once, and is no part of the trace."""
+        return tracectx(None)
+
+    # Where the program is
+
+    def arrive_at(self, site: Site) -> None:
+        previous, self.site = self.site, site
+        if previous is not None and site.lineno == previous.lineno and site.code is previous.code:
+            return
+        code = site.code
+        if self.visited is not None:
+            self.visited.append((site, len(self.program_frames())))
+        is_library = is_library_file(code.co_filename)
+        if not (is_library and self._user_has_run) and code.co_filename != polyfills.__file__:
+            self._user_has_run = not is_library
+            self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
+            self.outside.prologue.location = self.recorder.location = self.location
+        if len(self.recorder.trace.bound_symbols) > MAX_LINES:
+            self.refuse(f"its trace is longer than {MAX_LINES} lines")
+
+    def program_frames(self) -> list[types.FrameType]:
+        """The frames of the traced program, innermost first."""
+        frames = []
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None:
+            if id(frame.f_code) in _originals and frame.f_globals is not vars(polyfills):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    @staticmethod
+    def rewritten(code: types.CodeType) -> types.CodeType:
+        if id(code) not in _rewritten:
+            twin = _rewritten[id(code)] = rewrite_everything(code, _find_hooks)
+            _originals[id(twin)] = code
+        return _rewritten[id(code)]
+
+    # Refusing
+
+    def _obstacle(self, reason: str) -> Obstacle:
+        return Obstacle(reason, self.location, tuple(_originals[id(f.f_code)] for f in self.program_frames()))
+
+    def refuse(self, reason: str) -> NoReturn:
+        """The flag is what counts, since a bare `except:` swallows the exception."""
+        self.obstacle = self.obstacle or self._obstacle(reason)
+        raise Refusal
+
+    def refuse_call(self, function: Any) -> NoReturn:
+        self.refuse(f"{name_of(function)}() cannot be replayed")
+
+    def refuse_if_caught(self, reason: str) -> None:
+        self.obstacle_if_caught = self.obstacle_if_caught or self._obstacle(reason)
+
+    def unsupported(self, what: str) -> NoReturn:
+        self.refuse(f"{what} cannot be traced")
+
+    # Effects
+
+    def log_write(self, target: str, template: str, *values: Any) -> None:
+        if self.scopes.locks_held and any(type_of(value) in (int, float) for value in values[2:]):
+            if values[0] is not type:  # a class's counter of its instances, as in a hook's handle
+                self.refuse("it updates a number under a lock, which a replay would not hold")
+        self.sharp_edges.setdefault(f"changes {target}", self.location)
+        self.log.append((template, values, self.location))
+
+    def note_global_read(self, name: str, value: Any) -> None:
+        filename = self.site.code.co_filename if self.site else ""
+        if not (is_library_file(filename) or "-packages" in filename or has_type(value, NAMED)):
+            if not callable(value) or has_type(value, torch.nn.Module):
+                self.sharp_edges.setdefault(f"reads the global {name}", self.location)
+
+    def first_time(self, *key: Any) -> bool:
+        """Whether a guard that needs making only once has yet to be made."""
+        is_new = key not in self.guarded
+        self.guarded.add(key)
+        return is_new
+
+    # Kinds of callable
+
+    def is_operator(self, function: Any) -> bool:
+        # Asking the recorder hashes the callable, so only about kinds whose hash is not the user's.
+        return type(type(function).__hash__) is not types.FunctionType and self.recorder.handles(function)
+
+    def is_special_callable(self, value: Any) -> bool:
+        return callable(value) and (natives.is_named_callable(value) or self.is_operator(value))
+
+    @staticmethod
+    def is_own_function(value: Any) -> bool:
+        """A function of ours, which needs no guard and no rebuilding."""
+        is_function = type(value) is types.FunctionType and value.__closure__ is None
+        return is_function and value.__globals__.get("__package__") == __package__
+
+    # Hooks, and what the models share
+
+    prepare_call = calls.prepare_call
+    call = calls.call
+
+    namespace = variables.namespace
+    load_global = variables.load_global
+    store_global = variables.store_global
+    delete_global = variables.delete_global
+    load_cell = variables.load_cell
+    store_cell = variables.store_cell
+    import_module = variables.import_module
+    import_from = variables.import_from
+
+    get_attribute = attributes.get_attribute
+    optional_attribute = attributes.optional_attribute
+    class_attribute = attributes.class_attribute
+    special_method = attributes.special_method
+    instance_dict = attributes.instance_dict
+    bind = attributes.bind
+
+    binary = operators.binary
+    in_place = operators.in_place
+    compare = operators.compare
+    unary = operators.unary
+    truth = operators.truth
+    length = operators.length
+    is_same = operators.is_same
+    is_in = operators.is_in
+    get_item = operators.get_item
+    store_item = operators.store_item
+    delete_item = operators.delete_item
+    iterate = operators.iterate
+    as_list = operators.as_list
+    as_index = operators.as_index
+    as_key = operators.as_key
+    as_keys = operators.as_keys
+    as_dict = containers.as_dict
+    resolved = staticmethod(operators.resolved)
+
+    concrete = text.concrete
+    plain = text.plain
+    convert_value = text.convert
+    format_value = text.format_value
+    build_string = text.build_string
+    represent_container = text.represent_container
+    text = text.text
+    snapshot = tensors.snapshot
+
+    def prepare_starred_call(self, function: Any, args: Any, kwargs: Any = None) -> Callable[[], Any]:
+        return self.prepare_call(function, tuple(self.iterate(args)), self.as_dict(kwargs) if kwargs else {})
+
+    def call_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.arrays.call(function, args, kwargs)
+
+    def delete_cell(self, cell: Any) -> None:
+        self.store_cell(ABSENT, cell)
+
+    def store_attribute(self, value: Any, owner: Any, name: str) -> None:
+        attributes.set_attribute(self, owner, name, value)
+
+    def delete_attribute(self, owner: Any, name: str) -> None:
+        attributes.set_attribute(self, owner, name, ABSENT)
+
+    def make_super(self, function: Any, cls: Any, instance: Any) -> Any:
+        return self.call(function, (cls, instance), {})
+
+    def name_value(self, value: Any, name: Any) -> Any:
+        if has_type(value, torch.Tensor) and type(name) is str and self.site is not None:
+            if not is_library_file(self.site.code.co_filename):
+                self.recorder.suggest_name(value, name)
+        return value
+
+    def build_dict(self, *flat: Any) -> dict[Any, Any]:
+        return dict(zip(map(self.as_key, flat[::2]), flat[1::2]))
+
+    def build_set(self, *items: Any) -> set[Any]:
+        return set(map(self.as_key, items))
+
+    def load_special(self, manager: Any, name: str) -> calls.Traced:
+        method = self.special_method(manager, name)
+        if method is ABSENT:
+            raise TypeError(f"{type_of(manager).__name__!r} object does not support the context manager protocol")
+        return calls.Traced(self, method)
+
+    def enter_context(self, manager: Any) -> tuple[Any, calls.Traced]:
+        enter, leave = self.load_special(manager, "__enter__"), self.load_special(manager, "__exit__")
+        return enter(), leave
+
+    def as_exception(self, raised: Any) -> Any:
+        if self.outside.known(raised) is not None and not has_type(raised, type):
+            self.refuse("it raises an exception object from outside")
+        return self.call(raised, (), {}) if has_type(raised, type) else raised
+
+    def match_keys(self, subject: Any, keys: tuple[Any, ...]) -> Any:
+        return self.call(polyfills.match_keys, (subject, keys), {})
+
+    def match_class(self, subject: Any, cls: Any, keywords: tuple[str, ...], positional: int) -> Any:
+        return self.call(polyfills.match_class, (subject, cls, keywords, positional), {})

@@ -1,0 +1,126 @@
+"""The kinds of value that traced Python meets, and the stand-ins for those that are known only at run time."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_core import NumberProxy, Size
+from thunder_core.proxies import pytype
+from thunder_python_frontend.sites import Marker
+from thunder_torch_ops import SymbolicShape as Shape
+
+ABSENT = Marker("ABSENT")
+
+SINGLETONS = frozenset(
+    {type(None), bool, type(...), type(NotImplemented), torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
+)
+# Immutable, holding nothing else, and known entirely by type and value.
+ATOMS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.finfo, torch.iinfo}
+
+# Objects that a program names rather than makes, and that are guarded by identity.
+NAMED = (
+    type, types.ModuleType, types.CodeType, enum.Enum, property, staticmethod, classmethod,
+    types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType, types.MemberDescriptorType,
+)  # fmt: skip
+
+# In order of specificity: an OrderedDict is a dict too.
+MAPPINGS = (collections.OrderedDict, dict, types.MappingProxyType)
+CONTAINERS = (*MAPPINGS, list, set, frozenset, collections.deque)
+
+RUN_TIME_NUMBERS = (Size, NumberProxy)
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def make_shape(sizes: Any) -> tuple[Any, ...]:
+    return Shape(sizes) if any(isinstance(size, RUN_TIME_NUMBERS) for size in sizes) else torch.Size(sizes)
+
+
+class Text:
+    """A string that depends on run-time values: `function(*args, **kwargs)`, put off until the epilogue."""
+
+    __slots__ = ("args", "function", "kwargs")
+
+    def __init__(self, function: Callable[..., str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+
+
+class Identity(int):
+    """The result of `id()`. As a key it relies only on objects being distinct; any other use pins the object."""
+
+    owner: Any
+
+
+def type_of(value: Any) -> type:
+    """The type that the program should see."""
+    kind = type(value)
+    if kind in _STAND_INS:
+        return _STAND_INS[kind]
+    return pytype(value) if issubclass(kind, NumberProxy) else kind
+
+
+_STAND_INS: dict[type, type] = {Size: int, Identity: int, Text: str, Shape: torch.Size}
+
+
+def has_type(value: Any, kinds: Any) -> bool:
+    """`isinstance`, without asking the object for its `__class__`, which could run the user's code."""
+    return issubclass(type(value), kinds)
+
+
+def is_atom(value: Any) -> bool:
+    kind = type(value)
+    return kind in ATOMS or (kind.__module__ == "numpy" and _is_numpy_atom(value))
+
+
+def _is_numpy_atom(value: Any) -> bool:
+    numpy = sys.modules["numpy"]
+    return isinstance(value, (numpy.number, numpy.bool_, numpy.dtype))
+
+
+def is_array(value: Any) -> bool:
+    return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is an atom, or a tuple of nothing but constants."""
+    return all(map(is_constant, value)) if type(value) in (tuple, torch.Size) else is_atom(value)
+
+
+def is_immutable_class(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def container_base(kind: type) -> Any:
+    """The built-in container that `kind` is or extends, if any."""
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def rebuild_tuple(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of the type of `like`, without running a constructor of the user's."""
+    kind: Any = type(like)
+    if kind is torch.Size or kind is Shape:
+        return make_shape(items)
+    return kind(items) if is_struct_sequence(kind) else tuple.__new__(kind, items)
+
+
+def is_struct_sequence(kind: type) -> bool:
+    return "n_sequence_fields" in vars(kind)
+
+
+def name_of(function: Any) -> str:
+    """What to call a callable in a message."""
+    if not has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType)):
+        return f"a {type(function).__name__}"
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    module = getattr(function, "__module__", None)
+    return f"{module}.{name}" if module and module not in ("builtins", "__main__") else name
