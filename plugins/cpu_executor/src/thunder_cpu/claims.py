@@ -14,7 +14,7 @@ from thunder_cpu.runtime import DTYPE_CODES
 from thunder_cpu.target import host
 from thunder_loops import can_lower
 
-MAX_PRODUCT_ROWS = 64
+MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
 
 

@@ -60,7 +60,7 @@ def cast(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
             return rounded(value.convert("fpext" if is_wider else "fptrunc", type), dtype)
         return rounded(value.convert("sitofp" if source.is_signed else "uitofp", type), dtype)
     if source.is_floating_point:
-        # Out of range, the result is whatever the processor gives, as in eager. Freezing keeps LLVM from reasoning on it.
+        # Out of range it is whatever the processor gives, as in eager. Freezing keeps LLVM from reasoning on that.
         whole = value.convert("fptosi", "i64" if dtype == torch.int64 else "i32")
         return value.function.pure(whole.type, whole.lanes, f"freeze {whole}").convert("trunc", type)
     return value.convert(("sext" if source.is_signed else "zext") if is_wider else "trunc", type)

@@ -80,9 +80,8 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
         lines.append(f"    return recover.specialized({parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
     lines.append(f"if status := kernel({', '.join(passed)}):")
-    lines.append(
-        f"    return recover(status, fusion, {_tuple(number.name for number in signature.numbers.values())}, {parameters})"
-    )
+    numbers = _tuple(number.name for number in signature.numbers.values())
+    lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
     if written := _written_inputs(plan):
         lines.append(f"mark_written({_tuple(f'a{position}' for position in written)})")
     lines.append(f"return {_tuple(tensor.buffer.name for tensor in signature.outputs)}")

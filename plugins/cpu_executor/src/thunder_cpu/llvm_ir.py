@@ -195,6 +195,10 @@ def concatenated(vectors: Sequence[Value]) -> Value:
     return vectors[0].shuffle(range(count))
 
 
+def _phi(first: Value, first_block: str, second: Value, second_block: str) -> str:
+    return f"phi {spell_type(first.type, first.lanes)} [{first.text}, %{first_block}], [{second.text}, %{second_block}]"
+
+
 class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
@@ -290,10 +294,7 @@ class Function:
         skipped = self._block
         with self.only_if(condition):
             new, taken = update(), self._block
-        phis = (
-            f"phi {spell_type(a.type, a.lanes)} [{a.text}, %{skipped}], [{b.text}, %{taken}]" for a, b in zip(old, new)
-        )
-        return [self.assign(value.type, value.lanes, phi) for value, phi in zip(old, phis)]
+        return [self.assign(a.type, a.lanes, _phi(a, skipped, b, taken)) for a, b in zip(old, new)]
 
     def loop(
         self,
@@ -329,9 +330,9 @@ class Function:
             results = list(body(index, current) or ())
             following = index.binary("add nsw", step)
             self.write(f"br {following < stop}, label %{head}, label %{after}")
+        phis = zip([index, *current], initial, [following, *results], strict=True)
         self.lines[phi_line:phi_line] = [
-            f"  {phi.text} = phi {spell_type(phi.type, phi.lanes)} [{old.text}, %{before}], [{new.text}, %{self._block}]"
-            for phi, old, new in zip([index, *current], initial, [following, *results], strict=True)
+            f"  {phi.text} = {_phi(old, before, new, self._block)}" for phi, old, new in phis
         ]
         self._start(after)
         return results

@@ -5,9 +5,12 @@ The weights are read where they lie, once, and never repacked: a copy could go s
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
@@ -19,10 +22,12 @@ from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
 from thunder_loops import Access, Buffer, Extent, Nest, Product, Unknown
 from thunder_loops.axes import in_memory_order
-from thunder_loops.extents import dense_strides, estimate, extent_of, product
+from thunder_loops.extents import dense_strides, estimate, exact_quotient, extent_of, product
 from thunder_loops.ir import copy_loop
 
-PREFETCH_BYTES = 2048
+CACHE_LINE = 64
+CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
+SHORT_ROW = 512  # the processor's own prefetcher needs longer ones to get going
 ROWS, COLUMNS, DEPTH = -3, -2, -1
 
 
@@ -32,6 +37,7 @@ def tile_product(step: Product, target: Target) -> list[Stage]:
         step = _transposed(step)  # so that the few are the rows
     rows = estimate(step.extents[ROWS])
     stages: list[Stage] = []
+    job_type: type[_Tiles]
     if step.right.strides[COLUMNS] == 1:
         job_type, shared_axis = _OuterProducts, COLUMNS
     elif step.right.strides[DEPTH] == 1 and rows <= lanes // 2:
@@ -59,8 +65,11 @@ def _packed(step: Product, operand: Access, axis: int, target: Target, stages: l
     rank = len(step.extents)
     shape = (*step.extents[:COLUMNS], 1, step.extents[DEPTH])
     order = sorted(range(rank), key=lambda other: other == rank + axis)
-    strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(shape, order)))
-    packed = Access(Buffer("packed", operand.buffer.dtype, product(shape)), strides)
+    padded = list(shape)
+    if estimate(shape[axis]) % 32 == 0:  # or the rows of a panel would compete for a few cache sets
+        padded[axis] += 16
+    strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(tuple(padded), order)))
+    packed = Access(Buffer("packed", operand.buffer.dtype, product(padded)), strides)
     loop = in_memory_order(copy_loop(shape, operand, packed))
     stages += tile_nest(Nest(loop.extents, (loop,)), (), target)
     return packed
@@ -68,12 +77,14 @@ def _packed(step: Product, operand: Access, axis: int, target: Target, stages: l
 
 def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, target: Target) -> Stage:
     """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
-    work = product(step.extents) * (1 if estimate(step.extents[ROWS]) * estimate(step.extents[COLUMNS]) > 4096 else 2)
-    batch = step.extents[:ROWS]
-    if not batch and isinstance(work, int) and work < WORTH_THREADS:
-        return Stage([job_type(step, target)], work)
-    extent = step.extents[axis]
-    block = job_type(step, target).block_along(axis)
+    batch, extent = step.extents[:ROWS], step.extents[axis]
+    weights = extent * step.extents[DEPTH]
+    work = product(step.extents) + 4 * product(batch) * weights
+    is_large = estimate(weights) * step.result.buffer.dtype.itemsize > CACHED_BYTES
+    job = job_type(step, target, axis if is_large else None)
+    if not batch and isinstance(work, int) and work < 2 * WORTH_THREADS:
+        return Stage([job], work)
+    block = job.block_along(axis)
     if isinstance(extent, int) and (extent <= block or math.prod(map(estimate, batch)) >= 8):
         block = extent
     is_even = isinstance(extent, int) and extent % block == 0
@@ -84,8 +95,8 @@ def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, targ
         as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[axis]))
         return within_task(as_grid, len(batch) + 1, block)._replace(strides=access.strides[ROWS:])
 
-    job = job_type(Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result)), target)
-    return Stage([job], work, (*batch, extent), block)
+    part = Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result))
+    return Stage([dataclasses.replace(job, step=part)], work, (*batch, extent), block)
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,7 @@ class _Tiles:
 
     step: Product
     target: Target
+    streamed_axis: int | None  # along which the weights come from memory, and so are prefetched
     may_raise = False
 
     @property
@@ -153,9 +165,13 @@ class _Tiles:
             return function.update_if(rest > 0, state, lambda: body(first, state, Lanes(width, rest)) or ())
         return list(body(first, state, Lanes(width, rest)) or ()) if rest else state
 
-    def _prefetch(self, pointer: Value) -> None:
+    def _prefetch(self, pointer: Value, count: int) -> None:
+        """Ask for `count` elements. An address outside the tensor is harmless."""
         for_reading, keep_close, is_data = (pointer.function.constant(number, "i32") for number in (0, 3, 1))
-        pointer.function.call("llvm.prefetch.p0", [pointer, for_reading, keep_close, is_data], "void")
+        for offset in range(0, count * self.step.result.buffer.dtype.itemsize, CACHE_LINE):
+            pointer.function.call(
+                "llvm.prefetch.p0", [pointer.offset(offset), for_reading, keep_close, is_data], "void"
+            )
 
 
 class _OuterProducts(_Tiles):
@@ -166,48 +182,84 @@ class _OuterProducts(_Tiles):
         """Rows and columns: as many sums as leave registers for the operands."""
         sums = 3 * self.target.vector_registers // 4
         rows = max(estimate(self.step.extents[ROWS]), 1)
-        vectors = 8 if rows == 1 else 4 if rows <= 3 else 2
+        vectors = 2 if rows > 3 or self.streamed_axis == COLUMNS else 8 if rows == 1 else 4
         vectors = min(vectors, 2 ** math.ceil(math.log2(max(estimate(self.step.extents[COLUMNS]) / self.lanes, 1))))
         return min(sums // vectors, 8), vectors * self.lanes
 
+    @property
+    def streams(self) -> int:
+        """How many rows of streamed weights are read side by side, between two updates of the result."""
+        return 8 if self.tile[0] <= 3 else 32
+
     def block_along(self, axis: int) -> int:
         rows, columns = self.tile
-        return (
-            columns
-            if axis == COLUMNS
-            else next((n * rows for n in (2, 4) if estimate(self.step.extents[ROWS]) % (n * rows) == 0), 2 * rows)
-        )
+        extent = max(estimate(self.step.extents[axis]), 1)
+        if axis == ROWS:
+            return 4 * rows if extent >= 32 * rows else rows
+        if self.streamed_axis is None:
+            return columns
+        tasks = torch.get_num_threads()  # the longer the runs of neighbouring weights, the faster they come
+        return -(-extent // (tasks * columns)) * columns
 
     def write(self, module: Module) -> Routine:
         function = Routine(module)
         height, width = self.tile
+        depth = function.extent(self.step.extents[DEPTH])
 
-        def panel(column: Value, carried: list[Value], lanes: Lanes) -> None:
-            if isinstance(lanes.active, int):
-                lanes = Lanes(max(self.lanes, 2 ** math.ceil(math.log2(lanes.active))), lanes.active)
-            self._for_groups(function, ROWS, height, lambda rows: self._write_tile(function, rows, column, lanes))
+        def layer(start: int | Value, stop: int | Value) -> None:
+            def panel(column: Value, carried: list[Value], lanes: Lanes) -> None:
+                if isinstance(lanes.active, int):
+                    lanes = Lanes(max(self.lanes, 2 ** math.ceil(math.log2(lanes.active))), lanes.active)
+                self._for_groups(
+                    function, ROWS, height, lambda rows: self._write_tile(rows, column, lanes, start, stop)
+                )
 
-        self._for_vectors(function, COLUMNS, width, panel)
+            self._for_vectors(function, COLUMNS, width, panel)
+
+        if self.streamed_axis == COLUMNS:
+            streams = self.streams
+            function.loop(
+                0, depth, lambda start, _: layer(start, (start + streams).intrinsic("smin", depth)), step=streams
+            )
+        else:
+            layer(0, depth)
         return function
 
-    def _write_tile(self, function: Routine, rows: list[Value], column: Value, lanes: Lanes) -> None:
+    def _write_tile(
+        self, rows: list[Value], column: Value, lanes: Lanes, start: int | Value, stop: int | Value
+    ) -> None:
+        """Add the terms from `start` to `stop` along the depth. The earlier ones are in the result already."""
+        function, type = column.function, self.type
+        assert isinstance(function, Routine)
         left, right, result = self.step.left, self.step.right, self.step.result
-        starts = [self._at(function, left, row) for row in rows]
-        panel = self._at(function, right, 0, column)
+        row_starts = [self._at(function, left, row) for row in rows]
+        targets = [self._at(function, result, row, column) for row in rows]
+        panel, next_rows = self._at(function, right, 0, column), self._at(function, left, rows[-1] + 1)
+        result_stride = function.extent(result.strides[COLUMNS])
 
         def add_outer_product(depth: Value, sums: list[Value]) -> list[Value]:
-            source = panel.offset(depth * function.extent(right.strides[DEPTH]), self.type)
-            vector = memory.load(source, self.type, 1, lanes)
+            source = panel.offset(depth * function.extent(right.strides[DEPTH]), type)
+            if self.streamed_axis == COLUMNS:
+                self._prefetch(source.offset(4 * lanes.width, type), lanes.width if len(rows) > 3 else 0)
+            elif self.streamed_axis == ROWS:
+                self._prefetch(next_rows.offset(depth * len(rows), type), 1)
+            vector = memory.load(source, type, 1, lanes)
             step = depth * function.extent(left.strides[DEPTH])
-            factors = (start.offset(step, self.type).load(self.type) for start in starts)
+            factors = (row_start.offset(step, type).load(type) for row_start in row_starts)
             return [vector.times_plus(factor, total) for factor, total in zip(factors, sums)]
 
-        zeros = [function.constant(0, self.type, lanes.width)] * len(rows)
-        sums = function.loop(0, function.extent(self.step.extents[DEPTH]), add_outer_product, zeros)
-        for row, total in zip(rows, sums):
-            memory.store(
-                self._at(function, result, row, column), total, function.extent(result.strides[COLUMNS]), lanes
+        sums = [function.constant(0, type, lanes.width)] * len(rows)
+        if isinstance(start, Value):
+            sums = function.update_if(
+                start > 0, sums, lambda: [memory.load(t, type, result_stride, lanes) for t in targets]
             )
+        if isinstance(start, Value) and len(rows) <= 3 and exact_quotient(self.step.extents[DEPTH], self.streams):
+            for term in range(self.streams):  # too few for a loop
+                sums = add_outer_product(start + term, sums)
+        else:
+            sums = function.loop(start, stop, add_outer_product, sums)
+        for target, total in zip(targets, sums):
+            memory.store(target, total, result_stride, lanes)
 
 
 class _DotProducts(_Tiles):
@@ -230,6 +282,7 @@ class _DotProducts(_Tiles):
         width = self.lanes * (2 if len(rows) == 1 else 1)
         starts = [self._at(function, self.step.left, row) for row in rows]
         weights = [self._at(function, self.step.right, 0, column) for column in columns]
+        next_weights = self._at(function, self.step.right, 0, columns[-1] + 1)
 
         def add_products(depth: Value, sums: list[Value], lanes: Lanes) -> list[Value]:
             def load(start: Value) -> Value:
@@ -240,6 +293,8 @@ class _DotProducts(_Tiles):
                     [min(n, width) if n < lanes.active else width for n in range(width)], vector.like(0)
                 )
 
+            if self.streamed_axis is not None and estimate(self.step.extents[DEPTH]) <= SHORT_ROW:
+                self._prefetch(next_weights.offset(depth * len(columns), self.type), width * len(columns))
             lefts, rights = [load(start) for start in starts], [load(start) for start in weights]
             pairs = ((left, right) for left in lefts for right in rights)
             return [left.times_plus(right, total) for (left, right), total in zip(pairs, sums)]

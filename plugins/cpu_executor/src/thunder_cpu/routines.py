@@ -27,9 +27,8 @@ def evaluate(extent: Extent, lookup: Lookup) -> int | Value:
     terms: list[int | Value] = []
     for monomial, coefficient in terms_of(extent):
         factors = [lookup(unknown.name, "i64") for unknown in monomial]
-        terms.append(
-            functools.reduce(operator.mul, factors if factors and coefficient == 1 else [coefficient, *factors])
-        )
+        term = functools.reduce(operator.mul, factors) if factors else 1
+        terms.append(term if coefficient == 1 else term * coefficient)
     return functools.reduce(operator.add, terms)
 
 

@@ -6,11 +6,11 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-_guards = torch._C._dynamo.guards  # a part of the C extension, so this does not import Dynamo
+_guards: Any = torch._C._dynamo.guards  # a part of the C extension, so this does not import Dynamo
 
 empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _guards._empty_strided_cpu
 

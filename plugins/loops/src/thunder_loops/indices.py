@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,31 +71,20 @@ def matching_dims(old: Sequence[Extent], new: Sequence[Extent]) -> Iterator[tupl
     old_dims = [dim for dim, extent in enumerate(old) if extent != 1]
     new_dims = [dim for dim, extent in enumerate(new) if extent != 1]
     while old_dims or new_dims:
-        old_size: Extent = 1
-        for old_count, old_dim in enumerate(old_dims, 1):
-            old_size = old_size * old[old_dim]
-            if new_count := _count_with_product([new[dim] for dim in new_dims], old_size):
-                break
-        else:  # a guard knows that the rest is equal, and the polynomials do not show it
-            old_count, new_count = len(old_dims), len(new_dims)
+        old_sizes = list(itertools.accumulate((old[dim] for dim in old_dims), operator.mul))
+        new_sizes = list(itertools.accumulate((new[dim] for dim in new_dims), operator.mul))
+        matches = ((count, new_sizes.index(size) + 1) for count, size in enumerate(old_sizes, 1) if size in new_sizes)
+        # With no match, a guard knows that the rest is equal, though the polynomials do not show it.
+        old_count, new_count = next(matches, (len(old_dims), len(new_dims)))
         yield old_dims[:old_count], new_dims[:new_count]
         del old_dims[:old_count], new_dims[:new_count]
-
-
-def _count_with_product(extents: Sequence[Extent], wanted: Extent) -> int:
-    size: Extent = 1
-    for count, extent in enumerate(extents, 1):
-        size = size * extent
-        if size == wanted:
-            return count
-    return 0
 
 
 def reshaped_strides(old: Sequence[Extent], strides: Sequence[Extent], new: Sequence[Extent]) -> list[Extent] | None:
     """The strides of a view with the `new` shape, if there is one."""
     result: list[Extent] = [0] * len(new)
     for old_dims, new_dims in matching_dims(old, new):
-        if any(strides[outer] != strides[inner] * old[inner] for outer, inner in zip(old_dims, old_dims[1:])):
+        if any(strides[outer] != strides[inner] * old[inner] for outer, inner in itertools.pairwise(old_dims)):
             return None
         step = strides[old_dims[-1]] if old_dims else 0
         for dim in reversed(new_dims):

@@ -104,7 +104,7 @@ def structure_of(region: Region) -> Hashable:
     def declare(proxy: Proxy) -> Hashable:
         names.setdefault(proxy.name, f"t{len(names)}")
         if not isinstance(proxy, TensorProxy):
-            return type(proxy), getattr(proxy, "minimum", None)
+            return type(proxy).__name__, getattr(proxy, "minimum", None)
         storage = storages.setdefault(proxy.storage, len(storages))
         return proxy.dtype, describe(proxy.shape), describe(proxy.strides), storage
 
