@@ -39,11 +39,12 @@ def autocast_state() -> AutocastState:
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
-def cast_arguments(symbol: Symbol, arguments: Any, state: AutocastState) -> Any:
+def cast_arguments(symbol: Any, arguments: Any, state: AutocastState) -> Any:
+    name = getattr(symbol, "name", None)
     for device_type, low in state:
-        if symbol.name in _LOW:
+        if name in _LOW:
             arguments = _cast(arguments, device_type, low)
-        elif symbol.name in _FULL.get(device_type, ()):
+        elif name in _FULL.get(device_type, ()):
             arguments = _cast(arguments, device_type, torch.float32)
     return arguments
 

@@ -1,4 +1,8 @@
-"""How an operator of the torch language is declared."""
+"""How an operator of the torch language is declared.
+
+A decomposition is written in `clang`, whose operators its proxies have. It validates nothing: the recorder also runs
+PyTorch's own function, which raises eager's errors and shows the strides that the result must have.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import torch
 from thunder_core import Language, Symbol, Tag, TensorProxy
 from thunder_core.pytree import tree_leaves
 from thunder_prims import clang, prims
+from thunder_prims.dtypes import accumulation_dtype, result_type, to_float
 
 language = Language("torch")
 
@@ -58,7 +63,7 @@ def define(name: str, meta: Callable[..., Any], paths: Iterable[str], **fields: 
     """A symbol that stands for the functions at `paths`. The first is its id, and what runs it when it is unfused."""
     functions = {path: function for path in paths if (function := resolve(path)) is not None}
     fields.setdefault("python_impl", next(iter(functions.values()), None))
-    symbol = Symbol(name, meta, next(iter(functions), f"torch.{name}"), module="ltorch", language="torch", **fields)
+    symbol = Symbol(name, meta, next(iter(functions), f"torch.{name}"), module="ltorch", language="clang", **fields)
     language.symbols[symbol.id] = symbol
     for path, function in functions.items():
         _PATHS.setdefault(function, path)
@@ -135,3 +140,42 @@ def shape_argument(sizes: tuple[Any, ...], keyword: Any = None) -> tuple[Any, ..
     sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
     unless(any(isinstance(size, (TensorProxy, torch.dtype)) for size in sizes), "sizes that are not numbers")
     return sizes
+
+
+def adapt(function: Callable[..., Any], *names: str) -> None:
+    """Have PyTorch's functions of these names record what `function` does, with no symbol of their own."""
+    for path in spellings(*names):
+        if (original := resolve(path)) is not None:
+            language.functions[original] = function
+        if path.startswith("torch.Tensor."):
+            language.methods[path.removeprefix("torch.Tensor.")] = function
+
+
+def adapter(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        adapt(function, *names)
+        return function
+
+    return register
+
+
+def widened(value: Any) -> Any:
+    """A tensor of a half type, in float32."""
+    return clang.convert(value, accumulation_dtype(value.dtype)) if isinstance(value, TensorProxy) else value
+
+
+def in_float(formula: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
+    """Promote a formula's tensors to one real floating dtype, compute in at least float32, and round once."""
+
+    @functools.wraps(formula)
+    def promoted(*args: Any, **kwargs: Any) -> TensorProxy:
+        values = (*args, *kwargs.values())
+        real_only(*values)
+        dtype = to_float(result_type(*(value for value in values if isinstance(value, TensorProxy))))
+
+        def prepare(value: Any) -> Any:
+            return widened(clang.convert(value, dtype)) if isinstance(value, TensorProxy) else value
+
+        return clang.convert(formula(*map(prepare, args), **{k: prepare(v) for k, v in kwargs.items()}), dtype)
+
+    return promoted

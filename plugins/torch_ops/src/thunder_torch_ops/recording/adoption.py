@@ -29,7 +29,7 @@ def strides_like(real: torch.Tensor, shape: tuple[Int, ...]) -> tuple[Int, ...]:
     if not layout.is_dense(real.shape, real.stride()):
         specialize(shape)  # gaps follow no rule that we know, so they hold only for these sizes
         return real.stride()
-    order = sorted(reversed(range(real.ndim)), key=real.stride)
+    order = sorted(range(real.ndim), key=lambda axis: (real.stride(axis), -axis))
     return layout.dense_strides(shape, order)
 
 

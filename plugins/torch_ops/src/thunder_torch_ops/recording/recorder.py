@@ -213,8 +213,8 @@ class Recorder:
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
             self.trace.assumptions.checked_in_place.clear()  # such checks are lost with the lines
             raise Undecomposed(str(error)) from error
-        if lines and lines[-1].sym is symbol and (symbol.python_impl is not None):
-            lines[-1] = lines[-1].replace(spelling=function) if "out" not in kwargs else lines[-1]
+        if lines and lines[-1].sym is symbol and "out" not in kwargs:
+            lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
 
     def _symbol(self, symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:

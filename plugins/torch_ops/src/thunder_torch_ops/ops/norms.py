@@ -1,0 +1,222 @@
+"""Normalization layers. Each has a form that also returns its statistics, and a backward that takes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import TensorProxy
+from thunder_core.sizes import Int
+from thunder_prims import clang, prims
+from thunder_torch_ops.definition import composite, in_float, real_only, torch_symbol, unless, widened, write
+from thunder_torch_ops.ops.reductions import vector_norm
+
+Optional = TensorProxy | None
+aten = torch.ops.aten
+
+
+def _affine(x: TensorProxy, weight: Optional, bias: Optional, shape: Sequence[Int] | None = None) -> TensorProxy:
+    weight, bias = (t if t is None or shape is None else clang.reshape(t, shape) for t in (weight, bias))
+    x = x if weight is None else x * widened(weight)
+    return x if bias is None else x + widened(bias)
+
+
+def _standardized(x: TensorProxy, dims: Sequence[int], eps: float) -> tuple[TensorProxy, ...]:
+    """The normalized values, the mean, the reciprocal deviation and the variance."""
+    real_only(x)
+    unless(clang.is_empty(x), "an empty tensor")
+    variance, mean = clang.var_mean(x, dims, True, 0)
+    rstd = (variance + eps).rsqrt()
+    return (widened(x) - mean) * rstd, mean, rstd, variance
+
+
+def _standardized_backward(grad: TensorProxy, normalized: TensorProxy, rstd: TensorProxy, dims: Any) -> TensorProxy:
+    return (grad - grad.mean(dims, True) - normalized * (grad * normalized).mean(dims, True)) * rstd
+
+
+def _last_axes(input: TensorProxy, shape: Sequence[Int]) -> tuple[int, ...]:
+    unless(tuple(shape) != input.shape[input.ndim - len(shape) :], "another shape")
+    return tuple(range(input.ndim - len(shape), input.ndim))
+
+
+def _per_channel(input: TensorProxy) -> tuple[Int, ...]:
+    return (input.shape[1], *[1] * (input.ndim - 2))
+
+
+@composite(torch.native_layer_norm)
+def layer_norm_with_statistics(
+    input: TensorProxy, shape: Sequence[Int], weight: Optional, bias: Optional, eps: float
+) -> tuple[TensorProxy, ...]:
+    normalized, mean, rstd, _ = _standardized(input, _last_axes(input, shape), eps)
+    return clang.contiguous(_affine(normalized, weight, bias).convert(input.dtype)), mean, rstd
+
+
+@composite(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    grad: TensorProxy, input: TensorProxy, shape: Sequence[Int], mean: TensorProxy, rstd: TensorProxy,
+    weight: Optional, bias: Optional, wanted: Sequence[bool],
+) -> tuple[Optional, ...]:  # fmt: skip
+    normalized = (input - mean) * rstd
+    for_input = _standardized_backward(_affine(grad, weight, None), normalized, rstd, _last_axes(input, shape))
+    return (
+        clang.contiguous(for_input) if wanted[0] else None,
+        clang.sum_to(grad * normalized, shape) if wanted[1] else None,
+        clang.clone(grad)
+        if wanted[2] and grad.ndim == len(shape)
+        else clang.sum_to(grad, shape)
+        if wanted[2]
+        else None,
+    )
+
+
+@torch_symbol("F.layer_norm", "torch.layer_norm")
+def layer_norm(
+    input: TensorProxy, normalized_shape: Sequence[Int], weight: Optional = None, bias: Optional = None,
+    eps: float = 1e-5, cudnn_enable: bool = True,
+) -> TensorProxy:  # fmt: skip
+    return layer_norm_with_statistics.meta(input, normalized_shape, weight, bias, eps)[0]
+
+
+@torch_symbol("F.rms_norm", "torch.rms_norm")
+def rms_norm(
+    input: TensorProxy, normalized_shape: Sequence[Int], weight: Optional = None, eps: Any = None
+) -> TensorProxy:
+    real_only(input)
+    x = widened(input)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    rstd = ((x * x).mean(_last_axes(input, normalized_shape), True) + eps).rsqrt()
+    return clang.convert(_affine(x * rstd, weight, None), input.dtype)
+
+
+@torch_symbol("F.group_norm", "torch.group_norm")
+def group_norm(
+    input: TensorProxy, num_groups: int, weight: Optional = None, bias: Optional = None, eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> TensorProxy:  # fmt: skip
+    batch, channels, *spatial = input.shape
+    groups = clang.reshape(input, (batch, num_groups, channels // num_groups, *spatial))
+    normalized = _standardized(groups, tuple(range(2, groups.ndim)), eps)[0]
+    result = _affine(normalized, weight, bias, (*groups.shape[1:3], *[1] * len(spatial)))
+    return clang.reshape(clang.convert(result, input.dtype), input.shape)
+
+
+def _batch_axes(input: TensorProxy) -> tuple[int, ...]:
+    return (0, *range(2, input.ndim))
+
+
+def _batch_norm_with_statistics(input: torch.Tensor, weight: Any, bias: Any, eps: float) -> tuple[torch.Tensor, ...]:
+    # With a momentum of 1 the running statistics become those of the batch.
+    mean, variance = input.new_zeros(2, input.shape[1]).unbind()
+    return *torch.native_batch_norm(input, weight, bias, mean, variance, True, 1.0, eps), variance
+
+
+@composite(_batch_norm_with_statistics)
+def batch_norm_with_statistics(
+    input: TensorProxy, weight: Optional, bias: Optional, eps: float
+) -> tuple[TensorProxy, ...]:
+    """The result, the mean, the reciprocal deviation and the unbiased variance."""
+    dims = _batch_axes(input)
+    normalized, mean, rstd, variance = _standardized(input, dims, eps)
+    count = clang.reduced_count(input, dims)
+    statistics = (clang.reshape(s, input.shape[1:2]) for s in (mean, rstd, variance * count / (count - 1)))
+    return _affine(normalized, weight, bias, _per_channel(input)), *statistics
+
+
+def _batch_norm_backward(grad: Any, input: Any, weight: Any, mean: Any, rstd: Any, wanted: Any) -> Any:
+    return aten.native_batch_norm_backward(grad, input, weight, None, None, mean, rstd, True, 0.0, wanted)
+
+
+@composite(_batch_norm_backward)
+def batch_norm_backward(
+    grad: TensorProxy,
+    input: TensorProxy,
+    weight: Optional,
+    mean: TensorProxy,
+    rstd: TensorProxy,
+    wanted: Sequence[bool],
+) -> tuple[Optional, ...]:
+    dims, shape = _batch_axes(input), _per_channel(input)
+    normalized = (input - clang.reshape(mean, shape)) * clang.reshape(rstd, shape)
+    for_weight, for_bias = (grad * normalized).sum(dims), grad.sum(dims)
+    count = clang.reduced_count(input, dims)
+    centred = grad - _affine(normalized, for_weight / count, for_bias / count, shape)
+    for_input = _affine(centred, _affine(rstd, weight, None), None, shape)
+    return tuple(result if want else None for result, want in zip((for_input, for_weight, for_bias), wanted))
+
+
+@composite()
+def update_running(running: TensorProxy, value: TensorProxy, momentum: float) -> None:
+    write(widened(running) * (1 - momentum) + prims.detach(value) * momentum, running)
+
+
+@composite(
+    lambda input, mean, variance, weight, bias, eps: torch.batch_norm(
+        input, weight, bias, mean, variance, False, 0.0, eps, False
+    )
+)
+def frozen_batch_norm(
+    input: TensorProxy, mean: TensorProxy, variance: TensorProxy, weight: Optional, bias: Optional, eps: float
+) -> TensorProxy:
+    shape = _per_channel(input)
+    scale = _affine((widened(variance) + eps).rsqrt(), weight, None)
+    return clang.convert(_affine(widened(input) - clang.reshape(widened(mean), shape), scale, bias, shape), input.dtype)
+
+
+@torch_symbol("F.batch_norm")
+def batch_norm(
+    input: TensorProxy, running_mean: Optional, running_var: Optional, weight: Optional = None, bias: Optional = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> TensorProxy:  # fmt: skip
+    if not training:
+        return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
+    unless(clang.reduced_count(input, _batch_axes(input)) <= 1, "one value for each channel")
+    result, mean, _, variance = batch_norm_with_statistics(*map(widened, (input, weight, bias)), eps)
+    if running_mean is not None:
+        update_running(running_mean, mean, momentum)
+        update_running(running_var, variance, momentum)
+    return clang.convert(result, input.dtype)
+
+
+@torch_symbol("F.instance_norm")
+def instance_norm(
+    input: TensorProxy, running_mean: Optional = None, running_var: Optional = None, weight: Optional = None,
+    bias: Optional = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> TensorProxy:  # fmt: skip
+    if not use_input_stats:
+        return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
+    count = math.prod(input.shape[2:])  # type: ignore[type-var]
+    unless(count <= 1, "one value for each channel")
+    normalized, mean, _, variance = _standardized(input, tuple(range(2, input.ndim)), eps)
+    if running_mean is not None:
+        update_running(running_mean, mean.mean(_batch_axes(input)), momentum)
+        update_running(running_var, variance.mean(_batch_axes(input)) * count / (count - 1), momentum)
+    return clang.convert(_affine(normalized, weight, bias, _per_channel(input)), input.dtype)
+
+
+def _at_least(x: TensorProxy, bound: float) -> TensorProxy:
+    return clang.where(x < bound, bound, x)
+
+
+@torch_symbol("F.normalize")
+def normalize(input: TensorProxy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> TensorProxy:
+    return input / _at_least(vector_norm(input, p, dim, True), eps)
+
+
+@torch_symbol("F.cosine_similarity")
+@in_float
+def cosine_similarity(x1: TensorProxy, x2: TensorProxy, dim: int = 1, eps: float = 1e-8) -> TensorProxy:
+    units = []
+    for x in clang.broadcast(x1, x2):
+        norm = vector_norm(x, 2, dim, True)
+        units.append(x / prims.with_history(_at_least(norm, eps), norm))  # eager clamps without telling autograd
+    return (units[0] * units[1]).sum(dim)
+
+
+@torch_symbol("F.pairwise_distance")
+def pairwise_distance(
+    x1: TensorProxy, x2: TensorProxy, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> TensorProxy:
+    return vector_norm(x1 - x2 + eps, p, -1, keepdim)
