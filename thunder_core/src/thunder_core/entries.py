@@ -17,6 +17,8 @@ from thunder_core.printing import Printer
 from thunder_core.symbol import UNREPEATABLE, Tag, tensors_among
 from thunder_core.trace import Trace
 
+AUTOCAST_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+
 _callback_file: Path | None = None
 
 
@@ -53,7 +55,7 @@ class Entry:
         if trace.runner is not None:
             function = trace.runner.wrap(function, pipeline.finish)
         epilogue = stages.epilogue[-1].python_callable() if stages.epilogue else None
-        computation = _rewinding_randomness(function, trace)
+        computation = _without_autocast(_rewinding_randomness(function, trace))
         return Entry(
             program, stages, stages.prologue[-1].python_callable(), computation, epilogue, pipeline, code, printer.lines
         )
@@ -66,7 +68,29 @@ class Entry:
             return False, None
         lines = self.stages.computation[-1].bound_symbols
         done = lines[:index] + [line for line in lines[index : index + 1] if Tag.MAY_RAISE not in line.tags]
-        return all(UNREPEATABLE.isdisjoint(line.tags) for line in done), lines[index].location
+        outside = {tensor.storage for tensor in tensors_among(self.stages.computation[-1].args)}
+        has_written = any(tensor.storage in outside for line in done for tensor in line.written)
+        has_acted = any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in done)
+        return not has_written and not has_acted, lines[index].location
+
+
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The trace has autocast's casts in it already. An entry is guarded on autocast, so now is as good as any call."""
+    for device_type in AUTOCAST_DEVICE_TYPES:
+        if torch.is_autocast_enabled(device_type):
+            function = _disabling_autocast(function, device_type)
+    return function
+
+
+def _disabling_autocast(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    def computation(*args: Any) -> Any:
+        torch.set_autocast_enabled(device_type, False)
+        try:
+            return function(*args)
+        finally:
+            torch.set_autocast_enabled(device_type, True)
+
+    return computation
 
 
 def _rewinding_randomness(function: Callable[..., Any], trace: Trace) -> Callable[..., Any]:

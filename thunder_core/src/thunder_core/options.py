@@ -156,6 +156,10 @@ class CompileData:
         chosen = get_default_executors(self.config) if chosen is None else chosen
         return tuple(dict.fromkeys([*chosen, *get_always_executors()]))
 
+    def is_own_option(self, name: str) -> bool:
+        """Whether the core reads this option, rather than a plugin."""
+        return name in _OWN
+
     def flag(self, name: str) -> bool:
         return bool(self.compile_options.get(name))
 

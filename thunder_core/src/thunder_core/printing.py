@@ -16,9 +16,9 @@ from thunder_core.errors import SourceLocation
 from thunder_core.names import identifier
 from thunder_core.proxies import Proxy, TensorProxy
 from thunder_core.sizes import Expression
+from thunder_core.symbol import BoundSymbol, Tag
 
 if TYPE_CHECKING:
-    from thunder_core.symbol import BoundSymbol
     from thunder_core.trace import Trace
 
 _INDENT = "    "
@@ -135,7 +135,10 @@ class Printer:
         return self.assignment(line, f"{name}({self.arguments(line.args, line.kwargs)})")
 
     def statement(self, line: BoundSymbol) -> str:
-        return line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
+        text = line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
+        if self.trace.in_order and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
+            return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
+        return text
 
     def _annotated(self, line: BoundSymbol) -> list[str]:
         texts = self.statement(line).split("\n")

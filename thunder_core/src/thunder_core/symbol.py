@@ -86,8 +86,8 @@ class Symbol:
         line = self.bind(*args, output=output, subsymbols=subsymbols, **kwargs)
         if subsymbols or self.is_prim or self.executor or line.flat_proxy_outs:
             outer_scope.append(line)
-        if not subsymbols and trace.grad_enabled and Tag.NOT_DIFFERENTIABLE not in self.tags:
-            _inherit_requires_grad(line)
+        if not subsymbols:
+            propagate_requires_grad(line)
         return output
 
     def bind(self, /, *args: Any, output: Any, subsymbols: Iterable[BoundSymbol] = (), **kwargs: Any) -> BoundSymbol:
@@ -103,12 +103,18 @@ class Symbol:
 
 
 _NO_GRAD = frozenset({Tag.NO_GRAD})
+_UNTRACKED = _NO_GRAD | {Tag.NOT_DIFFERENTIABLE}
 
 
-def _inherit_requires_grad(line: BoundSymbol) -> None:
-    if any(isinstance(arg, TensorProxy) and arg.requires_grad for arg in line.flat_proxy_args):
-        for out in tensors_among(line.flat_proxy_outs):
-            out.requires_grad = out.dtype.is_floating_point or out.dtype.is_complex
+def propagate_requires_grad(line: BoundSymbol) -> None:
+    """Set `requires_grad` on the line's results, from that of its arguments."""
+    for leaf in line.leaves():
+        is_tracked = _UNTRACKED.isdisjoint(leaf.tags) and any(
+            arg.requires_grad for arg in tensors_among(leaf.flat_proxy_args)
+        )
+        for out in tensors_among(leaf.flat_proxy_outs):
+            is_inexact = out.dtype.is_floating_point or out.dtype.is_complex
+            out.requires_grad = Tag.LEAF in leaf.tags or (is_tracked and is_inexact)
 
 
 def proxies_in(tree: Any) -> tuple[Proxy, ...]:

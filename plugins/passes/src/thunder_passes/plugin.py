@@ -1,1 +1,12 @@
-"""What this package contributes to Thunder."""
+"""Contributes the passes that run on every program."""
+
+from thunder_core import Transform, hookimpl
+from thunder_passes.cleanup import cse, dce, free_dead_tensors, remove_casts
+from thunder_passes.functionalize import functionalize
+from thunder_passes.randomness import seed_random_numbers
+from thunder_passes.reinplace import reinplace
+
+
+@hookimpl
+def thunder_transforms() -> list[Transform]:
+    return [functionalize, seed_random_numbers, remove_casts, cse, dce, reinplace, free_dead_tensors]

@@ -59,3 +59,19 @@ def result_type(*operands: Any) -> torch.dtype:
         elif strong.is_floating_point:
             result = torch.complex64 if strong is torch.bfloat16 else strong.to_complex()
     return result
+
+
+def holds_every_value(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    if narrow is torch.bool or wide == narrow:
+        return True
+    if wide is torch.bool or wide.itemsize <= narrow.itemsize or _category(wide) != _category(narrow):
+        return False
+    return narrow.itemsize > 1 if narrow.is_floating_point else wide.is_signed or not narrow.is_signed
+
+
+def can_skip_cast(source: torch.dtype, middle: torch.dtype, result: torch.dtype, lossy: bool) -> bool:
+    """Whether a value cast to `middle` and then to `result` may be cast straight there."""
+    if holds_every_value(middle, source):
+        return True
+    floats = all(dtype.is_floating_point for dtype in (source, middle, result))
+    return lossy and floats and middle.itemsize < min(source.itemsize, result.itemsize)

@@ -5,6 +5,7 @@ Views are taken with `reshape`, never `view`, so that a tensor whose strides are
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ _SAME_NAME = """
     bitwise_not bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift where reshape squeeze detach
     flip cat cumsum matmul argmax argmin index_add index_copy scatter scatter_add
 """
+_TENSORS_ONLY = ("maximum", "minimum", "atan2", "copysign", "nextafter", "fmod")
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def _on_tensors(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
@@ -128,15 +131,15 @@ def take(a: Tensor, index: Tensor, dim: int) -> Tensor:
 def overlaps(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     tensors = (*written, *others)
     storages = sorted((storage.data_ptr(), storage.nbytes()) for storage in map(Tensor.untyped_storage, tensors))
-    if all(start + size <= following for (start, size), (following, _) in zip(storages, storages[1:])):
+    if all(start + size <= following for (start, size), (following, _) in itertools.pairwise(storages)):
         return False
     return any(position < len(written) for position in layout.overlapping(tensors))
 
 
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
-    **{name: _on_tensors(getattr(torch, name)) for name in ("maximum", "minimum", "atan2", "copysign", "nextafter", "fmod")},
-    **{a: _comparison(a, b) for a, b in zip(("eq", "ne", "lt", "le", "gt", "ge"), ("eq", "ne", "gt", "ge", "lt", "le"))},
+    **{name: _on_tensors(getattr(torch, name)) for name in _TENSORS_ONLY},
+    **{name: _comparison(name, mirrored) for name, mirrored in _MIRRORED.items()},
     **{f"{name}_": getattr(Tensor, f"{name}_") for name in ("index_add", "index_copy", "scatter", "scatter_add")},
     **{
         function.__name__: function

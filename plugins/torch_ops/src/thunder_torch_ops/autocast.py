@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from thunder_core import Symbol, TensorProxy
+from thunder_core.entries import AUTOCAST_DEVICE_TYPES
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops.definition import language
 
@@ -35,7 +36,7 @@ _FULL = {
 
 
 def autocast_state() -> AutocastState:
-    kinds = ("cpu", "cuda", "mps", "xpu")
+    kinds = AUTOCAST_DEVICE_TYPES
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 

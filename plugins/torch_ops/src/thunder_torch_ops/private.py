@@ -57,7 +57,7 @@ def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def is_native_operator(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     modules = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)
-    return any(getattr(module, name, None) is function for module in modules)
+    return name not in vars(object) and any(getattr(module, name, None) is function for module in modules)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -1,0 +1,81 @@
+"""What a jitted function has compiled. Each function raises `TypeError` for one that is not jitted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thunder_core import CompileData, Trace, Transform
+from thunder_core.jit import Compiler, CompileStats, compiler_of
+from thunder_core.options import CACHE_OPTIONS
+from thunder_core.pipeline import own_transforms
+
+
+def compile_data(fn: Any) -> CompileData | None:
+    """The settings of a jitted function, or `None` for any other."""
+    compiler = compiler_of(fn)
+    return None if compiler is None else compiler.data
+
+
+def compile_stats(fn: Any) -> CompileStats | None:
+    """The counts, traces and timings of a jitted function, or `None` for any other."""
+    compiler = compiler_of(fn)
+    return None if compiler is None else compiler.stats
+
+
+def compiler(fn: Any, *, called: bool = False) -> Compiler:
+    found = compiler_of(fn)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if found is None:
+        raise TypeError(f"{name} is not jitted. Pass what thunder.jit returned")
+    if called and found.stats.last_entry is None:
+        raise TypeError(f"{name} has not been called yet, so nothing has been compiled")
+    return found
+
+
+def last_traces(fn: Any) -> list[Trace]:
+    """Each stage of the last call's computation: as acquired first, as executed last."""
+    return compiler(fn, called=True).stats.last_traces or []
+
+
+def last_backward_traces(fn: Any) -> list[Trace]:
+    """Each stage of the last call's backward pass, whether or not it has run."""
+    return compiler(fn, called=True).stats.last_backward_traces or []
+
+
+def last_prologue_traces(fn: Any) -> list[Trace]:
+    return compiler(fn, called=True).stats.last_prologue_traces or []
+
+
+def last_epilogue_traces(fn: Any) -> list[Trace]:
+    return compiler(fn, called=True).stats.last_epilogue_traces or []
+
+
+def cache_option(fn: Any) -> CACHE_OPTIONS:
+    return compiler(fn).data.cache_option
+
+
+def cache_hits(fn: Any) -> int:
+    return compiler(fn).stats.cache_hits
+
+
+def cache_misses(fn: Any) -> int:
+    return compiler(fn).stats.cache_misses
+
+
+def list_transforms(fn: Any) -> list[Transform]:
+    """The transforms that were passed to `jit`."""
+    return [transform for _, transform in own_transforms(compiler(fn).data)]
+
+
+def last_compile_options(fn: Any) -> None:
+    """Print the options that were read while compiling, and by whom, and those that were given and not read."""
+    data = compiler(fn, called=True).data
+    used = {name: readers for name, readers in data.option_readers.items() if name in data.compile_options}
+    print("Used compile options:" if used else "No compile option was used.")
+    for name, readers in used.items():
+        for reader, description in readers.items():
+            print(f"  {name}={data.compile_options[name]!r}, by {reader}: {description}")
+    if unused := [name for name in data.compile_options if name not in used and not data.is_own_option(name)]:
+        print("Unused compile options:")
+        for name in unused:
+            print(f"  {name}={data.compile_options[name]!r}")

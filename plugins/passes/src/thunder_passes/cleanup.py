@@ -1,0 +1,135 @@
+"""Passes that remove work: dead lines, repeated lines, idle views and casts, and tensors that are no longer needed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from thunder_core import BoundSymbol, Proxy, Tag, TensorProxy, Trace, get_compile_option, layout, transform
+from thunder_core.pytree import tree_leaves
+from thunder_core.sizes import Expression, known_same_shape
+from thunder_core.symbol import UNDROPPABLE, names_in, tensors_among
+from thunder_core.trace import prune
+from thunder_passes.views import rebase, storages_in
+from thunder_prims import prims
+from thunder_prims.dtypes import can_skip_cast
+
+_UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.TAIL, Tag.LEAF}) - {Tag.MAY_RAISE}
+
+
+@transform(stage="passes", after=["cse", "remove_casts"])
+def dce(trace: Trace) -> Trace:
+    """Drop the lines that neither the result nor an effect needs."""
+    body = trace.body
+    kept = prune(body, trace.output, keep=lambda line: line.has_effect or (trace.in_order and not line.flat_proxy_outs))
+    return trace if len(kept) == len(body) else trace.with_body(kept)
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Proxy):
+        return value.name
+    if isinstance(value, (tuple, list)):
+        return type(value), *map(_key, value)
+    if isinstance(value, dict):
+        return dict, *((name, _key(item)) for name, item in value.items())
+    if isinstance(value, slice):
+        return slice, *map(_key, (value.start, value.stop, value.step))
+    if isinstance(value, (Expression, int, float, complex, str)):
+        return type(value), repr(value)  # 1, 1.0 and True are equal, and so are the zeros
+    return type(value), value if type(value).__module__ == "torch" else id(value)
+
+
+def _is_idle_view(line: BoundSymbol) -> bool:
+    if len(line.flat_proxy_args) != 1 or not isinstance(line.output, TensorProxy) or not line.is_view:
+        return False
+    base, view = line.flat_proxy_args[0], line.output
+    harmless = all(leaf.sym.module == "prims" for leaf in line.leaves())
+    return (
+        harmless
+        and isinstance(base, TensorProxy)
+        and known_same_shape((*view.shape, view.offset), (*base.shape, base.offset))
+        and layout.same_layout(view.shape, view.strides, base.strides)
+    )
+
+
+def _observable(trace: Trace) -> set[Any]:
+    """The memory that leaves the trace or is written. Two such tensors stay two, however equal they are."""
+    return storages_in([trace.output, [line.written for line in trace.body]])
+
+
+@transform(stage="passes")
+def cse(trace: Trace) -> Trace:
+    """Compute equal values once."""
+    if trace.in_order:
+        return trace
+    observable, results = _observable(trace), names_in(trace.output)
+    first_seen: dict[Hashable, BoundSymbol] = {}
+    replacements: dict[str, Any] = {}
+    lines = []
+    for line in trace.body:
+        if line.flat_proxy_outs and _UNIQUE.isdisjoint(line.tags) and results.isdisjoint(names_in(line.output)):
+            swapped = line.replace(subsymbols=()).swap(replacements)
+            if _is_idle_view(line):
+                replacements[line.output.name] = swapped.flat_proxy_args[0]
+                continue
+            if observable.isdisjoint(storages_in(line.flat_proxy_outs)):
+                outs = [(out.dtype, _key(out.strides)) for out in tensors_among(line.flat_proxy_outs)]
+                twin = first_seen.setdefault((line.sym, _key((swapped.args, swapped.kwargs)), *outs), line)
+                if twin is not line:
+                    pairs = zip(line.flat_proxy_outs, twin.flat_proxy_outs)
+                    replacements.update((out.name, replacements.get(same.name, same)) for out, same in pairs)
+                    continue
+        lines.append(_on(line, replacements))
+    return trace.with_body(lines) if replacements else trace
+
+
+def _on(line: BoundSymbol, replacements: dict[str, Any]) -> BoundSymbol:
+    """The line with its arguments replaced. Its results keep their names, and views follow their new base."""
+    if not any(arg.name in replacements for arg in line.flat_proxy_args):
+        return line
+    line, views = rebase(line, replacements, keep_names=True)
+    replacements.update(views)
+    return line
+
+
+@transform(stage="passes", before=["cse"])
+def remove_casts(trace: Trace) -> Trace:
+    """Shorten chains of casts. One that rounds stays, unless `lossy_casts` is set."""
+    if trace.in_order:
+        return trace
+    lossy = bool(get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped"))
+    observable = _observable(trace)
+    sources: dict[str, TensorProxy] = {}
+    replacements: dict[str, Any] = {}
+    lines, changed = [], False
+    for line in (_on(line, replacements) for line in trace.body):
+        leaves = list(line.leaves()) if len(line.subsymbols) <= 1 else []
+        if len(leaves) == 1 and leaves[0].sym is prims.convert_element_type and Tag.TAIL not in line.marks:
+            middle, result = leaves[0].args[0], line.output
+            source = sources.get(middle.name)
+            if source is not None and can_skip_cast(source.dtype, middle.dtype, result.dtype, lossy):
+                changed, middle = True, source
+                same = source.dtype == result.dtype and layout.same_layout(source.shape, source.strides, result.strides)
+                if same and result.storage not in observable:
+                    replacements[result.name] = source
+                    continue
+                line = leaves[0].replace(args=(source, result.dtype))
+            sources[result.name] = middle
+        lines.append(line)
+    return trace.with_body(lines) if changed else trace
+
+
+@transform(stage="finishing")
+def free_dead_tensors(trace: Trace) -> Trace:
+    """Delete each tensor after its last use, so that the next lines can have its memory."""
+    # The caller still holds the arguments, unless it passed them in a list for the trace to empty.
+    kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
+    lines = []
+    for position, line in enumerate(reversed(trace.body)):
+        tensors = tensors_among(tree_leaves((line.flat_proxy_args, line.flat_proxy_outs)))
+        dead = [tensor for tensor in tensors if tensor.name not in kept]
+        kept.update(tensor.name for tensor in dead)
+        if dead and position:
+            lines.append(BoundSymbol(prims.python_del, tuple(dead), {}, None, (), line.location))
+        lines.append(line)
+    return trace.with_body(reversed(lines))

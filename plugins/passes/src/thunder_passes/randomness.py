@@ -1,0 +1,56 @@
+"""Turns draws of random numbers into a pure function of a seed, which fusers can take and backward can repeat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, transform
+from thunder_core.claiming import can_fuse
+from thunder_core.sizes import example
+from thunder_prims import clang, prims
+
+
+def _uniform(shape: Any, low: Any, high: Any, *, device: torch.device, dtype: torch.dtype) -> TensorProxy:
+    unit: TensorProxy = prims.uniform_philox(tuple(shape), prims.philox_seed(device))
+    return unit if (low, high) == (0.0, 1.0) else clang.add(clang.mul(unit, high - low), low)
+
+
+def _normal(shape: Any, *, device: torch.device, dtype: torch.dtype) -> TensorProxy:
+    """By the Box-Muller transform."""
+    first, second = (_uniform(shape, 0.0, 1.0, device=device, dtype=dtype) for _ in range(2))
+    radius = clang.sqrt(clang.mul(clang.log(clang.sub(1.0, first)), -2.0))
+    return clang.mul(radius, clang.cos(clang.mul(second, 2 * math.pi)))  # type: ignore[no-any-return]
+
+
+_COUNTER_BASED: dict[Any, Any] = {prims.uniform: _uniform, prims.randn: _normal}
+
+
+@transform(stage="functionalize", after=["functionalize"])
+def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
+    body = trace.body
+    if trace.in_order or not any(Tag.RANDOM in line.tags for line in body):
+        return trace
+    fusers = [executor for executor in executors_list if isinstance(executor, FusionExecutor)]
+
+    def seeded(line: BoundSymbol) -> list[BoundSymbol]:
+        if Tag.RANDOM not in line.tags:
+            return [line]
+        if line.subsymbols:
+            parts = [new for part in line.subsymbols for new in seeded(part)]
+            return [line] if parts == list(line.subsymbols) else parts
+        if line.sym not in _COUNTER_BASED or line.output.dtype is not torch.float32 or example(line.output.numel()) < 2:
+            return [line]
+        lines = trace.rewrite(line, _COUNTER_BASED[line.sym])
+        draw = next(new for new in lines if new.sym is prims.uniform_philox)
+        taker = next((fuser for fuser in fusers if can_fuse(fuser, line) or can_fuse(fuser, draw)), None)
+        is_recomputed = any(not isinstance(mark, Tag) for mark in line.marks)
+        return lines if is_recomputed or (taker is not None and not can_fuse(taker, line)) else [line]
+
+    # A check must see the numbers that it saw while tracing, which were eager's.
+    start = max((index + 1 for index, line in enumerate(body) if Tag.CHECK in line.tags), default=0)
+    lines = body[:start] + [new for line in body[start:] for new in seeded(line)]
+    return trace if lines == body else trace.with_body(lines)
