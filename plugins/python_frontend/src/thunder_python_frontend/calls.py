@@ -61,6 +61,11 @@ def call(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs: dict[st
     return prepare_call(tracing, function, args, kwargs)()
 
 
+def call_python(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Trace into a function even though it has a model."""
+    return _prepare_twin(tracing, function, args, kwargs)()
+
+
 def model_of(tracing: Tracing, function: Any) -> Callable[..., Any] | None:
     """What the tracer does in place of calling `function`, if it treats it specially."""
     model = natives.find_model(function)

@@ -15,6 +15,7 @@ import torch
 
 from thunder_core import Trace
 from thunder_python_frontend import containers
+from thunder_python_frontend.modes import as_inference_tensor
 from thunder_python_frontend.script import Pinned, Script, Variable
 from thunder_python_frontend.values import (
     ABSENT,
@@ -45,7 +46,7 @@ def is_plain_result(tracing: Tracing, result: Any) -> bool:
         if issubclass(kind, torch.Tensor):
             if tracing.outside.known(value) is not None:
                 return tracing.recorder.knows(value)
-            return not vars(value) and id(value) not in tracing.inside_grads
+            return not (vars(value) or id(value) in tracing.inside_grads or tracing.modes.is_inference_tensor(value))
         if kind is tuple:
             return all(map(is_plain, value))
         if kind is list or kind is dict:
@@ -146,7 +147,10 @@ class EpilogueBuilder:
         return {self.operand(key): self.operand(item) for key, item in containers.items_of(self.tracing, mapping)}
 
     def _computed(self, value: Any) -> Variable:
-        variable = self._remember(value, self.script.unpack("value", "{0}[{1}]", self._result, len(self.computed)))
+        variable = self.script.unpack("value", "{0}[{1}]", self._result, len(self.computed))
+        if has_type(value, torch.Tensor) and self.tracing.modes.is_inference_tensor(value):
+            variable = self.script.unpack("value", "{1}({0})", variable, as_inference_tensor)
+        self._remember(value, variable)
         self.computed.append(value)
         if has_type(value, torch.Tensor):
             self._restore_attributes(variable, vars(value))

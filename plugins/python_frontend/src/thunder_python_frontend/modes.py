@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_core.proxies import Storage
+from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 from thunder_python_frontend.script import Pinned, Script
 
@@ -63,6 +66,24 @@ def _named(function: Callable[..., Any]) -> Pinned:
     return Pinned(function, f"torch.{function.__name__}")
 
 
+class InferenceBlock:
+    """Stands for PyTorch's native guard of inference mode. Its methods have models."""
+
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: Any) -> None: ...
+
+
+def as_inference_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode():
+        return tensor.new_empty(0).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+
 class Modes:
     """The switches that the traced program makes."""
 
@@ -70,10 +91,13 @@ class Modes:
         self.tracing = tracing
         self._initial: dict[tuple[Callable[..., Any], tuple[Any, ...]], Any] = {}
         self._autocast_depth = 0
-        self.inference_depth = 0
+        self._outer_grad_modes: list[bool] = []  # of the open inference_mode blocks
+        self._inference_storages: set[Storage] = set()
 
     def get(self, getter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args = self.tracing.plain((*args, *kwargs.values()))
+        if getter is torch.is_autocast_enabled:
+            args = args or ("cuda",)
         if (getter, args) in self._initial or getter is torch.is_grad_enabled:
             return getter(*args)
         return self.tracing.outside.ambient(getter, args, {})
@@ -87,8 +111,32 @@ class Modes:
         self._autocast_depth += step
         return torch.autocast_increment_nesting() if step > 0 else torch.autocast_decrement_nesting()
 
+    def enter_inference(self, block: InferenceBlock) -> None:
+        """Inside, inference mode is traced as `no_grad`. The epilogue marks the tensors that it made."""
+        if not block.is_on:
+            self.tracing.refuse("it turns inference mode off")
+        self._outer_grad_modes.append(torch.is_grad_enabled())
+        self.set(torch.is_grad_enabled, False)
+
+    def leave_inference(self) -> None:
+        self.set(torch.is_grad_enabled, self._outer_grad_modes.pop())
+
+    def is_inference(self) -> bool:
+        return bool(self._outer_grad_modes) or torch.is_inference_mode_enabled()
+
+    def note_results(self, args: Any, result: Any) -> None:
+        if self._outer_grad_modes:
+            self._inference_storages |= self._storages(result) - self._storages(args)
+
+    def is_inference_tensor(self, tensor: torch.Tensor) -> bool:
+        return bool(self._inference_storages) and self._storages(tensor) <= self._inference_storages
+
+    def _storages(self, tree: Any) -> builtins.set[Storage]:
+        tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        return {self.tracing.recorder.proxy_of(tensor).storage for tensor in tensors}
+
     def log_net_changes(self) -> None:
-        if self._autocast_depth or self.inference_depth:
+        if self._autocast_depth or self._outer_grad_modes:
             self.tracing.refuse("it leaves an autocast or inference_mode block open")
         for (getter, where), initial in self._initial.items():
             if (value := getter(*where)) != initial:
@@ -116,5 +164,8 @@ def models() -> dict[Any, Callable[..., Any]]:
         torch.clear_autocast_cache: lambda tracing: torch.clear_autocast_cache(),
         torch.get_default_dtype: lambda tracing: torch.get_default_dtype(),
         torch.get_default_device: lambda tracing: torch.get_default_device(),
-        torch.is_inference_mode_enabled: lambda tracing: torch.is_inference_mode_enabled(),
+        torch.is_inference_mode_enabled: lambda tracing: tracing.modes.is_inference(),
+        private.InferenceMode: lambda tracing, is_on: InferenceBlock(is_on),
+        InferenceBlock.__enter__: lambda tracing, block: tracing.modes.enter_inference(block),
+        InferenceBlock.__exit__: lambda tracing, *_: tracing.modes.leave_inference(),
     }

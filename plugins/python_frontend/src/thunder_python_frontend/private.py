@@ -19,6 +19,8 @@ has_function_mode = _C._is_torch_function_mode_enabled
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 set_grad_enabled = _C._set_grad_enabled
 InferenceMode = _C._InferenceMode
+nested_from_mask = torch._nested_tensor_from_mask
+is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
 # What these report is part of what every entry guards, so a traced program sees the usual answer.
 CONSTANT_QUERIES: dict[Callable[..., Any], Any] = {
@@ -46,9 +48,8 @@ AMBIENT_QUERIES = (
     _C._get_mem_efficient_sdp_enabled,
     _C._get_math_sdp_enabled,
     _C._is_fwd_grad_enabled,
-    _C._get_accelerator if hasattr(_C, "_get_accelerator") else _C._accelerator_getAccelerator,
 )
-PURE_FUNCTIONS = (_C._nn._parse_to,)
+parse_to = _C._nn._parse_to
 
 
 def foreign_mode() -> str | None:

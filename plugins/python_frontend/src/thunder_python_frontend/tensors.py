@@ -51,7 +51,7 @@ def use(tracing: Tracing, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _prepared(tracing: Tracing, function: Any, value: Any) -> Any:
+def prepared(tracing: Tracing, function: Any, value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return use(tracing, value)
@@ -60,12 +60,12 @@ def _prepared(tracing: Tracing, function: Any, value: Any) -> Any:
     if issubclass(kind, (*RUN_TIME_NUMBERS, type)) or kind is torch.Size:
         return value
     if issubclass(kind, (tuple, list)):
-        items = [_prepared(tracing, function, item) for item in containers.items_of(tracing, value)]
+        items = [prepared(tracing, function, item) for item in containers.items_of(tracing, value)]
         return items if issubclass(kind, list) else tuple(items)
     if kind is dict:
-        return {key: _prepared(tracing, function, item) for key, item in containers.items_of(tracing, value)}
+        return {key: prepared(tracing, function, item) for key, item in containers.items_of(tracing, value)}
     if kind is slice:
-        return slice(*_prepared(tracing, function, (value.start, value.stop, value.step)))
+        return slice(*prepared(tracing, function, (value.start, value.stop, value.step)))
     if is_array(value):
         return use(tracing, tracing.arrays.as_tensor(value, shares_memory=False))
     if kind is torch.Generator and (known := tracing.outside.known(value)) is not None:
@@ -86,8 +86,8 @@ def _presented(tracing: Tracing, result: Any) -> Any:
 
 
 def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args = _prepared(tracing, function, args)
-    kwargs = {name: _prepared(tracing, function, value) for name, value in kwargs.items()}
+    args = prepared(tracing, function, args)
+    kwargs = {name: prepared(tracing, function, value) for name, value in kwargs.items()}
     tracing.recorder.location = tracing.location
     try:
         result = tracing.recorder.call(function, args, kwargs)
@@ -98,6 +98,7 @@ def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], 
         if tracing.inputs.has_symbols or not (name in _FAIL_ON_METADATA or isinstance(error, TypeError)):
             tracing.refuse_if_caught(f"it catches an error of {name_of(function)}, which other data may not raise")
         raise
+    tracing.modes.note_results(args, result)
     return _presented(tracing, result)
 
 
@@ -176,7 +177,7 @@ def _has_override(tracing: Tracing, *values: Any) -> bool:
 
 
 def _parse_to(tracing: Tracing, *args: Any, **kwargs: Any) -> Any:
-    return private.PURE_FUNCTIONS[0](*_prepared(tracing, torch.Tensor.to, args), **tracing.plain(kwargs))
+    return private.parse_to(*prepared(tracing, torch.Tensor.to, args), **tracing.plain(kwargs))
 
 
 def models() -> dict[Any, Callable[..., Any]]:
@@ -190,7 +191,7 @@ def models() -> dict[Any, Callable[..., Any]]:
         torch.tensor: _from_array(torch.tensor, shares_memory=False),
         torch.Size: lambda tracing, sizes=(): make_shape([_as_size(tracing, size) for size in tracing.iterate(sizes)]),
         torch.nn.Parameter.__new__: _new_parameter,
-        private.PURE_FUNCTIONS[0]: _parse_to,
+        private.parse_to: _parse_to,
         **dict.fromkeys(private.OVERRIDE_QUERIES, _has_override),
     }
 

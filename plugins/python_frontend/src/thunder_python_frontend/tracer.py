@@ -228,6 +228,7 @@ class Tracing:
 
     prepare_call = calls.prepare_call
     call = calls.call
+    call_python = calls.call_python
 
     namespace = variables.namespace
     load_global = variables.load_global
