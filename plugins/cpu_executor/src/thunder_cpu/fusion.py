@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import Region
-from thunder_cpu import torch_private
+from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.kernel_code import write_kernel
 from thunder_cpu.pool import MIN_BYTES, pool
 from thunder_cpu.runtime import Argument, Earlier, Status, TensorArgument, make_builtin
@@ -30,6 +30,7 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
     Status.OUT_OF_MEMORY: lambda: RuntimeError("not enough memory for a fused kernel's temporaries"),
     Status.BAD_INDEX: lambda: BadIndex("index out of range in self"),
     Status.ZERO_DIVISOR: lambda: RuntimeError("ZeroDivisionError"),
+    Status.STRAY_WRITE: lambda: AssertionError("a fused kernel wrote into a guard zone, which is a bug in Thunder"),
 }
 
 
@@ -57,9 +58,10 @@ def compile_fusion(region: Region, arguments: Sequence[Any] | None = None) -> Fu
     code = write_kernel(plan, keys, host())
     passed = [*(number.name for number in numbers), *map(str, extents), *(tensor.buffer.name for tensor in tensors)]
     python = _write_launch(plan, len(region.inputs), passed)
+    kernel = make_builtin(code.source, kinds, code.slots, code.runs_long)
     namespace: dict[str, Any] = {
         "torch": torch,
-        "kernel": make_builtin(code.source, kinds, code.slots, code.runs_long),
+        "kernel": guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel,
         "empty": torch_private.empty_strided,
         "pooled": pool.empty,
         "mark_written": torch_private.mark_written,

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from thunder_cpu import guard_zones
 from thunder_cpu.linking import torch_function
 from thunder_cpu.llvm_ir import Function, Module, Value
 from thunder_cpu.loop_code import BLOCK_LENGTH
@@ -120,26 +121,38 @@ class _Frame:
     def memory_for(self, groups: Sequence[Sequence[Buffer]]) -> Iterator[None]:
         """The buffers of a group get the same address. The block is skipped if there is no memory."""
         function = self.function
-        offsets: list[int | Value] = [0]
-        for first, *_ in groups:
-            offsets.append(offsets[-1] + ((evaluate(_bytes(first), self.lookup) + 63) & -64))
+        zone = guard_zones.ZONE_BYTES if guard_zones.are_enabled() else 0
+        sizes = [evaluate(_bytes(first), self.lookup) for first, *_ in groups]
+        offsets: list[int | Value] = [zone]
+        for size in sizes:
+            offsets.append(offsets[-1] + ((size + zone + 63) & -64))
         total = offsets.pop()
 
-        def place(memory: Value) -> None:
+        @contextlib.contextmanager
+        def placed_in(memory: Value) -> Iterator[None]:
             for group, offset in zip(groups, offsets):
                 self.local.update(dict.fromkeys(group, memory.offset(offset)))
+            ends = [offset + size for offset, size in zip(offsets, sizes)]
+            zones = [memory.offset(start) for start in (0, *ends)] if zone else []
+            filler = function.constant(guard_zones.FILLER, "i8", guard_zones.ZONE_BYTES)
+            for start in zones:
+                start.store(filler)
+            yield
+            for start in zones:
+                with function.only_if(start.load("i8", zone).differs(filler).any()):
+                    self.slots.store(function.constant(Status.STRAY_WRITE))
 
         if isinstance(total, int) and total <= MAX_STACK_BYTES:
-            place(function.assign("ptr", 1, f"alloca [{total} x i8], align 64"))
-            yield
+            with placed_in(function.assign("ptr", 1, f"alloca [{total} x i8], align 64")):
+                yield
             return
         memory = function.call("thunder_borrow", [function.constant(total) if isinstance(total, int) else total], "ptr")
         has_failed = function.pure("i1", 1, f"icmp eq {memory}, null")
         with function.only_if(has_failed):
             self.slots.store(function.constant(Status.OUT_OF_MEMORY))
         with function.only_if(~has_failed):
-            place(memory)
-            yield
+            with placed_in(memory):
+                yield
             function.call("thunder_give_back", [memory], "void")
 
 

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     OUT_OF_MEMORY = 2
     BAD_INDEX = 3
     ZERO_DIVISOR = 4
+    STRAY_WRITE = 5
 
 
 # PyTorch's numbers for them, which its stable C interface fixes.

@@ -33,7 +33,7 @@ def digamma(argument: Value, target: Target) -> Value:
     result = vector_math.log(large) - 0.5 / large - series * inverse_square - steps
     reflected = result - math.pi / call_library("tan", target, (x - x.intrinsic("trunc")) * math.pi)
     result = (x < 0).select(_is_pole(x).select(math.nan, reflected), result)
-    return result.convert("fptrunc", argument.type)
+    return x.equals(0).select(-1 / x, result).convert("fptrunc", argument.type)
 
 
 def erfinv(argument: Value, target: Target) -> Value:

@@ -55,12 +55,17 @@ def _with_kept_axes_outside(loop: Loop) -> Loop:
     kept = [axis for axis in range(len(loop.extents)) if axis not in reduced]
     if not reduced or not kept:
         return loop
-    jumps = math.prod(estimate(loop.extents[axis]) for axis in reduced if axis < kept[-1])
-    run = math.prod(estimate(loop.extents[axis]) for axis in reduced if axis > kept[-1])
+    turned = coalesced(reordered(loop, kept + reduced))
     results = math.prod(estimate(loop.extents[axis]) for axis in kept)
-    if results >= ENOUGH_ROWS and (jumps <= SHORT_COLUMN or run >= LONG_RUN):
-        return coalesced(reordered(loop, kept + reduced))
-    return loop
+    return turned if results >= ENOUGH_ROWS and _can_walk(loop, kept) else loop
+
+
+def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
+    """Whether a loop in memory order is still kind to the cache with the `outer` axes moved outside the others."""
+    inner = [axis for axis in range(len(loop.extents)) if axis not in outer]
+    jumps = math.prod(estimate(loop.extents[axis]) for axis in inner if axis < max(outer))
+    run = math.prod(estimate(loop.extents[axis]) for axis in inner if axis > max(outer))
+    return jumps <= SHORT_COLUMN or run >= LONG_RUN
 
 
 def _joined(first: Nest | Product, second: Nest | Product) -> Nest | Product | None:
@@ -80,12 +85,16 @@ def _joined(first: Nest | Product, second: Nest | Product) -> Nest | Product | N
 def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
     """The two as they are, and then with a lone loop's axes in the order that the other's data suggests."""
     yield first, second
-    if len(second.loops) == 1 and not any(store.combine for store in second.loops[0].stores):
-        (loop,) = second.loops
-        for access in dict.fromkeys(late for _, late in conflicts(first, second)):
-            order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
-            if (turned := reordered(loop, order)) is not loop:
-                yield first, Nest(turned.extents, (turned,))
+    loop = second.loops[0]
+    if len(second.loops) > 1 or any(store.combine for store in loop.stores):
+        return
+    if all(4 * other.iterations < loop.iterations for other in first.loops):
+        return  # it would gain too little to give up its own order
+    for access in dict.fromkeys(late for _, late in conflicts(first, second)):
+        order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
+        outer = [axis for axis in order if access.strides[axis] != 0]
+        if outer and _can_walk(loop, outer) and (turned := reordered(loop, order)) is not loop:
+            yield first, Nest(turned.extents, (turned,))
 
 
 def _count(rows: Sequence[Extent]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,3 +128,37 @@ def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
 def unreduced(value: Value, shape: Shape, dims: Sequence[int]) -> Value:
     """Broadcast a reduction's result back over the dimensions that it dropped."""
     return broadcast(value, shape, [dim for dim in range(len(shape)) if dim not in dims])
+
+
+def mean_and_squared_deviations(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The mean, and the sum of the squared distances from it."""
+    count = scalar(product(x.shape[dim] for dim in dims), x.dtype)
+    sample = _sample(x, dims)
+    centre = apply("div", reduced("sum", sample, dims), scalar(product(sample.shape[dim] for dim in dims), x.dtype))
+    if sample is not x:  # an infinite centre would turn an infinite mean into NaN
+        centre = apply(
+            "where", apply("lt", apply("abs", centre), constant(math.inf, x.dtype)), centre, constant(0, x.dtype)
+        )
+    deviation = apply("sub", x, unreduced(centre, x.shape, dims))
+    squares = reduced("sum", apply("mul", deviation, deviation), dims)
+    if sample is x:
+        return centre, squares
+    total = reduced("sum", deviation, dims)
+    shift = apply("div", total, count)
+    excess = apply("mul", total, shift)
+    return apply("add", centre, shift), apply("maximum", apply("sub", squares, excess), constant(0, x.dtype))
+
+
+def _sample(x: Value, dims: Sequence[int]) -> Value:
+    """Where the terms do not stay in cache for a second pass, every few of them give a centre, and one pass will do.
+
+    That centre is within `sqrt(step)` standard deviations of the mean for any data, so little precision is lost.
+    """
+    count, size = estimate(product(x.shape[dim] for dim in dims)), estimate(product(x.shape))
+    are_rows = min(dims, default=0) == len(x.shape) - len(dims)
+    dim = next((dim for dim in sorted(dims) if isinstance(x.shape[dim], int) and estimate(x.shape[dim]) >= 16), None)
+    if dim is None or size < 1 << 18 or count < (1 << 16 if are_rows else 1 << 10):
+        return x
+    step = min(estimate(x.shape[dim]) // 2, 32)
+    walks = [Walk(other, step if other == dim else 1) for other in range(len(x.shape))]
+    return rearranged(x, resized(x.shape, dim, estimate(x.shape[dim]) // step), walks)

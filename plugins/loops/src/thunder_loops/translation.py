@@ -210,9 +210,7 @@ class _Translator:
     def var_mean(self, a: Value, dims: Sequence[int], *, correction: Any) -> tuple[Value, Value]:
         x = cast(a, torch.promote_types(a.dtype, torch.float32))
         count = recipes.scalar(product(a.shape[dim] for dim in dims), x.dtype)
-        mean = apply("div", recipes.reduced("sum", x, dims), count)
-        deviation = apply("sub", x, recipes.unreduced(mean, a.shape, dims))
-        squares = recipes.reduced("sum", apply("mul", deviation, deviation), dims)
+        mean, squares = recipes.mean_and_squared_deviations(x, dims)
         freedom = apply("maximum", apply("sub", count, self._operand(correction, x.dtype)), constant(0, x.dtype))
         return cast(apply("div", squares, freedom), a.dtype), cast(mean, a.dtype)
 

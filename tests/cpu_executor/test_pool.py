@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from thunder_cpu.pool import MIN_BYTES, Pool
+
+COUNT = MIN_BYTES // 4
+
+
+def take(pool):
+    return pool.empty((COUNT,), (1,), torch.float32, COUNT)
+
+
+def test_memory_that_was_dropped_is_used_again():
+    pool = Pool(4 * MIN_BYTES)
+    assert len({take(pool).data_ptr() for _ in range(3)}) == 1
+    assert pool.size == MIN_BYTES
+
+
+def saved_for_backward(tensor):
+    return (torch.ones(COUNT, requires_grad=True) * tensor).sum()
+
+
+HOLDERS = {
+    "itself": lambda tensor: tensor,
+    "view": lambda tensor: tensor[3:5],
+    "detached": torch.Tensor.detach,
+    "numpy": torch.Tensor.numpy,
+    "dlpack": torch.utils.dlpack.to_dlpack,
+    "storage": torch.Tensor.untyped_storage,
+    "autograd": saved_for_backward,
+    "lazy clone": torch._lazy_clone,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_memory_that_anything_holds_is_not(holder):
+    pool = Pool(4 * MIN_BYTES)
+    first = take(pool)
+    address, held = first.data_ptr(), HOLDERS[holder](first)
+    del first
+    assert take(pool).const_data_ptr() != address
+    del held
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.share_memory_, lambda tensor: tensor.untyped_storage().resize_(0)])
+def test_a_storage_that_was_changed_is_given_up(change):
+    pool = Pool(4 * MIN_BYTES)
+    change(take(pool))
+    tensor = take(pool)
+    assert (tensor.is_shared(), tensor.untyped_storage().nbytes(), pool.size) == (False, MIN_BYTES, MIN_BYTES)
+
+
+def test_it_keeps_no_more_than_its_capacity():
+    pool = Pool(3 * MIN_BYTES)
+    tensors = [take(pool).fill_(number) for number in range(6)]
+    assert pool.size <= pool.capacity
+    assert [tensor[-1].item() for tensor in tensors] == list(range(6))
+
+
+def test_a_tensor_belongs_to_the_mode_of_its_own_call():
+    pool = Pool(4 * MIN_BYTES)
+    with torch.inference_mode():
+        assert take(pool).is_inference()
+    tensor = take(pool)
+    assert (tensor.is_inference(), tensor._version, tensor._base) == (False, 0, None)
