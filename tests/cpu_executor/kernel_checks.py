@@ -4,6 +4,7 @@ import torch
 
 import thunder
 from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.symbol import tensors_among
 
 
 def fusions(compiled):
@@ -15,7 +16,11 @@ def fusions(compiled):
 def unfused(compiled):
     """The names of the lines that compute elements outside a fusion."""
     lines = thunder.last_traces(compiled)[-1].body
-    return [line.sym.name for line in lines if line.flat_proxy_outs and not line.sym.is_fusion and not line.is_view]
+    return [
+        line.sym.name
+        for line in lines
+        if tensors_among(line.flat_proxy_outs) and not line.sym.is_fusion and not line.is_view
+    ]
 
 
 def copied(arguments):
@@ -40,5 +45,5 @@ def check(program, *arguments, **tolerances):
     """The program must be one fusion. Returns the compiled function."""
     compiled = thunder.jit(program, executors=["cpu"], fallback="error")
     assert_same_as_eager(compiled, program, *arguments, **tolerances)
-    assert (len(fusions(compiled)), unfused(compiled)) == (1, [])
+    assert (len(fusions(compiled)), unfused(compiled)) == (1, []), thunder.last_traces(compiled)[-1]
     return compiled

@@ -38,6 +38,8 @@ PROGRAMS = {
     "rows and columns": (lambda x: ((x * x).mean(1), x.mean(0), x.amax()), lambda: (randn(301, 203),)),
     "columns": (lambda x: (x - x.mean(0)) / x.std(0), lambda: (randn(3001, 101) + 5,)),
     "channels": (lambda x: x.log_softmax(1), lambda: (randn(2, 21, 37, 41),)),
+    "groups, channels last": (lambda x: F.group_norm(x.permute(0, 3, 1, 2), 8), lambda: (randn(2, 31, 33, 24),)),
+    "three columns": (lambda x: (x - x.mean(0)).sin(), lambda: (randn(32000, 3),)),
     "positions of extremes": (lambda x: (x.argmax(0), x.argmin(1)), lambda: (randn(301, 203).round(),)),
     "transposed": (lambda x: x * 2 + x.T, lambda: (randn(301, 301),)),
     "stencil": (stencil, lambda: (randn(151, 203).double(),)),
@@ -48,7 +50,7 @@ PROGRAMS = {
     "loss": (F.cross_entropy, lambda: (randn(67, 1003), torch.randint(1003, (67,)))),
     "in place": (adam, lambda: (randn(100_003), randn(100_003), randn(100_003))),
     "in place from other indices": (lambda x: x.copy_(x.flip(0) * 2) is None, lambda: (randn(100_003),)),
-    "one row by weights": (lambda x, w, b: F.linear(x, w, b).relu(), lambda: (randn(1, 301), randn(703, 301) / 17, randn(703))),
+    "one row by weights": (F.linear, lambda: (randn(1, 301), randn(703, 301) / 17, randn(703))),
     "few rows by weights": (lambda x, w: F.linear(x, w) + 1, lambda: (randn(19, 131), randn(301, 131) / 11)),
     "one row by a matrix": (lambda x, w: x @ w + 1, lambda: (randn(1, 200), randn(200, 703) / 14)),
     "few rows by a matrix": (lambda x, w: x @ w + 1, lambda: (randn(19, 131).double(), randn(131, 301).double())),
@@ -129,10 +131,10 @@ def test_the_number_of_threads_changes_no_bit():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_positions_past_two_to_the_thirty_first():
-    def program(x):
-        return (x.expand(2**16 + 1, 2**15) + 1).amax(1).sum()
-
-    compiled = thunder.jit(program, fallback="error")
-    assert compiled(torch.arange(2**15).to(torch.uint8) // 2) == 128 * (2**16 + 1)
+@pytest.mark.sweep
+def test_more_than_two_to_the_thirty_first_elements():
+    x = torch.zeros(2**31 + 77, dtype=torch.uint8)
+    x[-3] = 5
+    compiled = thunder.jit(lambda x: (x + 1).argmax(), fallback="error")
+    assert compiled(x) == len(x) - 3
     assert fusions(compiled)

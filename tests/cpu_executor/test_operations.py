@@ -55,10 +55,9 @@ def test_integer_division(dtype):
 
 
 def test_least_integer_over_minus_one_wraps():
-    least = torch.full((9,), -(2**63))
-    compiled = thunder.jit(lambda a, b: a.div(b, rounding_mode="trunc") + a.fmod(b), fallback="error")
-    assert compiled(least, torch.full((9,), -1)).tolist() == least.tolist()
-    assert fusions(compiled)
+    least = torch.full((9,), -(2**63))  # eager itself traps on it
+    (fusion,) = fusions(check(lambda a, b: a.div(b, rounding_mode="trunc") + a.fmod(b), least, torch.full((9,), 3)))
+    assert fusion(least, torch.full((9,), -1))[0].tolist() == least.tolist()
 
 
 def test_booleans():
@@ -90,7 +89,7 @@ def test_special_functions(dtype):
     )
 
 
-ULPS = {"exp": 1.5, "log": 1.5, "log1p": 2, "tanh": 3, "erf": 6}
+ULPS = {"exp": 1.5, "log": 1.5, "log1p": 2, "tanh": 3, "erf": 6, "sin": 2.5, "cos": 2.5}
 
 
 @pytest.mark.usefixtures("each_width")

@@ -69,11 +69,10 @@ def _float_extreme(name: str, context: Context, a: Value, b: Value) -> Value:
     if not context.target.is_x86:
         return a.intrinsic(name, b)
     # x86's instruction drops one operand's NaN. A lane of all ones is a NaN too, and cheap to mix in.
+    if a.lanes < b.lanes:
+        a, b = b, a  # then the test is of a scalar, and moves out of the loop
     chosen = (a.at_least(b) if name == "maximum" else a.at_most(b)).bits()
-    if b.text.startswith("%") or "0x7ff8" in b.text or "0xfff8" in b.text:
-        chosen |= b.differs(b).convert("sext", chosen.type)
-        if context.dtype == torch.bfloat16:
-            chosen &= -0x10000
+    chosen |= b.differs(b).convert("sext", chosen.type)
     return chosen.convert("bitcast", a.type)
 
 
@@ -96,6 +95,14 @@ def _float_remainder(context: Context, a: Value, b: Value) -> Value:
 
 def _erf(context: Context, a: Value) -> Value:
     return vector_math.erf(a) if a.type == "float" else _from_library("erf", context, a)
+
+
+def _trigonometric(name: str, context: Context, a: Value) -> Value:
+    if a.type != "float" or not context.target.fuses_multiply_add:
+        return _from_library(name, context, a)
+    near = vector_math.sine(a, quarter_turns=int(name == "cos"))
+    is_far = abs(a) > vector_math.SINE_LIMIT
+    return a.function.update_if(is_far.any(), [near], lambda: [is_far.select(_from_library(name, context, a), near)])[0]
 
 
 def _divide_integers(name: str, context: Context, a: Value, b: Value) -> Value:
@@ -149,7 +156,7 @@ _BITWISE: dict[str, Operation] = {
     "bitwise_not": _plain(operator.invert),
     "signbit": lambda context, a: _ordering("lt", context, a, a.like(0)),
 }
-_LIBRARY_FUNCTIONS = """exp2 expm1 log2 log10 sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma
+_LIBRARY_FUNCTIONS = """exp2 expm1 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma
     fmod pow atan2 nextafter"""
 _FOR_FLOATS: dict[str, Operation] = {
     **_FOR_ALL,
@@ -158,6 +165,7 @@ _FOR_FLOATS: dict[str, Operation] = {
     **{name: _plain(getattr(vector_math, name)) for name in ("exp", "log", "log1p", "tanh")},
     **{name: functools.partial(_from_library, name) for name in _LIBRARY_FUNCTIONS.split()},
     **{name: functools.partial(_float_extreme, name) for name in ("maximum", "minimum")},
+    **{name: functools.partial(_trigonometric, name) for name in ("sin", "cos")},
     "abs": _plain(abs),
     "div": _plain(operator.truediv),
     "erf": _erf,

@@ -22,6 +22,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def fuses_multiply_add(self) -> bool:
+        return not self.is_x86 or "+fma" in self.features.split(",")
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "+f16c" in self.features.split(",")
 

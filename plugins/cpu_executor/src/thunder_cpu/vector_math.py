@@ -42,6 +42,10 @@ _ERF_LIMIT = 3.9
 _ERF_NUMERATOR = (1.12837915, 0.190406824, 0.0527487734, 0.00376563299, 0.000284883201, 2.05008607e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076395, 0.114109262, 0.0149692488, 0.0011625396, 3.80917274e-05)
 
+SINE_LIMIT = 1e5
+_PI_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)  # each is a float
+_SINE_SERIES = (-0.166666584, 0.00833303433, -0.0001980715, 2.60015102e-06)  # a minimax fit of (sin(r) / r - 1) / r**2
+
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
@@ -107,6 +111,20 @@ def log1p(x: Value) -> Value:
     lost = (x - (rounded - 1)) / rounded
     result = log(rounded) + ((rounded > 0) & (rounded < math.inf)).select(lost, 0)
     return rounded.equals(1).select(x, result)
+
+
+def sine(x: Value, quarter_turns: int) -> Value:
+    """`sin(x + quarter_turns * pi / 2)`, for a float within `SINE_LIMIT`. It needs a fused multiply-add."""
+    rounder = 1.5 * 2**23
+    shifted = x.times_plus(1 / math.pi, 0.5 * quarter_turns) + rounder
+    half_turns = (shifted - rounder) - 0.5 * quarter_turns
+    r = x
+    for part in _PI_PARTS:
+        r = half_turns.times_plus(-part, r)
+    square = r * r
+    near = r * square.times_plus(polynomial(square, _SINE_SERIES), 1)
+    result = (near.bits() ^ (shifted.bits() << 31)).convert("bitcast", x.type)
+    return result if quarter_turns else x.equals(0).select(x, result)  # the sign of zero
 
 
 def erf(x: Value) -> Value:

@@ -83,7 +83,8 @@ class Store(NamedTuple):
 # Rough cycles a vector, where that is not 1.
 _FREE = dict.fromkeys(("constant", "parameter"), 0)
 _SLOW = {"div": 4, "reciprocal": 4, "sqrt": 5, "rsqrt": 8, "exp": 12, "exp2": 12, "log": 16, "tanh": 16, "erf": 16}
-_LIBRARY_CALLS = """expm1 log2 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma
+_SLOW |= {"sin": 16, "cos": 16, "log1p": 24}
+_LIBRARY_CALLS = """expm1 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma
     digamma polygamma zeta fmod remainder pow atan2 nextafter uniform_philox"""
 _COSTS = _FREE | _SLOW | dict.fromkeys(_LIBRARY_CALLS.split(), 32)
 

@@ -11,7 +11,7 @@ from thunder_loops.axes import in_memory_order
 from thunder_loops.ir import Buffer, Loop, Product, Step
 from thunder_loops.lowering import lower
 from thunder_loops.merging import merge_loops, without_dead_stores
-from thunder_loops.narrow import with_packed_loads, without_short_inner_axes
+from thunder_loops.narrow import with_long_inner_axis, with_packed_loads, without_short_inner_axes
 from thunder_loops.nests import Nest, group_into_nests
 from thunder_loops.printing import format_step
 from thunder_loops.signature import Signature
@@ -43,7 +43,7 @@ class Plan:
 def plan_region(region: Region, arguments: Sequence[Any] | None = None) -> Plan:
     """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
     signature = Signature(region, arguments)
-    steps = [_tidied(step) for step in lower(translate(region, signature))]
+    steps = [part for step in lower(translate(region, signature)) for part in _tidied(step)]
     phases = [steps]
     if any(
         isinstance(step, Loop) and step.may_raise for step in steps
@@ -60,8 +60,10 @@ def plan_region(region: Region, arguments: Sequence[Any] | None = None) -> Plan:
     return plan
 
 
-def _tidied(step: Step) -> Step:
-    return without_short_inner_axes(in_memory_order(step)) if isinstance(step, Loop) else step
+def _tidied(step: Step) -> list[Step]:
+    if isinstance(step, Product):
+        return [step]
+    return [without_short_inner_axes(loop) for loop in with_long_inner_axis(in_memory_order(step))]
 
 
 def _packed(step: Step) -> list[Step]:

@@ -70,7 +70,9 @@ def rearranged(value: Value, shape: Shape, walks: Sequence[Walk]) -> Value:
 
 
 def broadcast(value: Value, shape: Shape, dims: Sequence[int]) -> Value:
-    return rearranged(value, shape, [Walk(None if size == 1 else dim) for size, dim in zip(value.shape, dims)])
+    # Where a symbolic size is 1 and the other is not the same, the trace has a guard that it stays 1.
+    repeats = (size == 1 or (size != shape[dim] and estimate(size) == 1) for size, dim in zip(value.shape, dims))
+    return rearranged(value, shape, [Walk(None if is_repeated else dim) for is_repeated, dim in zip(repeats, dims)])
 
 
 def filled(shape: Shape, number: Value) -> Value:
@@ -156,6 +158,8 @@ def _sample(x: Value, dims: Sequence[int]) -> Value:
     """
     count, size = estimate(product(x.shape[dim] for dim in dims)), estimate(product(x.shape))
     are_rows = min(dims, default=0) == len(x.shape) - len(dims)
+    if isinstance(x, Stored) and are_rows:
+        are_rows = sum(estimate(x.access.strides[dim] * (x.shape[dim] - 1)) for dim in dims) < 2 * count
     dim = next((dim for dim in sorted(dims) if isinstance(x.shape[dim], int) and estimate(x.shape[dim]) >= 16), None)
     if dim is None or size < 1 << 18 or count < (1 << 16 if are_rows else 1 << 10):
         return x

@@ -99,7 +99,7 @@ def structure_of(region: Region) -> Hashable:
             return names[value.name]
         if isinstance(value, list | tuple):
             return tuple(map(describe, value))
-        return _spell(value, names) if isinstance(value, Size) else repr(value)
+        return (_spell(value, names), value.example == 1) if isinstance(value, Size) else repr(value)
 
     def declare(proxy: Proxy) -> Hashable:
         names.setdefault(proxy.name, f"t{len(names)}")
