@@ -49,8 +49,11 @@ class Arrays:
     def readable(self, array: Any) -> Any:
         """An outside array is guarded by its contents, and NumPy gets a copy that it cannot write to."""
         numpy, known = sys.modules["numpy"], self.tracing.outside.known(array)
-        if array.dtype.hasobject or any(numpy.may_share_memory(array, other) for other in self._shared_with_tensors):
-            self.tracing.refuse("it reads a NumPy array that holds objects, or shares its memory with a tensor")
+        if array.dtype.hasobject:
+            self.tracing.refuse("it reads a NumPy array of objects")
+        if any(numpy.may_share_memory(array, other) for other in self._shared_with_tensors):
+            if known is None or any(line.written for line in self.tracing.recorder.trace.bound_symbols):
+                self.tracing.refuse("it uses a NumPy array that shares its memory with a tensor")
         if known is None:
             return array
         if id(array) not in self._copies:

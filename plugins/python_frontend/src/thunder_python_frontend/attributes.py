@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _FUNCTIONS = (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TUPLE_FIELD = type(collections.namedtuple("Sample", "field").field)  # type: ignore[attr-defined]
-_OPAQUE = (types.FrameType, types.GeneratorType, weakref.ProxyType, weakref.CallableProxyType)
+_OPAQUE = (types.FrameType, weakref.ProxyType, weakref.CallableProxyType)
 
 
 def class_attribute(tracing: Tracing, cls: type, name: str, after: type | None = None) -> Any:
@@ -97,7 +97,7 @@ def default_get_attribute(tracing: Tracing, owner: Any, name: str) -> Any:
         return _attribute_of_class(tracing, owner, name)
     if cls is super:
         return _attribute_of_super(tracing, owner, name)
-    if issubclass(cls, _OPAQUE) and name not in ("__class__", "send", "throw", "close", "__next__", "__iter__"):
+    if issubclass(cls, _OPAQUE) or (cls is types.GeneratorType and name.startswith("gi_")):
         tracing.refuse(f"it reads the attribute {name} of a {cls.__name__}")
     found = class_attribute(tracing, cls, name)
     if found is not ABSENT and (_is_data_descriptor(tracing, found) or issubclass(cls, torch.Tensor)):

@@ -18,7 +18,7 @@ from thunder_python_frontend import arrays, containers, natives, polyfills, tens
 from thunder_python_frontend.rewriter import make_twin
 from thunder_python_frontend.script import Pinned
 from thunder_python_frontend.sites import NULL
-from thunder_python_frontend.values import ABSENT, has_type, is_constant, name_of, type_of
+from thunder_python_frontend.values import ABSENT, MAPPINGS, has_type, is_constant, name_of, type_of
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -172,6 +172,8 @@ def _call_c_method(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs:
     if arrays.is_numpy_function(method):
         return tracing.arrays.call(method, args, kwargs)
     if owner in natives.PURE_TYPES:
+        if name == "__getitem__" and owner in (str, bytes, range):
+            args = args[0], tracing.as_index(args[1])
         if name in natives.COMPARISONS and not issubclass(type_of(args[1]), natives.PURE_TYPES):
             return NotImplemented
         return natives.call_pure(method, tracing, *args, **kwargs)
@@ -219,7 +221,7 @@ def _new(tracing: Tracing, base: Any, args: tuple[Any, ...], kwargs: dict[str, A
         rest[:1] = polyfills.call_partial, rest[0]  # or else C would read the inner one's arguments
     if issubclass(base, _HOLDING_ARGUMENTS):
         return base.__new__(cls, *rest, **kwargs)
-    if base is types.MappingProxyType:
+    if base is types.MappingProxyType and type(rest[0]) in MAPPINGS:
         return base(tracing.shadows.contents(*rest))
     if base is weakref.ref and len(rest) == 1:
         return (

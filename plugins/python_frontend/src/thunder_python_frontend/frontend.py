@@ -7,15 +7,25 @@ import contextlib
 import functools
 import inspect
 import logging
-import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from thunder_core import CannotCompile, CompileData, Fallback, Frontend, Program, SourceLocation, Tag, Trace, Tracer
+from thunder_core import (
+    BoundSymbol,
+    CannotCompile,
+    CompileData,
+    Fallback,
+    Frontend,
+    Program,
+    Proxy,
+    SourceLocation,
+    Tag,
+    Trace,
+    Tracer,
+)
 from thunder_core.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
 from thunder_python_frontend import modes, private
@@ -26,14 +36,13 @@ from thunder_python_frontend.history import History, argument_path
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
 from thunder_python_frontend.script import Pinned, Script, Variable
+from thunder_python_frontend.stack import deeper_stack
 from thunder_python_frontend.tracer import Obstacle, Refusal, Tracing
 
 logger = logging.getLogger("thunder")
 
 MAX_OUTCOMES = 8
 """How many ways the data may go at one line before that line is left to Python."""
-
-_RECURSION_LIMIT = 3000  # while tracing, when the tracer's frames come between the program's
 
 
 class PythonFrontend(Frontend):
@@ -65,7 +74,7 @@ class Attempt:
         for name, fact in modes.describe_modes().items():
             tracing.outside.note(name, fact)
         try:
-            with tracing.running(), _deeper_stack():
+            with tracing.running(), deeper_stack():
                 self._finish(tracing.call(*self._adopt_call(args, kwargs)))
         except Refusal:
             pass
@@ -74,6 +83,11 @@ class Attempt:
         except Exception as error:
             logger.debug("Tracing %s raised", self.tracer.name, exc_info=True)
             self.error = error
+
+    def close(self) -> None:
+        """Break the cycles, so that the examples and the user's objects are freed now and not by the collector."""
+        vars(self.tracing).clear()
+        self.error = None
 
     @property
     def has_succeeded(self) -> bool:
@@ -167,7 +181,10 @@ class PythonTracer(Tracer):
         if self._programs >= MAX_ENTRIES and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
             reason = f"it has been compiled {MAX_ENTRIES} times, and something that it reads keeps changing"
             return self._fallback(_prologue(lambda script: None), Obstacle(reason, None), None)
-        attempt = self._attempt(args, kwargs)
+        with contextlib.ExitStack() as cleanup:
+            return self._program(self._attempt(args, kwargs, cleanup))
+
+    def _program(self, attempt: Attempt) -> Program:
         if attempt.tracing.obstacle is not None:
             self._programs += 1
             return self._fallback(attempt.prologue_so_far(), attempt.tracing.obstacle, attempt.log())
@@ -181,13 +198,13 @@ class PythonTracer(Tracer):
             return self._fallback(attempt.prologue_so_far(), obstacle, attempt.log())
         return attempt.program()
 
-    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
-        attempt = Attempt(self)
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], cleanup: contextlib.ExitStack) -> Attempt:
+        attempt = cleanup.enter_context(contextlib.closing(Attempt(self)))
         attempt.run(args, kwargs)
         if attempt.has_succeeded or not attempt.tracing.inputs.has_symbols:
             return attempt
         # A symbolic number may have reached something that needs a real one.
-        constant = Attempt(self)
+        constant = cleanup.enter_context(contextlib.closing(Attempt(self)))
         with self.history.suspended():
             constant.run(args, kwargs)
         return constant if constant.has_succeeded else attempt
@@ -198,7 +215,7 @@ class PythonTracer(Tracer):
         outcomes = collections.defaultdict(list)
         for line in attempt.computation.bound_symbols:
             if Tag.CHECK in line.tags:
-                outcomes[line.location] += [repr(leaf.args[-1]) for leaf in line.leaves() if Tag.CHECK in leaf.tags]
+                outcomes[line.location] += [_outcome(leaf) for leaf in line.leaves() if Tag.CHECK in leaf.tags]
         is_patient = self.data.fallback is FALLBACK_OPTIONS.ERROR or self.data.cache_option is CACHE_OPTIONS.NO_CACHING
         for location, outcome in outcomes.items():
             self._outcomes[location].add(tuple(outcome))
@@ -238,6 +255,11 @@ class PythonTracer(Tracer):
             warnings.warn(message, SharpEdgeWarning, stacklevel=6)
 
 
+def _outcome(check: BoundSymbol) -> str:
+    value, expected = check.args
+    return repr(expected if isinstance(value, Proxy) else check.args)
+
+
 def _prologue(guard: Callable[[Script], Any]) -> Trace:
     script = Script("prologue")
     guard(script)
@@ -253,22 +275,3 @@ def _parameter_names(function: Any, count: int) -> list[str]:
         parameters = {}  # type: ignore[assignment]
     names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return names[:count] + [f"args[{index}]" for index in range(len(names), count)]
-
-
-_stack_lock = threading.Lock()
-_stack_limits: list[int] = []
-
-
-@contextlib.contextmanager
-def _deeper_stack() -> Iterator[None]:
-    """The limit is one for all threads, so the last to finish tracing puts it back."""
-    with _stack_lock:
-        _stack_limits.append(_stack_limits[0] if _stack_limits else sys.getrecursionlimit())
-        sys.setrecursionlimit(max(_stack_limits[0], _RECURSION_LIMIT))
-    try:
-        yield
-    finally:
-        with _stack_lock:
-            limit = _stack_limits.pop()
-            if not _stack_limits:
-                sys.setrecursionlimit(limit)

@@ -40,6 +40,7 @@ from thunder_python_frontend import (
     private,
     randomness,
     scopes,
+    stack,
     tensors,
     text,
 )
@@ -93,6 +94,7 @@ _POLYFILLS: dict[Any, Callable[..., Any]] = {
     operator.methodcaller: polyfills.method_caller,
     bisect.bisect_left: polyfills.bisect_left,
     bisect.bisect_right: polyfills.bisect_right,
+    private.group_tensors: polyfills.group_tensors,
     collections._count_elements: polyfills.count_elements,  # type: ignore[attr-defined]
     object.__ne__: polyfills.not_equal,
     object.__reduce_ex__: polyfills.reduce_object,
@@ -113,7 +115,7 @@ _ITERATORS: dict[Any, int] = {
 
 # These read hidden state and change nothing, so the prologue can ask again.
 _AMBIENT = (
-    weakref.ref.__call__, os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit, abc.get_cache_token,
+    weakref.ref.__call__, os.getpid, os.cpu_count, threading.get_ident, abc.get_cache_token,
     importlib.import_module, gc.isenabled, torch.get_num_threads, torch.is_anomaly_enabled, torch.cuda.is_available,
     torch.cuda.is_initialized, torch.cuda.current_device, torch.cuda.device_count, torch.cuda.get_device_capability,
     torch.cuda.is_bf16_supported, torch.get_float32_matmul_precision, torch.accelerator.is_available,
@@ -226,6 +228,8 @@ def _table() -> dict[int, tuple[Any, Model]]:
         ),
         itertools.repeat: lambda tracing, item, *times: itertools.repeat(item, *tracing.plain(times)),
         type(functools.cache(len)).__call__: _cached_call,
+        weakref.ref.__init__: lambda tracing, *args: None,
+        sys.getrecursionlimit: functools.partial(_ambient, stack.recursion_limit),
         str.join: text.join,
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
@@ -240,6 +244,10 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("torch._dynamo.external_utils", "wrap_inline.<locals>.inner"): _unwrapped,
     ("torch.autograd.function", "once_differentiable.<locals>.wrapper"): _unwrapped,
     ("torch.utils.checkpoint", "checkpoint"): lambda _, /, *args, **kwargs: autograd.checkpoint(*args, **kwargs),
+    ("torch._higher_order_ops.wrap", "TagActivationCheckpoint.__call__"): (
+        lambda _, tracing, operator, /, *args, **kwargs: autograd.checkpoint(tracing, *args, use_reentrant=False)
+    ),
+    ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): lambda *args: None,  # Dynamo patches Module.__init__
     ("torch.autograd.profiler", "record_function.__init__"): lambda *args, **kwargs: None,
     ("torch.autograd.profiler", "record_function.__enter__"): lambda _, tracing, scope: scope,
     ("torch.autograd.profiler", "record_function.__exit__"): lambda *args: None,
@@ -249,6 +257,7 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("logging", "getLogger"): _ambient,
     ("logging", "Logger.isEnabledFor"): _ambient,
     ("logging", "Logger._log"): deferred.log_record,
+    ("functools", "singledispatch.<locals>.dispatch"): _ambient,
     ("re", "_compile"): _ambient,
     ("typing", "_tp_cache.<locals>.decorator.<locals>.inner"): _ambient,
     ("importlib.util", "find_spec"): _ambient,

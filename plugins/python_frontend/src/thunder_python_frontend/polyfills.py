@@ -320,6 +320,19 @@ def reduce_namespace(namespace: Any) -> Any:
     return type(namespace), (), dict(namespace.__dict__)
 
 
+def group_tensors(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Sorts parallel lists of tensors by device and dtype, for the `foreach` operators."""
+    groups: dict[Any, Any] = {}
+    for index, first in enumerate(lists[0]):
+        grouped, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for target, tensors in zip(grouped, lists):
+            if tensors:
+                target.append(tensors[index])
+        if with_indices:
+            indices.append(index)
+    return groups
+
+
 # Pattern matching
 
 

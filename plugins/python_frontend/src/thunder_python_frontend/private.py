@@ -49,6 +49,7 @@ AMBIENT_QUERIES = (
     _C._get_math_sdp_enabled,
     _C._is_fwd_grad_enabled,
 )
+group_tensors = _C._group_tensors_by_device_and_dtype
 parse_to = _C._nn._parse_to
 
 

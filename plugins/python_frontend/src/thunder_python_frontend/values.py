@@ -122,5 +122,6 @@ def name_of(function: Any) -> str:
     if not has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType)):
         return f"a {type(function).__name__}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    name = name.rpartition(".")[2] if name.startswith(("pybind11_", "_VariableFunctions", "PyCapsule")) else name
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module and module not in ("builtins", "__main__") else name
