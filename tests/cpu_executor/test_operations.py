@@ -81,7 +81,7 @@ def test_narrowing_rounds_every_bit_pattern_as_eager_does():
 def test_special_functions(dtype):
     def program(x, unit):
         zeta = torch.special.zeta(x.abs() + 1, x.abs().sqrt())
-        return x.digamma(), x.polygamma(1), x.polygamma(2), x.polygamma(5), zeta, unit.erfinv(), unit.nextafter(x)
+        return x.digamma(), *(torch.polygamma(n, x) for n in (1, 2, 5)), zeta, unit.erfinv(), unit.nextafter(x)
 
     x = torch.cat([torch.arange(-12, 30) + 0.3, torch.tensor([1e-3, 1.0, 50.0])]).to(dtype)
     check(

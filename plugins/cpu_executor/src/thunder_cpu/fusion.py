@@ -58,7 +58,7 @@ def compile_fusion(region: Region, arguments: Sequence[Any] | None = None) -> Fu
     code = write_kernel(plan, keys, host())
     passed = [*(number.name for number in numbers), *map(str, extents), *(tensor.buffer.name for tensor in tensors)]
     python = _write_launch(plan, len(region.inputs), passed)
-    kernel = make_builtin(code.source, kinds, code.slots, code.runs_long)
+    kernel = make_builtin(code.source, kinds, code.runs_long)
     namespace: dict[str, Any] = {
         "torch": torch,
         "kernel": guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel,

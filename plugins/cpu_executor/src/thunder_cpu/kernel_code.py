@@ -14,9 +14,9 @@ from thunder_cpu.linking import torch_function
 from thunder_cpu.llvm_ir import Function, Module, Value
 from thunder_cpu.loop_code import BLOCK_LENGTH
 from thunder_cpu.products import tile_product
-from thunder_cpu.routines import STATUS, evaluate
+from thunder_cpu.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.runtime import Status, slot_of
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Job, Stage, task_name
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, task_name
 from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
 from thunder_loops import Buffer, Extent, Nest, Plan
@@ -27,30 +27,30 @@ MAX_STACK_BYTES = 64 << 10
 
 class KernelCode(NamedTuple):
     source: str
-    slots: int
     runs_long: bool
 
 
 def write_kernel(plan: Plan, arguments: Sequence[Hashable], target: Target) -> KernelCode:
     """The arguments are names of numbers and buffers, in the order of their slots."""
     stages = _tile(plan, target)
-    module = Module()
-    frame = _Frame(Function(module), {key: slot_of(position) for position, key in enumerate(arguments)})
-    function = frame.function
-    lifetimes = _lifetimes(stages)
-    with frame.memory_for(_share_memory(lifetimes)), contextlib.ExitStack() as unless_failed:
-        for buffer in lifetimes:
-            frame.publish(buffer)
-        for stage in stages:
+    function = Function(Module())
+    frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
+    frame.slot_numbers = {key: slot_of(position) for position, key in enumerate(arguments)}
+    frame.local[STATUS] = frame.slots
+    workers = {number: _write_worker(stage, frame.routines) for number, stage in enumerate(stages) if stage.grid}
+    context_size = max((len(worker.needs) for worker in workers.values()), default=0)
+    context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
+    with frame.memory_for(_share_memory(_lifetimes(stages))), contextlib.ExitStack() as unless_failed:
+        for number, stage in enumerate(stages):
             if stage.grid:
-                _run_tasks(stage, frame)
+                _run_tasks(stage, workers[number], frame, context)
             else:
                 frame.run(stage.jobs)
             if stage.scratch or any(job.may_raise for job in stage.jobs):
                 unless_failed.enter_context(function.only_if(frame.slots.load("i64").equals(Status.DONE)))
-    module.define(function, "kernel", exported=True)
-    runs_long = any(stage.grid for stage in stages) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
-    return KernelCode(str(module), slot_of(len(frame.slot_numbers)), runs_long)
+    function.module.define(function, "kernel", exported=True)
+    runs_long = bool(workers) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
+    return KernelCode(str(function.module), runs_long)
 
 
 def _tile(plan: Plan, target: Target) -> list[Stage]:
@@ -93,29 +93,31 @@ def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
 
 
 class _Frame:
-    """Finds what routines ask for: among the function's own values, or else in the kernel's slots."""
+    """Finds what routines ask for: among the function's own values, or else in the slots that its caller has filled."""
 
-    def __init__(self, function: Function, slot_numbers: dict[Hashable, int]) -> None:
-        self.function = function
-        self.slots = function.parameter("slots", "ptr")
-        self.slot_numbers = slot_numbers
-        self.local: dict[Hashable, Value] = {STATUS: self.slots}
+    def __init__(self, function: Function, slots: Value, routines: Routines) -> None:
+        self.function, self.slots, self.routines = function, slots, routines
+        self.local: dict[Hashable, Value] = {}
+        self.slot_numbers: dict[Hashable, int] = {}
+        self.needs: dict[Hashable, str] = {}  # the type of each slot that is read
 
     def lookup(self, key: Hashable, type: str) -> Value:
-        return self.local[key] if key in self.local else self.slots.offset(self.slot_numbers[key], "i64").load(type)
+        if key in self.local:
+            return self.local[key]
+        self.needs[key] = type
+        return self.slots.offset(self.slot_numbers.setdefault(key, len(self.slot_numbers)), "i64").load(type)
 
     def index(self, extent: Extent) -> Value:
         number = evaluate(extent, self.lookup)
         return self.function.constant(number) if isinstance(number, int) else number
 
-    def publish(self, key: Hashable) -> None:
-        """Move a value to a slot, where other threads find it."""
-        self.slot_numbers[key] = slot_of(len(self.slot_numbers))
-        self.slots.offset(self.slot_numbers[key], "i64").store(self.local.pop(key))
-
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            job.write(self.function.module).call_from(self.function, self.lookup, "loop")
+            name, needs = self.routines.define(job)
+            self.function.call_own(name, [self.lookup(*need) for need in needs.items()])
+
+    def fail(self, status: Status) -> None:
+        self.lookup(STATUS, "ptr").store(self.function.constant(status))
 
     @contextlib.contextmanager
     def memory_for(self, groups: Sequence[Sequence[Buffer]]) -> Iterator[None]:
@@ -140,7 +142,7 @@ class _Frame:
             yield
             for start in zones:
                 with function.only_if(start.load("i8", zone).differs(filler).any()):
-                    self.slots.store(function.constant(Status.STRAY_WRITE))
+                    self.fail(Status.STRAY_WRITE)
 
         if isinstance(total, int) and total <= MAX_STACK_BYTES:
             with placed_in(function.assign("ptr", 1, f"alloca [{total} x i8], align 64")):
@@ -149,7 +151,7 @@ class _Frame:
         memory = function.call("thunder_borrow", [function.constant(total) if isinstance(total, int) else total], "ptr")
         has_failed = function.pure("i1", 1, f"icmp eq {memory}, null")
         with function.only_if(has_failed):
-            self.slots.store(function.constant(Status.OUT_OF_MEMORY))
+            self.fail(Status.OUT_OF_MEMORY)
         with function.only_if(~has_failed):
             with placed_in(memory):
                 yield
@@ -162,27 +164,25 @@ def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
     return [*outer, (last + (stage.block - 1)).binary("udiv", stage.block)]
 
 
-def _run_tasks(stage: Stage, frame: _Frame) -> None:
+def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value) -> None:
     function = frame.function
-    worker = Value(function, "ptr", 1, f"@{_write_worker(stage, frame)}")
-    count = (
-        functools.reduce(operator.mul, _count_tasks(stage, frame))
-        if stage.chunks is None
-        else frame.index(stage.chunks)
-    )
-    zero = function.constant(0)
+    for slot, need in enumerate(worker.needs.items()):
+        context.offset(slot, "i64").store(frame.lookup(*need))
+    tasks = functools.reduce(operator.mul, _count_tasks(stage, frame))
+    zero, count = function.constant(0), tasks if stage.chunks is None else function.constant(stage.chunks)
     if torch_function("torch_parallel_for"):
         grain = (frame.index(stage.work) < WORTH_THREADS).select(count, 0)
-        function.call("torch_parallel_for", [zero, count, grain, worker, frame.slots], "i32")
+        address = Value(function, "ptr", 1, f"@{worker.name}")
+        function.call("torch_parallel_for", [zero, count, grain, address, context], "i32")
     else:
-        function.call_own(worker.text[1:], [zero, count, frame.slots])
+        function.call_own(worker.name, [zero, count, context])
 
 
-def _write_worker(stage: Stage, outer: _Frame) -> str:
-    """The function that a thread calls with its range of tasks, or of chunks."""
-    function = Function(outer.function.module)
+def _write_worker(stage: Stage, routines: Routines) -> Callee:
+    """The function that a thread calls with its range of tasks, or of chunks. What it needs comes in slots."""
+    function = Function(routines.module)
     begin, end = function.parameter("begin", "i64"), function.parameter("end", "i64")
-    frame = _Frame(function, outer.slot_numbers)
+    frame = _Frame(function, function.parameter("context", "ptr"), routines)
     counts = _count_tasks(stage, frame)
 
     def run_task(task: Value, carried: list[Value]) -> None:
@@ -203,4 +203,4 @@ def _write_worker(stage: Stage, outer: _Frame) -> str:
     frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
     with frame.memory_for([[buffer] for buffer in stage.scratch]):
         function.loop(begin, end, run_task if stage.chunks is None else run_chunk)
-    return function.module.define(function, "worker")
+    return Callee(function.module.define(function, "worker"), frame.needs)

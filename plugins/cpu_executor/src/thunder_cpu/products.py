@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -119,6 +119,10 @@ class _Tiles:
     @property
     def lanes(self) -> int:
         return self.target.vector_bytes // self.step.result.buffer.dtype.itemsize
+
+    def structure(self, describe: Callable[[Access], Access]) -> Hashable:
+        accesses = map(describe, self.step.reads + self.step.writes)
+        return type(self).__name__, self.step.extents, self.streamed_axis, *accesses
 
     def block_along(self, axis: int) -> int:
         raise NotImplementedError

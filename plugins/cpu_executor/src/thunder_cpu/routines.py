@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 from thunder_cpu import dtypes
-from thunder_cpu.llvm_ir import Function, Value
+from thunder_cpu.llvm_ir import Function, Module, Value
 from thunder_cpu.runtime import Status
-from thunder_loops import Access, Extent
+from thunder_loops import Access, Buffer, Extent
 from thunder_loops.extents import terms_of
 
 STATUS = "status"
@@ -51,6 +52,43 @@ class Routine(Function):
         with self.only_if(condition.any()):
             self.parameter(STATUS, "ptr").store(self.constant(status))
 
-    def call_from(self, caller: Function, lookup: Lookup, prefix: str) -> None:
-        arguments = [lookup(key, parameter.type) for key, parameter in self.parameters.items()]
-        caller.call_own(self.module.define(self, prefix), arguments)
+
+class Job(Protocol):
+    """A loop or a matrix product, ready to be written."""
+
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
+
+    @property
+    def may_raise(self) -> bool: ...
+
+    def structure(self, describe: Callable[[Access], Access]) -> Hashable:
+        """All that its code depends on, with `describe` applied to each access."""
+
+    def write(self, module: Module) -> Routine: ...
+
+
+class Callee(NamedTuple):
+    name: str
+    needs: dict[Hashable, str]  # the keys of its arguments, in order, with their types
+
+
+class Routines:
+    """Writes each distinct job once. The layers of a model mostly repeat a few."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._written: dict[Hashable, tuple[Callee, list[Buffer]]] = {}
+        self._stand_in = functools.cache(lambda number, dtype: Buffer(f"b{number}", dtype, 0))
+
+    def define(self, job: Job) -> Callee:
+        buffers = list(dict.fromkeys(job.buffers))
+        stand_ins = {buffer: self._stand_in(number, buffer.dtype) for number, buffer in enumerate(buffers)}
+        structure = job.structure(lambda access: access._replace(buffer=stand_ins.get(access.buffer, access.buffer)))
+        if structure not in self._written:
+            routine = job.write(self.module)
+            needs = {key: parameter.type for key, parameter in routine.parameters.items()}
+            self._written[structure] = Callee(self.module.define(routine, "loop"), needs), buffers
+        callee, first_buffers = self._written[structure]
+        renamed: dict[Hashable, Buffer] = dict(zip(first_buffers, buffers))
+        return Callee(callee.name, {renamed.get(key, key): type for key, type in callee.needs.items()})

@@ -8,7 +8,6 @@
 %Header = type {
   ptr,  ; the kernel
   i64,  ; its number of arguments
-  i64,  ; its number of slots
   i64,  ; whether it runs long enough to release the GIL
   ptr,  ; torch.Tensor
   ptr,  ; torch.nn.Parameter
@@ -24,9 +23,9 @@ entry:
   %header = load %Header, ptr %start
   %kernel = extractvalue %Header %header, 0
   %expected_count = extractvalue %Header %header, 1
-  %slot_count = extractvalue %Header %header, 2
-  %runs_long = extractvalue %Header %header, 3
+  %runs_long = extractvalue %Header %header, 2
   %first_kind = getelementptr %Header, ptr %start, i64 1
+  %slot_count = add i64 %expected_count, 1
   %slots = alloca i64, i64 %slot_count
   store i64 0, ptr %slots
   %count_is_right = icmp eq i64 %count, %expected_count
@@ -104,11 +103,11 @@ entry:
   %sizes_at = alloca ptr
   %strides_at = alloca ptr
   %header = load %Header, ptr %start
-  %tensor_type = extractvalue %Header %header, 4
-  %parameter_type = extractvalue %Header %header, 5
-  %handle_offset = extractvalue %Header %header, 6
-  %keys_offset = extractvalue %Header %header, 7
-  %forbidden_keys = extractvalue %Header %header, 8
+  %tensor_type = extractvalue %Header %header, 3
+  %parameter_type = extractvalue %Header %header, 4
+  %handle_offset = extractvalue %Header %header, 5
+  %keys_offset = extractvalue %Header %header, 6
+  %forbidden_keys = extractvalue %Header %header, 7
   %handle = getelementptr i8, ptr %object, i64 %handle_offset
   %type_at = getelementptr ptr, ptr %handle, i64 -1  ; the last field of every object's header
   %type = load ptr, ptr %type_at

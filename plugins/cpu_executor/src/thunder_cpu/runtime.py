@@ -62,14 +62,14 @@ def slot_of(position: int) -> int:
     return 1 + position  # after the status
 
 
-def make_builtin(source: str, arguments: Sequence[Argument], slots: int, runs_long: bool) -> Callable[..., int]:
+def make_builtin(source: str, arguments: Sequence[Argument], runs_long: bool) -> Callable[..., int]:
     """Load the function `kernel` from LLVM IR. The builtin returns a `Status`, and keeps the code alive."""
     layout = tensor_layout()
     assert layout is not None
     runtime, method = _runtime()
     library = linking.load(source, ["kernel"], _torch_imports(source) | {name: runtime[name] for name in _EXPORTS})
     types = id(torch.Tensor), id(torch.nn.Parameter)
-    words = [library["kernel"], len(arguments), slots, runs_long, *types]
+    words = [library["kernel"], len(arguments), runs_long, *types]
     words += [layout.handle_offset, layout.keys_offset, ~layout.plain_keys]
     for argument in arguments:
         if isinstance(argument, TensorArgument):

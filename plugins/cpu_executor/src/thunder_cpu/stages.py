@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from thunder_cpu.llvm_ir import Module
-from thunder_cpu.routines import Routine
+from thunder_cpu.routines import Job
 from thunder_loops import Access, Buffer, Extent, Unknown
 from thunder_loops.extents import extent_of
 
@@ -15,18 +13,6 @@ CHUNK = "chunk"
 
 WORTH_THREADS = 120_000
 """Work, in iterations times their cost, that takes several times as long as waking a thread."""
-
-
-class Job(Protocol):
-    """A loop or a matrix product, ready to be written."""
-
-    @property
-    def buffers(self) -> Sequence[Buffer]: ...
-
-    @property
-    def may_raise(self) -> bool: ...
-
-    def write(self, module: Module) -> Routine: ...
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from thunder_cpu.llvm_ir import Module
 from thunder_cpu.loop_code import BLOCK_LENGTH, is_long_sum, write_loop
-from thunder_cpu.routines import Routine
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Job, Stage, within_task
+from thunder_cpu.routines import Job, Routine
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, within_task
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
@@ -40,6 +40,13 @@ class LoopJob:
     @property
     def may_raise(self) -> bool:
         return self.schedule.loop.may_raise
+
+    def structure(self, describe: Callable[[Access], Access]) -> Hashable:
+        loop = self.schedule.loop.readdressed(self.schedule.loop.extents, describe)
+        constants = tuple(repr(i.attribute) for i in loop.instructions if i.op == "constant")  # 0.0 == -0.0
+        accumulates = tuple(store in self.accumulating for store in self.schedule.loop.stores)
+        vectors = self.schedule.vector_axis, self.schedule.lanes
+        return loop.extents, loop.instructions, loop.stores, constants, accumulates, vectors
 
     def write(self, module: Module) -> Routine:
         return write_loop(self.schedule, self.accumulating, module, self.target)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from thunder_loops.axes import coalesced, common_prefix, split_to
 from thunder_loops.clustering import cluster, conflicts
 from thunder_loops.extents import product
-from thunder_loops.ir import Body, Buffer, Loop, Step
+from thunder_loops.ir import Body, Loop, Step
 
 # Past these a loop spills its registers, and has more streams than a cache has ways.
 MAX_INSTRUCTIONS = 400
@@ -15,7 +15,7 @@ MAX_STORES = 12
 
 
 def merge_loops(steps: Sequence[Step]) -> list[Step]:
-    return cluster(steps, _merged)
+    return _without_dead_stores(cluster(steps, _merged))
 
 
 def _merged(first: Step, second: Step) -> Step | None:
@@ -49,8 +49,9 @@ def _can_share_iterations(first: Loop, second: Loop) -> bool:
     return True
 
 
-def without_dead_stores(steps: list[Step], read: set[Buffer]) -> list[Step]:
+def _without_dead_stores(steps: list[Step]) -> list[Step]:
     """Drop the stores to temporaries that nothing reads, now that their values pass in registers."""
+    read = {access.buffer for step in steps for access in step.reads}
     kept: list[Step] = []
     for step in steps:
         if isinstance(step, Loop):

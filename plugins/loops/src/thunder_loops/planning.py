@@ -10,7 +10,7 @@ from thunder_core import Region
 from thunder_loops.axes import in_memory_order
 from thunder_loops.ir import Buffer, Loop, Product, Step
 from thunder_loops.lowering import lower
-from thunder_loops.merging import merge_loops, without_dead_stores
+from thunder_loops.merging import merge_loops
 from thunder_loops.narrow import with_long_inner_axis, with_packed_loads, without_short_inner_axes
 from thunder_loops.nests import Nest, group_into_nests
 from thunder_loops.printing import format_step
@@ -44,17 +44,8 @@ def plan_region(region: Region, arguments: Sequence[Any] | None = None) -> Plan:
     """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
     signature = Signature(region, arguments)
     steps = [part for step in lower(translate(region, signature)) for part in _tidied(step)]
-    phases = [steps]
-    if any(
-        isinstance(step, Loop) and step.may_raise for step in steps
-    ):  # then no input may change before that is known
-        phases = [[step for step in steps if _changes_an_input(step) == last] for last in (False, True)]
-    phases = [merge_loops(phase) for phase in phases]
-    read = {access.buffer for phase in phases for step in phase for access in step.reads}
-    stages: list[Nest | Product] = []
-    for phase in phases:
-        stages += group_into_nests([part for step in without_dead_stores(phase, read) for part in _packed(step)])
-    plan = Plan(signature, tuple(stages))
+    steps = [part for step in merge_loops(steps) for part in _packed(step)]
+    plan = Plan(signature, tuple(group_into_nests(steps)))
     for number, buffer in enumerate(buffer for buffer in plan.buffers if buffer.is_temporary):
         buffer.name = f"t{number}"
     return plan
@@ -68,7 +59,3 @@ def _tidied(step: Step) -> list[Step]:
 
 def _packed(step: Step) -> list[Step]:
     return list(with_packed_loads(step)) if isinstance(step, Loop) else [step]
-
-
-def _changes_an_input(step: Step) -> bool:
-    return any(access.buffer.is_input for access in step.writes)
