@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import attrs
 
@@ -59,10 +61,19 @@ class Pipeline:
         self.declines: Declines = collections.defaultdict(dict)
         self.seconds: dict[str, float] = collections.defaultdict(float)
 
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with compiling(self.data):
+                yield
+        finally:
+            _current.reset(token)
+
     def compile(self, program: Program) -> Stages:
         assert program.computation is not None
         stages = Stages([program.prologue], [program.computation], [program.epilogue] if program.epilogue else [])
-        with compiling(self.data):
+        with self._running():
             for member in self.stages["early"]:
                 self._run_early(member, stages)
             traces = stages.computation
@@ -73,7 +84,7 @@ class Pipeline:
 
     def finish(self, trace: Trace, check_assumptions: bool = False) -> list[Trace]:
         """The stages that follow autodiff, for a forward or a backward trace."""
-        with compiling(self.data):
+        with self._running():
             traces = [trace, *self.run_stage("passes", trace)]
             started = time.perf_counter()
             claimed = transform_for_execution(self._settled(traces[-1]), self.executors, self.declines)
@@ -111,6 +122,14 @@ class Pipeline:
         for history, old, new in zip(histories, (prologue, computation, epilogue), results, strict=True):
             if new is not old:
                 history.append(_signed(new, old, member))
+
+
+_current: ContextVar[Pipeline] = ContextVar("thunder_pipeline")
+
+
+def current_pipeline() -> Pipeline:
+    """For a transform that makes further traces, and has to take them through a stage."""
+    return _current.get()
 
 
 def _signed(result: object, source: Trace | None, member: Transform) -> Trace:

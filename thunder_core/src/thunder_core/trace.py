@@ -46,6 +46,7 @@ class Trace:
     assumptions: Assumptions = attrs.Factory(Assumptions)
     runner: Runner | None = None
     in_order: bool = False
+    parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
     overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
 
     # The state in which new lines are recorded.

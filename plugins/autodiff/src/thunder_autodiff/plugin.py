@@ -1,1 +1,21 @@
-"""What this package contributes to Thunder."""
+"""Contributes the autodiff transforms and the grad rules."""
+
+from thunder_autodiff.split import autodiff, inner_gradients
+from thunder_core import GradRule, Option, Transform, hookimpl
+
+
+@hookimpl
+def thunder_transforms() -> list[Transform]:
+    return [inner_gradients, autodiff]
+
+
+@hookimpl
+def thunder_grad_rules() -> list[GradRule]:
+    from thunder_autodiff.rules import RULES  # inference never needs them
+
+    return RULES
+
+
+@hookimpl
+def thunder_options() -> list[Option]:
+    return [Option("use_rematerialization", "whether backward recomputes what fuses cheaply", bool)]

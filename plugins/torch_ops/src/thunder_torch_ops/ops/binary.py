@@ -11,7 +11,7 @@ import torch
 from thunder_core import NumberProxy, Size, Symbol, TensorProxy
 from thunder_prims import clang
 from thunder_prims.dtypes import accumulation_dtype, is_inexact, result_type, to_float
-from thunder_torch_ops.definition import adapt, in_float, language, real_only, torch_symbol, unless, write
+from thunder_torch_ops.definition import adapt, composite, in_float, language, real_only, torch_symbol, unless, write
 
 
 def is_constant(value: Any, constant: Any) -> bool:
@@ -67,10 +67,15 @@ _POWERS: dict[float, Callable[[TensorProxy], TensorProxy]] = {
 }
 
 
+@composite(torch.pow)
+def constant_power(input: TensorProxy, exponent: float) -> TensorProxy:
+    return _rounded_once(lambda x, _: _POWERS[exponent](x), input, exponent)
+
+
 @torch_symbol()
 def pow(input: Any, exponent: Any) -> TensorProxy:
     if isinstance(exponent, (int, float)) and exponent in _POWERS and (exponent > 0 or is_inexact(input.dtype)):
-        return _rounded_once(lambda x, _: _POWERS[exponent](x), input, exponent)
+        return constant_power(input, exponent)
     real_only(input, exponent)
     return clang.pow(input, exponent)
 

@@ -120,6 +120,11 @@ class Examples:
         self.bind(tensor, value)
         return tensor
 
+    def parameters(self) -> frozenset[str]:
+        """The names of the outside tensors that only an optimizer overwrites."""
+        leaves = (t for t in self.outside if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf))
+        return frozenset(self.proxy(tensor).name for tensor in leaves)
+
     def overlapping(self) -> frozenset[str]:
         """The names of the outside tensors whose memory meets another's."""
         tensors = self.outside

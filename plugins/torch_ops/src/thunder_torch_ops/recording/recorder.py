@@ -316,7 +316,13 @@ class Recorder:
             if line.tags & {Tag.EFFECT, Tag.COLLECTIVE}:
                 effect = line
         proxies = tree_map(self.examples.proxy, output)
-        return self.trace.with_body(lines, proxies, grad_enabled=True, overlapping=self.examples.overlapping())
+        return self.trace.with_body(
+            lines,
+            proxies,
+            grad_enabled=True,
+            parameters=self.examples.parameters(),
+            overlapping=self.examples.overlapping(),
+        )
 
 
 def _call_symbol(symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,133 @@
+"""The backward pass of one autograd node, compiled when it is first needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder_autodiff.nodes import Node
+from thunder_autodiff.rematerialization import Rematerializer, free_values
+from thunder_autodiff.tape import Tape, needed_by
+from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
+from thunder_core.eager import run_in_order
+from thunder_core.options import compiling, get_compile_data
+from thunder_core.pipeline import current_pipeline
+from thunder_core.symbol import UNDROPPABLE, names_in, tensors_among
+from thunder_core.trace import prune
+from thunder_torch_ops.autograd_symbols import register_hook
+
+Pattern = tuple[tuple[int, ...] | None, ...]
+"""For each output of a node, the strides of its cotangent, or `None` if it has none."""
+
+_MAX_LAYOUTS = 8
+_NOT_REPLAYED = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
+
+
+class BackwardPass:
+    """Each pattern of cotangents gets a trace of its own.
+
+    A missing cotangent must not become zeros: that costs time, and gives NaN behind `sqrt(0)`.
+    """
+
+    def __init__(self, trace: Trace, tape: Tape, node: Node, primal: Sequence[BoundSymbol]) -> None:
+        self.trace, self.tape, self.node = trace, tape, node
+        self.data = get_compile_data()
+        self.inputs = node.inputs
+        self.is_symbolic = any(isinstance(size, Size) for out in node.outputs for size in out.shape)
+        self.can_specialize = True
+        self.cotangents = [TensorProxy(f"grad_{out.name}", like=out) for out in node.outputs]
+        self.lines, self.grads = self._sweep(self.cotangents)
+        self.replay = self._replay_trace(primal)
+        self.saved: list[Proxy] = []
+        self.finish: Callable[[Trace], list[Trace]]
+        self.compiled: dict[Pattern, Callable[..., Any]] = {}
+        self.stages: list[Trace] = []
+
+    def _sweep(self, cotangents: Sequence[TensorProxy | None]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
+        seeds = {out.name: grad for out, grad in zip(self.node.outputs, cotangents) if grad is not None}
+        lines, grads = self.tape.backward(self.node.steps, seeds)
+        output = tuple(grads.get(input.name) for input in self.inputs)
+        return needed_by(lines, output), output
+
+    @property
+    def needs(self) -> list[Proxy]:
+        return free_values(self.lines, self.grads, self.cotangents)
+
+    def transform_jointly(self, forward: list[BoundSymbol], results: Sequence[Proxy]) -> list[BoundSymbol]:
+        """Run the transforms of the joint stage, and return the new forward lines."""
+        args = (*self.trace.args, *self.cotangents)
+        joint = self.trace.with_body([*forward, *self.lines], (tuple(results), self.grads), name="joint", args=args)
+        joint = [joint, *current_pipeline().run_stage("joint", joint)][-1]
+        if [value.name for value in joint.output[0]] != [value.name for value in results]:
+            raise RuntimeError("A joint transform must keep the names of the forward pass's results")
+        late, forward, self.lines = names_in(self.cotangents), [], []
+        for line in joint.body:
+            is_backward = not late.isdisjoint(names_in(tensors_among(line.flat_proxy_args)))
+            (self.lines if is_backward else forward).append(line)
+            late.update(out.name for out in line.flat_proxy_outs if is_backward)
+        self.grads, self.can_specialize = joint.output[1], False
+        return forward
+
+    def settle(self, rematerializer: Rematerializer, chosen: Sequence[Proxy]) -> None:
+        self.rematerializer, self.chosen = rematerializer, names_in(list(chosen))
+        self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
+        self.saved = free_values(self.complete, self.grads, self.cotangents)
+
+    def function_for(self, pattern: Pattern) -> Callable[..., Any]:
+        """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
+        if pattern not in self.compiled:
+            if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
+                return self.function_for(tuple(None if strides is None else () for strides in pattern))
+            assert self.data is not None
+            with compiling(self.data), self.trace.recording():
+                trace = self._trace_for(pattern)
+            self.stages = [trace, *self.finish(trace)]
+            self.compiled[pattern] = self.stages[-1].python_callable()
+        return self.compiled[pattern]
+
+    def usual_pattern(self) -> Pattern:
+        return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]
+
+    def _trace_for(self, pattern: Pattern) -> Trace:
+        lines, grads, cotangents = self.complete, self.grads, self.cotangents
+        if pattern != self.usual_pattern() and self.can_specialize:
+            given = [
+                None if strides is None else TensorProxy(grad.name, like=grad, strides=strides or grad.strides)
+                for grad, strides in zip(cotangents, pattern)
+            ]
+            lines, grads = self._sweep(given)
+            lines, cotangents = self.rematerializer.with_recomputation(lines, grads, self.chosen), tensors_among(given)
+        trace = self.trace.with_body(
+            lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff"
+        )
+        trace.lint()
+        return trace
+
+    def _replay_trace(self, primal: Sequence[BoundSymbol]) -> Trace:
+        """The node's forward, unfused, for PyTorch to differentiate twice. Random numbers are kept, not drawn again."""
+        boundary = names_in(self.inputs)
+        own = {out.name for step in self.node.steps for out in step.line.flat_proxy_outs}
+
+        def parts(line: BoundSymbol) -> list[BoundSymbol]:
+            if not _NOT_REPLAYED.isdisjoint(line.tags) or not boundary.isdisjoint(
+                out.name for leaf in line.leaves() for out in leaf.flat_proxy_outs
+            ):
+                return [new for part in line.subsymbols for new in parts(part)]
+            inside = {out.name for leaf in line.leaves() for out in leaf.flat_proxy_outs} - names_in(
+                line.flat_proxy_outs
+            )
+            return [new for part in line.subsymbols for new in parts(part)] if inside & outputs else [line]
+
+        outputs = names_in(self.node.outputs)
+        lines = [new for line in primal for new in parts(line)]
+        lines = prune(
+            lines, self.node.outputs, keep=lambda line: line.sym is register_hook and line.args[0].name in own
+        )
+        args = free_values(lines, self.node.outputs, self.inputs)
+        self.can_replay = not any(arg.name in own and arg.requires_grad for arg in tensors_among(args))
+        return self.trace.with_body(lines, tuple(self.node.outputs), name="replay", args=(*self.inputs, *args))
+
+    @functools.cached_property
+    def replay_function(self) -> Callable[..., Any]:
+        return run_in_order(self.replay)

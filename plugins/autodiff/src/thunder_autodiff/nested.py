@@ -1,0 +1,62 @@
+"""Expands `torch.autograd.grad` inside a program into ordinary lines, so that a second-order step fuses whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from thunder_autodiff.tape import Grads, Tape, accumulate, needed_by
+from thunder_core import BoundSymbol, Executor, TensorProxy, Trace
+from thunder_core.symbol import names_in, propagate_requires_grad, tensors_among
+from thunder_core.trace import prune, redirect
+from thunder_prims import clang, prims
+from thunder_torch_ops.autograd_symbols import autograd_grad, register_hook
+
+
+def expand_gradients(trace: Trace, executors: Sequence[Executor]) -> Trace:
+    if not any(line.sym is autograd_grad for line in trace.body):
+        return trace
+    lines: list[BoundSymbol] = []
+    for line in trace.body:
+        if line.sym is autograd_grad:
+            lines = _expand(trace, executors, lines, line)
+        else:
+            propagate_requires_grad(line)
+            lines.append(line)
+    return trace.with_body(lines)
+
+
+def _between(lines: list[BoundSymbol], inputs: set[str], outputs: Sequence[TensorProxy]) -> set[BoundSymbol]:
+    """The lines on a path from an input to an output."""
+    reached, downstream = set(inputs), []
+    for line in lines:
+        if not reached.isdisjoint(names_in(line.flat_proxy_args)):
+            reached.update(out.name for out in tensors_among(line.flat_proxy_outs) if out.requires_grad)
+            downstream.append(line)
+    return set(prune(downstream, outputs, keep=lambda line: line.sym is register_hook))
+
+
+def _expand(
+    trace: Trace, executors: Sequence[Executor], earlier: list[BoundSymbol], call: BoundSymbol
+) -> list[BoundSymbol]:
+    outputs, inputs, cotangents, create_graph = call.args
+    tape = Tape(trace, executors, nested=True)
+    relevant = _between(earlier, names_in(inputs), outputs)
+    forward = []
+    for line in earlier:
+        forward += [new for step in tape.add(line) for new in step.forward] if line in relevant else [line]
+    with trace.recording(like=call) as lines:
+        trace.grad_enabled = create_graph
+        seeds: Grads = {}
+        for output, cotangent in zip(outputs, cotangents):
+            accumulate(seeds, output, clang.full_like(output, 1) if cotangent is None else cotangent)
+        backward, grads = tape.backward(tape.steps, seeds)
+        lines += backward
+        results = []
+        for input, result in zip(inputs, call.output):
+            grad = None if result is None else grads[input.name] if input.name in grads else clang.zeros_like(input)
+            # A copy, because the program may write to it, and it may be a cotangent or another input's gradient.
+            results.append(None if grad is None else prims.restride(grad, result.strides))
+    lines = needed_by(redirect(lines, results, call), call.output)
+    for line in lines:
+        propagate_requires_grad(line)
+    return forward + lines

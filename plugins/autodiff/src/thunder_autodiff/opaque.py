@@ -1,0 +1,100 @@
+"""Gradients of operators that have no rule, by PyTorch's own autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_autodiff import private
+from thunder_core import AnyProxy, BoundSymbol, CannotCompile, Symbol, Tag, TensorProxy, current_trace, put_grad
+from thunder_core.pytree import tree_leaves, tree_map
+
+
+@attrs.frozen
+class _Graph:
+    """The autograd graph of one call."""
+
+    inputs: list[torch.Tensor]
+    results: list[Any]
+
+    def backward(self, cotangents: Sequence[torch.Tensor | None], create_graph: bool = False) -> list[torch.Tensor]:
+        pairs = [(out, grad) for out, grad in zip(self.results, cotangents) if grad is not None and out.requires_grad]
+        grads = private.run_backward(*zip(*pairs), self.inputs, create_graph) if pairs else [None] * len(self.inputs)  # type: ignore[call-arg,arg-type]
+        return [torch.zeros_like(input) if grad is None else grad for input, grad in zip(self.inputs, grads)]
+
+
+@attrs.frozen
+class _Call:
+    """A function, and the positions of the arguments to differentiate among the leaves of all of them."""
+
+    function: Callable[..., Any]
+    positions: tuple[int, ...]
+
+    def record(self, args: Any, kwargs: Any, connected: bool) -> tuple[Any, _Graph]:
+        leaves = tree_leaves((args, kwargs))
+        with torch.enable_grad():
+            inputs = {}
+            for tensor in (leaves[position] for position in self.positions):
+                stays = connected and tensor.requires_grad
+                inputs[id(tensor)] = tensor.view_as(tensor) if stays else tensor.detach().requires_grad_()
+
+            def argument(leaf: Any) -> Any:
+                if id(leaf) in inputs:
+                    return inputs[id(leaf)]
+                return leaf.detach() if isinstance(leaf, torch.Tensor) and not connected else leaf
+
+            args, kwargs = tree_map(argument, (args, kwargs))
+            result = self.function(*args, **kwargs)
+        return result, _Graph([inputs[id(leaves[position])] for position in self.positions], tree_leaves(result))
+
+    def with_graph(self, *args: Any, **kwargs: Any) -> tuple[Any, _Graph]:
+        result, graph = self.record(args, kwargs, connected=False)
+        return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, result), graph
+
+    def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        tracked = torch.is_grad_enabled()
+        return self.record(args, kwargs, connected=tracked)[1].backward(cotangents, create_graph=tracked)
+
+
+def _call_of(line: BoundSymbol) -> tuple[_Call, list[TensorProxy]]:
+    function = line.spelling or line.sym.python_impl
+    if function is None:
+        where = f"\n  {line.location}" if line.location else ""
+        raise NotImplementedError(f"{line.sym.name} has no grad rule. Give it one with register_grad{where}")
+    wanted = {
+        leaf.name: i for i, leaf in enumerate(line.flat_args) if isinstance(leaf, TensorProxy) and leaf.requires_grad
+    }
+    return _Call(function, tuple(wanted.values())), [line.flat_args[position] for position in wanted.values()]
+
+
+def _symbol(name: str, function: Callable[..., Any], tags: frozenset[Any] = frozenset()) -> Symbol:
+    return Symbol(name, function, f"opaque.{name}", is_prim=True, tags=tags | {Tag.OPAQUE}, python_impl=function)
+
+
+def _put_grads(symbol: Symbol, inputs: list[TensorProxy], *args: Any, **kwargs: Any) -> None:
+    grads = [TensorProxy(like=input) for input in inputs]
+    current_trace().record(symbol.bind(*args, output=grads, **kwargs))
+    for input, grad in zip(inputs, grads):
+        put_grad(input, grad)
+
+
+def keeping_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]], None]]:
+    """The line changed to keep PyTorch's graph, and what records the backward through that graph."""
+    call, inputs = _call_of(line)
+    graph = AnyProxy(name="graph")
+    forward = _symbol(f"{line.sym.name}_with_graph", call.with_graph, line.tags - line.marks)
+    backward = _symbol(f"{line.sym.name}_backward", _Graph.backward)
+    new = line.replace(sym=forward, output=(line.output, graph), subsymbols=(), spelling=None)
+    return new, lambda cotangents: _put_grads(backward, inputs, graph, cotangents)
+
+
+def recomputing(line: BoundSymbol) -> Callable[[list[Any]], None]:
+    """What records a backward that runs the operator again. It is a pure function, so it has a gradient in turn."""
+    if not line.tags.isdisjoint({Tag.RANDOM, Tag.EFFECT}):
+        raise CannotCompile(f"it takes a gradient through {line.sym.name}, which cannot run twice", line.location)
+    call, inputs = _call_of(line)
+    symbol = _symbol(f"{line.sym.name}_vjp", call.vjp)
+    return lambda cotangents: _put_grads(symbol, inputs, cotangents, *line.args, **line.kwargs)

@@ -1,0 +1,54 @@
+"""Every use of PyTorch's private API in this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which is for `torch.func`. The prologue rules that out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,misc]
+
+
+def run_backward(
+    outputs: Sequence[torch.Tensor],
+    cotangents: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    create_graph: bool,
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` with the graph retained. That function imports sympy to compare the cotangents' shapes."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(  # type: ignore[no-any-return]
+        tuple(outputs),
+        tuple(cotangents),
+        True,
+        create_graph,
+        tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=False,
+    )
+
+
+def versions(values: Sequence[Any]) -> list[int]:
+    """Counts of the writes to the tensors among `values`."""
+    try:
+        return [value._version for value in values if isinstance(value, torch.Tensor)]
+    except RuntimeError:
+        return [value._version for value in values if isinstance(value, torch.Tensor) and not value.is_inference()]
+
+
+def without_base(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd forbids writes to a view that a custom node returns, even where no one else holds the base."""
+    return tensor if tensor._base is None else tensor.detach()
+
+
+def release_saved_tensors(context: Any) -> None:
+    context.maybe_clear_saved_tensors()

@@ -1,0 +1,176 @@
+"""Decides what forward saves, and what backward computes again."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from thunder_autodiff.mincut import cheapest_cut
+from thunder_core import (
+    BoundSymbol,
+    Executor,
+    FusionExecutor,
+    Proxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_option,
+)
+from thunder_core.claiming import can_fuse
+from thunder_core.proxies import Storage
+from thunder_core.sizes import example, variables_in
+from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, tensors_among
+from thunder_prims import prims
+from thunder_torch_ops.autograd_symbols import Checkpoint
+
+_ONCE_ONLY = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
+_EXPENSIVE = frozenset({Tag.MATMUL, Tag.OPAQUE, Tag.MAY_RAISE})
+
+wait_for = Symbol(
+    "wait_for",
+    lambda *values: None,
+    "torch.wait_for",
+    is_prim=True,
+    tags={Tag.BARRIER},
+    python_impl=lambda *values: None,
+    python_printer=lambda line, printer: "# A checkpoint is computed again from here on.",
+)
+"""Keeps a checkpoint's lines from being hoisted, which would have every checkpoint in memory at once."""
+
+
+def checkpoint_of(line: BoundSymbol) -> Checkpoint | None:
+    return next((mark for mark in line.marks if isinstance(mark, Checkpoint)), None)
+
+
+def free_values(lines: Sequence[BoundSymbol], output: Any, given: Iterable[Proxy] = ()) -> list[Proxy]:
+    """What the lines and `output` read and do not define, with the variables in any of their shapes."""
+    defined = names_in(list(given)).union(*(names_in(line.flat_proxy_outs) for line in lines))
+    read = proxies_in([[line.flat_proxy_args for line in lines], output])
+    tensors = tensors_among([*read, *(out for line in lines for out in line.flat_proxy_outs)])
+    variables = variables_in(size for tensor in tensors for size in (*tensor.shape, *tensor.strides))
+    return [proxy for proxy in proxies_in([read, variables]) if proxy.name not in defined]
+
+
+def _bytes(value: Proxy) -> int:
+    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0  # type: ignore[no-any-return]
+
+
+class Rematerializer:
+    """A forward pass in fine grain: each line that can fuse is taken apart into its primitives."""
+
+    def __init__(
+        self, trace: Trace, forward: Sequence[BoundSymbol], results: Any, executors: Sequence[Executor]
+    ) -> None:
+        enabled = get_compile_option("use_rematerialization", "whether backward recomputes what fuses cheaply")
+        fusers = [executor for executor in executors if isinstance(executor, FusionExecutor) and enabled is not False]
+        self.lines: list[BoundSymbol] = []
+        self.fused: set[BoundSymbol] = set()
+        for line in forward:
+            leaves = list(line.leaves())
+            if all(Tag.MATMUL not in leaf.tags for leaf in leaves) and any(can_fuse(ex, line) for ex in fusers):
+                self.fused.update(leaves)
+                self.lines += leaves
+            else:
+                self.lines += leaves if Tag.RANDOM in line.tags and checkpoint_of(line) else [line]
+        self.makers = {out.name: line for line in self.lines for out in line.flat_proxy_outs}
+        self.positions = {line: position for position, line in enumerate(self.lines)}
+        self.readers: dict[str, list[BoundSymbol]] = collections.defaultdict(list)
+        for line in self.lines:
+            for arg in line.flat_proxy_args:
+                self.readers[arg.name].append(line)
+        self.results = names_in(results)
+        self.depths = self._depths()
+        self.written = {tensor.storage for line in trace.body for tensor in line.written}
+        arguments = tensors_among(trace.args)
+        self.parameters = {arg.storage for arg in arguments if arg.name in trace.parameters}
+        self.exposed = {tensor.storage for tensor in (*arguments, *tensors_among(proxies_in(results)))}
+        self.must_copy: set[Storage] = set()
+
+    def _depths(self) -> dict[BoundSymbol, int]:
+        """How many unfused operators lie on the longest path to each line."""
+        depths: dict[BoundSymbol, int] = {}
+        for line in self.lines:
+            before = (depths[self.makers[arg.name]] for arg in line.flat_proxy_args if arg.name in self.makers)
+            depths[line] = max(before, default=0) + (line not in self.fused and not line.is_view)
+        return depths
+
+    def _can_recompute(self, line: BoundSymbol) -> bool:
+        if not _ONCE_ONLY.isdisjoint(line.tags):
+            return False
+        if line.is_view or checkpoint_of(line) is not None:
+            return True
+        if line not in self.fused:  # the float32 copies within an operator on half types are not eager's to keep
+            return line.sym is prims.convert_element_type and _bytes(line.args[0]) < _bytes(line.output)
+        if not _EXPENSIVE.isdisjoint(line.tags) or (
+            Tag.REDUCTION in line.tags and _bytes(line.args[0]) > 4 * _bytes(line.flat_proxy_outs[0])
+        ):
+            return False
+        # A value that is carried past unfused operators, as a residual stream is, would be recomputed from its start.
+        depth = self.depths[line]
+        readers = (reader for out in line.flat_proxy_outs for reader in self.readers[out.name] if reader in self.fused)
+        return not depth or all(self.depths[reader] == depth for reader in readers)
+
+    def _cost(self, value: Proxy) -> float:
+        maker = self.makers.get(value.name)
+        if maker is not None and self._can_recompute(maker):
+            region = checkpoint_of(maker)
+            if maker.is_view or (region is not None and not self._leaves(value, region)):
+                return math.inf
+        if isinstance(value, TensorProxy) and value.storage in self.must_copy:
+            return 3 * _bytes(value) + 1
+        return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else _bytes(value) + 1
+
+    def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
+        """Whether a value, or a view of it, is read outside its checkpoint."""
+        readers = self.readers[value.name]
+        views = (out for reader in readers if reader.is_view for out in reader.flat_proxy_outs)
+        return (
+            value.name in self.results
+            or any(checkpoint_of(reader) is not region for reader in readers)
+            or any(self._leaves(view, region) for view in views)
+        )
+
+    def choose(self, needed: Sequence[Proxy]) -> list[Proxy]:
+        """The values to save for backward lines that read `needed`."""
+        checkpointed = [arg for line in self.lines if checkpoint_of(line) for arg in line.flat_proxy_args]
+        # The caller may overwrite an argument or a result that eager does not save.
+        eager_saves = {tensor.storage for tensor in tensors_among([*needed, *checkpointed])}
+        self.must_copy = (self.exposed - eager_saves - self.parameters) | self.written
+        values: dict[str, Proxy] = {}
+        sources = {}
+        pending = list(needed)
+        while pending:
+            value = pending.pop()
+            maker = self.makers.get(value.name)
+            if value.name not in values and maker is not None and self._can_recompute(maker):
+                sources[value.name] = [arg.name for arg in maker.flat_proxy_args]
+                pending += maker.flat_proxy_args
+            values[value.name] = value
+        cut = cheapest_cut([v.name for v in needed], sources, {name: self._cost(v) for name, v in values.items()})
+        return [value for name, value in values.items() if name in cut]
+
+    def with_recomputation(self, backward: Sequence[BoundSymbol], output: Any, saved: set[str]) -> list[BoundSymbol]:
+        """The backward lines, each preceded by the forward lines that it needs and that have not run yet."""
+        available = set(saved)
+        lines: list[BoundSymbol] = []
+        for line in (*backward, None):
+            reads = proxies_in(output) if line is None else line.flat_proxy_args
+            missing: set[BoundSymbol] = set()
+            pending = list(reads)
+            while pending:
+                name = pending.pop().name
+                maker = self.makers.get(name)
+                if name not in available and maker is not None and maker not in missing and self._can_recompute(maker):
+                    missing.add(maker)
+                    pending += maker.flat_proxy_args
+            if any(checkpoint_of(maker) and maker not in self.fused and not maker.is_view for maker in missing):
+                gradients = [out for earlier in lines[-1:] for out in earlier.flat_proxy_outs]
+                lines.append(wait_for.bind(*gradients, output=None))
+            for maker in sorted(missing, key=self.positions.__getitem__):
+                available.update(out.name for out in maker.flat_proxy_outs)
+                lines.append(maker)
+            lines += [] if line is None else [line]
+        return lines

@@ -1,0 +1,110 @@
+"""Finds the grad rule for a line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from thunder_core import BoundSymbol, Executor, Symbol, get_grad, put_grad
+from thunder_core.plugins import registry
+from thunder_core.pytree import tree_leaves, tree_map
+
+Rule = Callable[..., Any]
+
+_registered: dict[Any, Rule] = {}
+_augmented_forwards: dict[Any, Rule] = {}
+_backwards: dict[Any, Rule] = {}
+
+
+class UseDecomposition(Exception):
+    """Raised by a rule that does not cover these arguments."""
+
+
+class UsePyTorch(Exception):
+    """Raised by a rule: PyTorch's own backward is better here than the decomposition's."""
+
+
+@attrs.frozen
+class Derivative:
+    """The usual kind of rule, whose forward is the symbol itself.
+
+    `backward(grad, out, *args, **kwargs)` calls `put_grad`. Knowing that, autodiff need not trace the forward again.
+    """
+
+    symbol: Symbol
+    backward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        out = self.symbol(*args, **kwargs)
+        self.backward(tree_map(get_grad, out), out, *args, **kwargs)
+        return out
+
+
+def _id(symbol: Any) -> Any:
+    return symbol.id if isinstance(symbol, Symbol) else symbol
+
+
+def register_grad(symbol: Any, rule: Rule) -> None:
+    """Differentiate a symbol, or the symbol with this id, by `rule` from now on."""
+    _registered[_id(symbol)] = rule
+
+
+def register_augmented_forward(symbol: Any) -> Callable[[Rule], Rule]:
+    """The first half of a rule: it takes the symbol's arguments and returns `(result, saved)`."""
+    return lambda half: _register_half(_augmented_forwards, _id(symbol), half)
+
+
+def register_backward(symbol: Any) -> Callable[[Rule], Rule]:
+    """The second half: it takes `(*saved, *cotangents)` and returns a gradient for each argument."""
+    return lambda half: _register_half(_backwards, _id(symbol), half)
+
+
+def _register_half(table: dict[Any, Rule], id: Any, half: Rule) -> Rule:
+    table[id] = half
+    if id in _augmented_forwards and id in _backwards:
+        register_grad(id, _joined(id, _augmented_forwards[id], _backwards[id]))
+    return half
+
+
+def _joined(id: Any, forward: Rule, backward: Rule) -> Rule:
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        result, saved = forward(*args, **kwargs)
+        grads = backward(*saved, *map(get_grad, tree_leaves(result)))
+        grads = grads if isinstance(grads, (tuple, list)) else (grads,)
+        tensors = [arg for arg in args if any(hasattr(leaf, "strides") for leaf in tree_leaves(arg))]
+        if len(grads) not in (len(args), len(tensors)):
+            name = str(getattr(id, "name", id)).rpartition(".")[2]
+            raise RuntimeError(f"Backward for {name} returned {len(grads)} value(s), but expected {len(tensors)}")
+        for arg, grad in zip(args if len(grads) == len(args) else tensors, grads):
+            for leaf, leaf_grad in zip(tree_leaves(arg), tree_leaves(grad)):
+                put_grad(leaf, leaf_grad)
+        return result
+
+    return rule
+
+
+def executor_rule(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
+    for executor in executors:
+        implementation = executor.implementations.get(line.sym.id)
+        if implementation is not None and implementation.grad_transform and implementation.accepts(line):
+            return implementation.grad_transform
+    return None
+
+
+def rule_for(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
+    """`None` if the line is to be differentiated through its decomposition, or else by PyTorch."""
+    rule = executor_rule(line, executors) or _registered.get(line.sym.id)
+    if rule is not None or _has_override_inside(line, executors):
+        return rule
+    contributed = registry().contributions("thunder_grad_rules").get(line.sym.id)
+    return None if contributed is None else contributed[1].rule  # type: ignore[no-any-return]
+
+
+def _has_override_inside(line: BoundSymbol, executors: Sequence[Executor]) -> bool:
+    """A user's rule for a primitive also holds in a composite that is only another name for it."""
+    if len(line.subsymbols) != 1:
+        return False
+    (inner,) = line.subsymbols
+    return inner.sym.id in _registered or executor_rule(inner, executors) is not None

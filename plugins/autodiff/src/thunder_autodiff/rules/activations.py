@@ -1,0 +1,101 @@
+"""Rules for pointwise composites whose decompositions differ from eager at kinks and extremes, or are slow unfused."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thunder_autodiff.rules.definition import derivative, wants
+from thunder_core import TensorProxy, put_grad
+from thunder_prims import clang
+from thunder_torch_ops import ops
+
+T = TensorProxy
+
+
+@derivative(ops.sigmoid)
+def sigmoid(grad: T, out: T, input: T) -> None:
+    put_grad(input, ops.sigmoid_backward(grad, out))
+
+
+@derivative(ops.tanh)
+def tanh(grad: T, out: T, input: T) -> None:
+    put_grad(input, ops.tanh_backward(grad, out))
+
+
+@derivative(ops.relu)
+def relu(grad: T, out: T, input: T) -> None:
+    put_grad(input, ops.threshold_backward(grad, out, 0))
+
+
+@derivative(ops.hardtanh)
+def hardtanh(grad: T, out: T, input: T, min_val: float = -1.0, max_val: float = 1.0) -> None:
+    put_grad(input, ops.hardtanh_backward(grad, input, min_val, max_val))
+
+
+@derivative(ops.leaky_relu)
+def leaky_relu(grad: T, out: T, input: T, negative_slope: float = 0.01) -> None:
+    put_grad(input, ops.leaky_relu_backward(grad, input, negative_slope))
+
+
+@derivative(ops.scaled_elu)
+def elu(grad: T, out: T, input: T, *constants: float) -> None:
+    put_grad(input, ops.elu_backward(grad, input, *constants))
+
+
+@derivative(ops.gelu)
+def gelu(grad: T, out: T, input: T, approximate: str = "none") -> None:
+    put_grad(input, ops.gelu_backward(grad, input, approximate=approximate))
+
+
+@derivative(ops.silu)
+def silu(grad: T, out: T, input: T) -> None:
+    put_grad(input, ops.silu_backward(grad, input))
+
+
+@derivative(ops.softplus)
+def softplus(grad: T, out: T, input: T, beta: float = 1.0, threshold: float = 20.0) -> None:
+    put_grad(input, ops.softplus_backward(grad, input, beta, threshold))
+
+
+@derivative(ops.logsigmoid)
+def logsigmoid(grad: T, out: T, input: T) -> None:
+    put_grad(input, grad * ops.sigmoid(-input))
+
+
+@derivative(ops.logaddexp)
+def logaddexp(grad: T, out: T, input: T, other: T) -> None:
+    put_grad(input, grad * ops.sigmoid(input - other))
+    put_grad(other, grad * ops.sigmoid(other - input))
+
+
+@derivative(ops.xlogy)
+def xlogy(grad: T, out: T, input: T, other: T) -> None:
+    put_grad(input, clang.where((input == 0) & (other <= 0), 0, ops.xlogy(grad, other)))
+    put_grad(other, grad * input / other)
+
+
+@derivative(ops.clamp)
+def clamp(grad: T, out: T, input: T, min: Any = None, max: Any = None) -> None:
+    """A value on a bound keeps all of its gradient, where `maximum` would halve it."""
+    above, below = True if min is None else input >= min, True if max is None else input <= max
+    put_grad(input, clang.where(above & below, grad, 0))
+    if wants(min):
+        put_grad(min, clang.where((input < min) & (True if max is None else min < max), grad, 0))
+    if wants(max):
+        put_grad(max, clang.where((input > max) | (False if min is None else max < min), grad, 0))
+
+
+@derivative(ops.apply_mask)
+def apply_mask(grad: T, out: T, input: T, mask: T, scale: float) -> None:
+    put_grad(input, ops.apply_mask(grad, mask, scale))
+
+
+@derivative(ops.square)
+def square(grad: T, out: T, input: T) -> None:
+    put_grad(input, grad * clang.conj(2 * input))
+
+
+@derivative(ops.constant_power)
+def constant_power(grad: T, out: T, input: T, exponent: float) -> None:
+    power = input if exponent == 2 else input ** (exponent - 1)
+    put_grad(input, grad * clang.conj(exponent * power))

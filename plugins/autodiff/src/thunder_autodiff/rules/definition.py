@@ -1,0 +1,48 @@
+"""How our own grad rules are declared. `put_grad` undoes broadcasting and promotion, so no rule has to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from thunder_autodiff.rulebook import Derivative
+from thunder_core import GradRule, Symbol, TensorProxy, put_grad
+from thunder_prims import clang
+
+RULES: list[GradRule] = []
+
+Function = Callable[..., Any]
+
+
+def grad_rule(*symbols: Symbol) -> Callable[[Function], Function]:
+    """A rule with a forward of its own, which calls `get_grad` and `put_grad`."""
+
+    def declare(rule: Function) -> Function:
+        RULES.extend(GradRule(symbol, rule) for symbol in symbols)
+        return rule
+
+    return declare
+
+
+def derivative(*symbols: Symbol) -> Callable[[Function], Function]:
+    """The backward half of a rule whose forward is the symbol. It takes `(grad, out, *args, **kwargs)`."""
+
+    def declare(backward: Function) -> Function:
+        RULES.extend(GradRule(symbol, Derivative(symbol, backward)) for symbol in symbols)
+        return backward
+
+    return declare
+
+
+def wants(value: Any) -> bool:
+    return isinstance(value, TensorProxy) and value.requires_grad
+
+
+def slopes(symbol: Symbol, *formulas: Function | None) -> None:
+    """Declare a pointwise operator's partial derivatives. Each formula takes the operands, and then the result."""
+
+    @derivative(symbol)
+    def backward(grad: TensorProxy, out: TensorProxy, *operands: Any) -> None:
+        for operand, formula in zip(operands, formulas):
+            if wants(operand) and formula is not None:
+                put_grad(operand, grad * clang.conj(formula(*operands, out)))

@@ -1,0 +1,100 @@
+"""Gradients of reductions, scans and matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from thunder_autodiff.rules.definition import derivative, wants
+from thunder_core import TensorProxy, put_grad
+from thunder_core.sizes import example
+from thunder_prims import clang, prims
+from thunder_torch_ops import ops
+
+
+def _spread(reduced: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
+    return prims.broadcast_in_dim(reduced, a.shape, [axis for axis in range(a.ndim) if axis not in dims])
+
+
+@derivative(prims.sum)
+def total(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
+    put_grad(a, _spread(grad, a, dims))
+
+
+@derivative(prims.amax, prims.amin)
+def extreme(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
+    """Ties share the gradient."""
+    is_extreme = clang.convert(a == _spread(out, a, dims), a.dtype)
+    put_grad(a, _spread(grad / prims.sum(is_extreme, dims), a, dims) * is_extreme)
+
+
+@derivative(ops.max_along, ops.min_along)
+def extreme_along(grads: Any, out: Any, input: TensorProxy, dim: int, keepdim: bool = False) -> None:
+    """Here only the element that the index names gets it."""
+    grad, index = (t if keepdim or not input.ndim else clang.unsqueeze(t, dim) for t in (grads[0], out[1]))
+    put_grad(input, clang.where(clang.positions(input, dim) == index, grad, 0) if input.ndim else grad)
+
+
+@derivative(prims.prod)
+def product(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
+    """`out / a` fails at a zero. So the zeros are multiplied apart, which also keeps the second derivative right."""
+    is_zero = a == 0
+    nonzero, zero = clang.where(is_zero, 1, a), clang.where(is_zero, a, 0)
+    count = clang.convert(is_zero, a.dtype)
+    other_zeros = _spread(prims.sum(count, dims), a, dims) - count
+    the_other_zero = _spread(prims.sum(zero, dims), a, dims) - zero
+    of_zeros = clang.where(other_zeros == 0, 1, clang.where(other_zeros == 1, the_other_zero, 0))
+    put_grad(a, _spread(grad * prims.prod(nonzero, dims), a, dims) / nonzero * of_zeros)
+
+
+@derivative(prims.var_mean)
+def var_mean(grads: Any, out: Any, a: TensorProxy, dims: Sequence[int], *, correction: float) -> None:
+    for_variance, for_mean = grads
+    count = math.prod(a.shape[axis] for axis in dims)
+    if for_variance is not None:
+        freedom = count - correction if count > correction else 0.0
+        put_grad(a, _spread(for_variance * 2 / freedom, a, dims) * (a - _spread(out[1], a, dims)))
+    if for_mean is not None:
+        put_grad(a, _spread(for_mean / count, a, dims))
+
+
+@derivative(prims.cumsum)
+def cumsum(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dim: int) -> None:
+    put_grad(a, prims.flip(prims.cumsum(prims.flip(grad, (dim,)), dim), (dim,)))
+
+
+def _rows(a: TensorProxy) -> TensorProxy:
+    return clang.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+
+
+def _outer_sum(left: TensorProxy, right: TensorProxy, like: TensorProxy) -> TensorProxy:
+    """`left.T @ right` over all rows, laid out as `like`, so that PyTorch need not copy it into `.grad`."""
+    left, right = _rows(left), _rows(right)
+    if example(like.strides[0]) < example(like.strides[1]):
+        return clang.swap_axes(ops.mm(clang.swap_axes(right, 0, 1), left), 0, 1)
+    return ops.mm(clang.swap_axes(left, 0, 1), right)
+
+
+@derivative(prims.linear)
+def linear(grad: TensorProxy, out: TensorProxy, a: TensorProxy, weight: TensorProxy, bias: Any) -> None:
+    if wants(a):
+        put_grad(a, ops.matmul(grad, clang.conj(weight)))
+    if wants(weight):
+        put_grad(weight, _outer_sum(grad, clang.conj(a), weight))
+    if wants(bias):
+        put_grad(bias, grad)
+
+
+@derivative(prims.matmul)
+def matmul(grad: TensorProxy, out: TensorProxy, a: TensorProxy, b: TensorProxy) -> None:
+    left, right = clang.conj(a), clang.conj(b)
+    if b.ndim == 1:
+        right, grad = clang.unsqueeze(right, -1), clang.unsqueeze(grad, -1)
+    if a.ndim == 1:
+        left, grad = clang.unsqueeze(left, 0), clang.unsqueeze(grad, -2)
+    if wants(a):
+        put_grad(a, ops.matmul(grad, clang.swap_axes(right, -2, -1)))
+    if wants(b):
+        for_b = _outer_sum(left, grad, right) if right.ndim == 2 else ops.matmul(clang.swap_axes(left, -2, -1), grad)
+        put_grad(b, clang.squeeze(for_b, -1) if b.ndim == 1 else for_b)

@@ -1,0 +1,174 @@
+"""Reverse-mode differentiation of a list of lines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from thunder_autodiff import opaque
+from thunder_autodiff.rulebook import Derivative, Rule, UseDecomposition, UsePyTorch, rule_for
+from thunder_core import BoundSymbol, Executor, Symbol, Tag, TensorProxy, Trace, get_grad, put_grad
+from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.symbol import names_in, tensors_among
+from thunder_core.trace import prune, redirect
+from thunder_prims import clang, prims
+from thunder_torch_ops import autograd_symbols, ops
+
+Grads = dict[str, TensorProxy]
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """One operator as autodiff sees it. `backward` takes a gradient or `None` for each leaf of the line's result."""
+
+    line: BoundSymbol
+    forward: list[BoundSymbol]
+    backward: Callable[[list[Any]], None] | None = None
+
+    @property
+    def inputs(self) -> list[TensorProxy]:
+        """The arguments that may get a gradient."""
+        special = {autograd_symbols.with_backward: 2, prims.with_history: 1}
+        args = self.line.args[special[self.line.sym]] if self.line.sym in special else self.line.flat_proxy_args
+        return [arg for arg in tensors_among(tree_leaves(args)) if arg.requires_grad]
+
+
+def _hook_meta(hook: Any, grad: TensorProxy) -> TensorProxy:
+    return TensorProxy(like=grad)
+
+
+def _call_hook(hook: Callable[[Any], Any], grad: Any) -> Any:
+    replacement = hook(grad)
+    return (grad if replacement is None else replacement).clone()  # the hook may keep either
+
+
+call_hook = Symbol("call_hook", _hook_meta, "torch.call_hook", is_prim=True, tags={Tag.EFFECT}, python_impl=_call_hook)
+
+
+class Tape:
+    """The steps of a forward pass.
+
+    With `nested`, the backward lines become part of the same program, which may be differentiated in turn. Each
+    step's forward then stays as it is, and a rule's own forward comes in addition.
+    """
+
+    def __init__(self, trace: Trace, executors: Sequence[Executor], *, nested: bool = False) -> None:
+        self.trace = trace
+        self.executors = executors
+        self.nested = nested
+        self.steps: list[Step] = []
+        self.hooks: dict[str, list[Any]] = {}
+
+    def add(self, line: BoundSymbol) -> list[Step]:
+        if line.sym is autograd_symbols.register_hook:
+            self.hooks.setdefault(line.args[0].name, []).append(line.args[1])
+            return [Step(line, [line] if self.nested else [])]
+        steps = self._steps(line)
+        self.steps += steps
+        return steps
+
+    def _steps(self, line: BoundSymbol) -> list[Step]:
+        if Tag.LEAF in line.tags or not any(out.requires_grad for out in tensors_among(line.flat_proxy_outs)):
+            if line.sym is autograd_symbols.require_grad:
+                return [Step(line, [line], lambda grads: put_grad(line.args[0], grads[0]))]
+            return [Step(line, [line])]
+        rule = rule_for(line, self.executors)
+        if isinstance(rule, Derivative):
+            return [Step(line, [line], lambda grads: self._apply(rule, line, grads))]
+        try:
+            if rule is not None:
+                return [self._traced(rule, line)]
+            decomposes = bool(line.subsymbols)
+        except UseDecomposition:
+            decomposes = True
+        except UsePyTorch:
+            decomposes = self.nested and Tag.RANDOM not in line.tags
+        if decomposes:
+            return [step for part in line.subsymbols for step in self._steps(part)]
+        if self.nested:
+            return [Step(line, [line], opaque.recomputing(line))]
+        forward, backward = opaque.keeping_graph(line)
+        return [Step(line, [forward], backward)]
+
+    def _apply(self, rule: Derivative, line: BoundSymbol, grads: list[Any]) -> None:
+        remaining = iter(grads)
+        rule.backward(tree_map(lambda _: next(remaining), line.output), line.output, *line.args, **line.kwargs)
+
+    def _traced(self, rule: Rule, line: BoundSymbol) -> Step:
+        """Trace a whole rule now, and keep its backward half as a template."""
+        with self.trace.recording(like=line) as lines:
+            result = rule(*line.args, **line.kwargs)
+        results = tree_leaves(result)
+        if len(results) != len(line.flat_outs):
+            count, expected = len(results), len(line.flat_outs)
+            raise RuntimeError(f"The grad rule for {line.sym.name} returned {count} output(s), but expected {expected}")
+        if not self.nested:
+            lines, results = redirect(lines, result, line), line.flat_outs
+        positions = {
+            leaf.name: i
+            for leaves in (tree_leaves(result), results)
+            for i, leaf in enumerate(leaves)
+            if isinstance(leaf, TensorProxy)
+        }
+        start = next((index for index, new in enumerate(lines) if new.sym in (get_grad, put_grad)), len(lines))
+        late_forward = prune(lines[start:], results, keep=lambda new: False)
+        template = [new for new in lines[start:] if new not in late_forward]
+        forward = lines[:start] + late_forward
+
+        def backward(grads: list[Any]) -> None:
+            if self.nested:
+                self.trace.scope += forward
+            known: dict[str, Any] = {}
+            for new in template:
+                if new.sym is not get_grad:
+                    new = new.swap(known)
+                    self.trace.record(new if self.trace.grad_enabled else new.marked(Tag.NO_GRAD))
+                    continue
+                grad = grads[positions[new.args[0].name]] if new.args[0].name in positions else None
+                known[new.output.name] = clang.zeros_like(new.output) if grad is None else grad
+
+        return Step(line, [line] if self.nested else forward, backward)
+
+    def backward(self, steps: Iterable[Step], seeds: Grads) -> tuple[list[BoundSymbol], Grads]:
+        """The lines that take gradients back through `steps`, and each value's gradient by name."""
+        trace, grads = self.trace, dict(seeds)
+        tracked = trace.grad_enabled
+        lines: list[BoundSymbol] = []
+        for step in reversed(list(steps)):
+            outs = step.line.flat_outs
+            if step.backward is None or names_in(step.line.flat_proxy_outs).isdisjoint(grads):
+                continue
+            with trace.recording(like=step.line) as recorded:
+                trace.grad_enabled, trace.marks = tracked, frozenset()
+                for out in tensors_among(step.line.flat_proxy_outs):
+                    for hook in self.hooks.get(out.name, ()) if out.name in grads else ():
+                        grads[out.name] = call_hook(hook, grads[out.name])
+                with trace.recording() as raw:
+                    step.backward([grads.get(out.name) if isinstance(out, TensorProxy) else None for out in outs])
+                for new in raw:
+                    if new.sym is put_grad:
+                        accumulate(grads, *new.args)
+                    else:
+                        trace.record(new)
+            lines += recorded
+        return lines, grads
+
+
+def accumulate(grads: Grads, value: Any, grad: Any) -> None:
+    """Add to a gradient. As in PyTorch's engine, a broadcast and a promotion are undone here, for every rule."""
+    if not isinstance(value, TensorProxy) or not isinstance(grad, TensorProxy):
+        return
+    if not (value.dtype.is_floating_point or value.dtype.is_complex):
+        return
+    if grad.dtype.is_complex and not value.dtype.is_complex:
+        grad = prims.real(grad)
+    grad = clang.convert(clang.sum_to(grad, value.shape) if grad.ndim >= value.ndim else grad, value.dtype)
+    grad = clang.expand(grad if grad.device == value.device else prims.device_put(grad, value.device), value.shape)
+    grads[value.name] = ops.add(grads[value.name], grad) if value.name in grads else grad
+
+
+def needed_by(lines: Iterable[BoundSymbol], output: Any) -> list[BoundSymbol]:
+    """A backward line that can raise repeats an index that forward has checked, so it may be dropped like any other."""
+    return prune(lines, output, keep=lambda line: not line.tags.isdisjoint({Tag.EFFECT, Tag.COLLECTIVE, Tag.CHECK}))
