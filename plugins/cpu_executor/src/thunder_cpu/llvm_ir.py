@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import re
 import struct
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+_VALUE_NAME = re.compile(r"%v\d+")
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
 
@@ -86,7 +88,8 @@ class Value:
 
     def binary(self, operation: str, other: Operand, reflected: bool = False) -> Value:
         a, b = _matched([other, self] if reflected else [self, other])
-        return self.function.pure(a.type, a.lanes, f"{operation} {a}, {b.text}")
+        write = self.function.assign if operation.endswith(("div", "rem")) and not a.is_float else self.function.pure
+        return write(a.type, a.lanes, f"{operation} {a}, {b.text}")
 
     def compare(self, predicate: str, other: Operand) -> Value:
         a, b = _matched([self, other])
@@ -208,7 +211,7 @@ class Module:
     def define(self, function: Function, prefix: str, exported: bool = False) -> str:
         """Add a function unless an equal one is there, and return the name."""
         parameters = ", ".join(map(str, function.parameters.values()))
-        text = f"({parameters}) nounwind {{\nentry:\n" + "\n".join(function.lines) + "\n  ret void\n}"
+        text = f"({parameters}) nounwind {{\nentry:\n" + "\n".join(function.text()) + "\n  ret void\n}"
         if text not in self._names:
             name = self._names[text] = prefix if exported else f"{prefix}{len(self._names)}"
             self._definitions.append(f"define {'' if exported else 'internal '}void @{name}{text}")
@@ -218,16 +221,25 @@ class Module:
         return "\n\n".join([*self._definitions, "\n".join(self.declarations.values())])
 
 
+@dataclass
+class _Scope:
+    """The body of a function, a loop or a branch."""
+
+    computed: dict[str, Value] = field(default_factory=dict)
+    before_loop: list[str] | None = None
+
+
 class Function:
     """A function with no result. It takes as parameters whatever its body has asked for."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.parameters: dict[Hashable, Value] = {}
-        self.lines: list[str] = []
+        self._lines: list[str | list[str]] = []  # a list is a gap that is filled later
         self._block = "entry"
         self._count = 0
-        self._computed: ChainMap[str, Value] = ChainMap()  # only what dominates the current block
+        self._scopes = [_Scope()]
+        self._depths: dict[str, int] = {}  # of the scope that defines each value
 
     def parameter(self, key: Hashable, type: str) -> Value:
         if key not in self.parameters:
@@ -251,18 +263,30 @@ class Function:
             vector = vector.with_lane(index, scalar)
         return vector
 
+    def text(self) -> Iterator[str]:
+        for part in self._lines:
+            yield from [part] if isinstance(part, str) else part
+
     def write(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
+        self._lines.append(f"  {instruction}")
 
     def assign(self, type: str, lanes: int, instruction: str) -> Value:
-        result = Value(self, type, lanes, f"%{self._fresh('v')}")
+        result = self._new_value(type, lanes, len(self._scopes) - 1)
         self.write(f"{result.text} = {instruction}")
         return result
 
     def pure(self, type: str, lanes: int, instruction: str) -> Value:
-        """An instruction that need not be repeated."""
-        if (result := self._computed.get(instruction)) is None:
-            result = self._computed[instruction] = self.assign(type, lanes, instruction)
+        """An instruction that cannot trap. It is never repeated, and goes outside the loops that it does not vary in."""
+        for scope in self._scopes:
+            if instruction in scope.computed:
+                return scope.computed[instruction]
+        needed = max(map(self._depths.__getitem__, _VALUE_NAME.findall(instruction)), default=0)
+        for depth in range(needed, len(self._scopes) - 1):
+            if (before_loop := self._scopes[depth + 1].before_loop) is not None:
+                result = self._scopes[depth].computed[instruction] = self._new_value(type, lanes, depth)
+                before_loop.append(f"  {result.text} = {instruction}")
+                return result
+        result = self._scopes[-1].computed[instruction] = self.assign(type, lanes, instruction)
         return result
 
     def call(self, name: str, arguments: Sequence[Value], type: str, lanes: int = 1) -> Value:
@@ -321,32 +345,45 @@ class Function:
         carried: Sequence[Value],
     ) -> list[Value]:
         before, head, after = self._block, self._fresh("loop"), self._fresh("after")
+        before_loop = self._gap()
         self.write(f"br label %{head}")
         self._start(head)
-        phi_line = len(self.lines)
+        phis = self._gap()
         initial = [start, *carried]
-        index, *current = (Value(self, value.type, value.lanes, f"%{self._fresh('v')}") for value in initial)
-        with self._scope():
+        with self._scope(before_loop):
+            index, *current = (self._new_value(value.type, value.lanes, len(self._scopes) - 1) for value in initial)
             results = list(body(index, current) or ())
             following = index.binary("add nsw", step)
             self.write(f"br {following < stop}, label %{head}, label %{after}")
-        phis = zip([index, *current], initial, [following, *results], strict=True)
-        self.lines[phi_line:phi_line] = [
-            f"  {phi.text} = {_phi(old, before, new, self._block)}" for phi, old, new in phis
-        ]
+        for phi, old, new in zip([index, *current], initial, [following, *results], strict=True):
+            phis.append(f"  {phi.text} = {_phi(old, before, new, self._block)}")
         self._start(after)
         return results
 
     @contextlib.contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._computed = self._computed.new_child()
+    def _scope(self, before_loop: list[str] | None = None) -> Iterator[None]:
+        self._scopes.append(_Scope(before_loop=before_loop))
+        first = len(self._depths)
         yield
-        self._computed = self._computed.parents
+        self._scopes.pop()
+        # What a loop has computed may be used after it, and then belongs to the scope around it.
+        for name in list(itertools.islice(reversed(self._depths), len(self._depths) - first)):
+            self._depths[name] = min(self._depths[name], len(self._scopes) - 1)
+
+    def _gap(self) -> list[str]:
+        gap: list[str] = []
+        self._lines.append(gap)
+        return gap
+
+    def _new_value(self, type: str, lanes: int, depth: int) -> Value:
+        value = Value(self, type, lanes, f"%{self._fresh('v')}")
+        self._depths[value.text] = depth
+        return value
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"
 
     def _start(self, block: str) -> None:
-        self.lines.append(f"{block}:")
+        self._lines.append(f"{block}:")
         self._block = block

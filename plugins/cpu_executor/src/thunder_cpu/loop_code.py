@@ -56,13 +56,13 @@ class _LoopWriter:
 
     def write_from(self, depth: int, lanes: Lanes, accumulators: Accumulators) -> Accumulators:
         """Write all that lies inside the first `depth` axes, and return the accumulators as they are after it."""
-        for access in self.loop.reads + self.loop.writes:
-            self._row_start(access)  # once computed here, it is not computed again further in
         for number, instruction in enumerate(self.loop.instructions):
             if self.depths[number] == depth:
                 self.values[number] = self._compute(instruction, lanes)
         finishing = [store for store in self.loop.stores if self.schedule.register_depth(store) == depth]
         if depth == len(self.loop.extents):
+            for access in self.schedule.prefetches:
+                memory.prefetch(self._address(access), lanes.width * access.buffer.dtype.itemsize)
             accumulators = {store: self._accumulate(store, old, lanes) for store, old in accumulators.items()}
             self._store_all({store: self.values[store.value] for store in finishing}, lanes)
             return accumulators
@@ -119,15 +119,13 @@ class _LoopWriter:
         pairs = ((index, stride) for index, stride in zip(self.indices, access.strides) if stride != 0)
         return [index if stride == 1 else index * self.function.extent(stride) for index, stride in pairs]
 
-    def _row_start(self, access: Access) -> Value:
-        """The address for lane 0, but for the constant part of the offset. Neighbours in a stencil share it."""
-        pointer = self.function.start_of(access._replace(offset=access.offset - _constant_part(access.offset)))
-        for step in self._steps(access):
+    def _address(self, access: Access) -> Value:
+        """For lane 0. The constant part of the offset comes last, so that neighbours in a stencil share the rest."""
+        constant = dict(terms_of(access.offset)).get((), 0)
+        pointer = self.function.start_of(access._replace(offset=access.offset - constant))
+        for step in (*self._steps(access), constant):
             pointer = pointer.offset(step, dtypes.memory_type(access.buffer.dtype))
         return pointer
-
-    def _address(self, access: Access) -> Value:
-        return self._row_start(access).offset(_constant_part(access.offset), dtypes.memory_type(access.buffer.dtype))
 
     def _load(self, access: Access, lanes: Lanes, gathered: Sequence[Value] = ()) -> Value:
         stride = self._stride(access)
@@ -209,10 +207,6 @@ class _LoopWriter:
         if store in self.accumulating:
             value = self._combine(store, self._load(store.access, lanes), value)
         return dtypes.to_memory(value, dtype)
-
-
-def _constant_part(offset: Extent) -> int:
-    return dict(terms_of(offset)).get((), 0)
 
 
 def _interleaved(accesses: list[Access], axis: int | None) -> dict[Access, list[Access]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from thunder_cpu.llvm_ir import Value, bits_of, concatenated
 
+CACHE_LINE = 64
 MAX_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too and shuffling them out beats loading lane by lane
 
 
@@ -74,6 +75,13 @@ def store_interleaved(pointer: Value, values: list[Value], lanes: Lanes) -> None
     pointer.store(
         together.shuffle([n * lanes.width + lane for lane in range(lanes.active) for n in range(len(values))])
     )
+
+
+def prefetch(pointer: Value, size: int) -> None:
+    """Ask for `size` bytes. An address outside every tensor is harmless."""
+    for_reading, keep_close, is_data = (pointer.function.constant(number, "i32") for number in (0, 3, 1))
+    for offset in range(0, size, CACHE_LINE):
+        pointer.function.call("llvm.prefetch.p0", [pointer.offset(offset), for_reading, keep_close, is_data], "void")
 
 
 def _addresses(pointer: Value, type: str, stride: int | Value, lanes: Lanes) -> list[Value]:

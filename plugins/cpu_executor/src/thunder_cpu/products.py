@@ -25,7 +25,6 @@ from thunder_loops.axes import in_memory_order
 from thunder_loops.extents import dense_strides, estimate, exact_quotient, extent_of, product
 from thunder_loops.ir import copy_loop
 
-CACHE_LINE = 64
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
 SHORT_ROW = 512  # the processor's own prefetcher needs longer ones to get going
 ROWS, COLUMNS, DEPTH = -3, -2, -1
@@ -170,12 +169,7 @@ class _Tiles:
         return list(body(first, state, Lanes(width, rest)) or ()) if rest else state
 
     def _prefetch(self, pointer: Value, count: int) -> None:
-        """Ask for `count` elements. An address outside the tensor is harmless."""
-        for_reading, keep_close, is_data = (pointer.function.constant(number, "i32") for number in (0, 3, 1))
-        for offset in range(0, count * self.step.result.buffer.dtype.itemsize, CACHE_LINE):
-            pointer.function.call(
-                "llvm.prefetch.p0", [pointer.offset(offset), for_reading, keep_close, is_data], "void"
-            )
+        memory.prefetch(pointer, count * self.step.result.buffer.dtype.itemsize)
 
 
 class _OuterProducts(_Tiles):

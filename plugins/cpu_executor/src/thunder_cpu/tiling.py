@@ -11,17 +11,18 @@ import torch
 
 from thunder_cpu.llvm_ir import Module
 from thunder_cpu.loop_code import BLOCK_LENGTH, is_long_sum, write_loop
-from thunder_cpu.routines import Job, Routine
+from thunder_cpu.routines import Routine
 from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, within_task
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
 from thunder_loops.axes import coalesced, in_memory_order, reordered
-from thunder_loops.extents import dense_strides, estimate, extent_of, product
+from thunder_loops.extents import dense_strides, estimate, extent_of, product, terms_of
 from thunder_loops.ir import copy_loop, fill_loop, identity_of
 
-SHARED_BLOCK_BYTES = 24 << 10  # for loops that take turns: within the first-level cache
+SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
 LONE_BLOCK_BYTES = 128 << 10  # for a loop alone: enough to hide the cost of starting a task
+CACHED_BYTES = 1 << 20
 MIN_TASKS = 16
 MAX_CHUNKS = 32
 WIDE_SUM = "wide_sum"
@@ -35,7 +36,8 @@ class LoopJob:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [access.buffer for access in self.schedule.loop.reads + self.schedule.loop.writes]
+        loop = self.schedule.loop
+        return [access.buffer for access in loop.reads + loop.writes + self.schedule.prefetches]
 
     @property
     def may_raise(self) -> bool:
@@ -45,7 +47,7 @@ class LoopJob:
         loop = self.schedule.loop.readdressed(self.schedule.loop.extents, describe)
         constants = tuple(repr(i.attribute) for i in loop.instructions if i.op == "constant")  # 0.0 == -0.0
         accumulates = tuple(store in self.accumulating for store in self.schedule.loop.stores)
-        vectors = self.schedule.vector_axis, self.schedule.lanes
+        vectors = self.schedule.vector_axis, self.schedule.lanes, *map(describe, self.schedule.prefetches)
         return loop.extents, loop.instructions, loop.stores, constants, accumulates, vectors
 
     def write(self, module: Module) -> Routine:
@@ -73,12 +75,14 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
             return access._replace(buffer=scratch[access.buffer], strides=access.strides[depth - 1 :])
         return within_task(partials[access].of_chunk if access in partials else access, depth, block)
 
-    jobs: list[Job] = []
+    jobs: list[LoopJob] = []
     running_totals = {partial.of_chunk.buffer for partial in partials.values()}
     for loop in nest.loops:
         loop = loop.readdressed((length, *loop.extents[depth:]), in_task)
         loop = reordered(loop, [axis for axis, extent in enumerate(loop.extents) if extent != 1])
         jobs += _jobs(coalesced(loop), target, tasks, running_totals)
+    if _bytes_touched(nest, 0) > CACHED_BYTES:
+        jobs = _with_prefetches(jobs)
     starts = [job for partial in partials.values() for job in _jobs(partial.start(), target)]
     wide_sums = dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
     stages = [Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums])]
@@ -86,6 +90,35 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
         loop = partial.finish()
         stages += tile_nest(Nest(loop.extents[:-1], (loop,)), (), target)
     return stages
+
+
+def _with_prefetches(jobs: list[LoopJob]) -> list[LoopJob]:
+    """Spread the waiting for memory over the loops. Otherwise one waits while the processor idles, and another computes
+    while the memory idles.
+    """
+    schedules = [job.schedule for job in jobs]
+    streams: dict[Buffer, tuple[int, Access]] = {}  # each with the first loop that touches it
+    for number, schedule in enumerate(schedules):
+        loop = schedule.loop
+        for access in loop.reads + loop.writes:
+            if not access.buffer.is_temporary and not access.gathered and access.strides == dense_strides(loop.extents):
+                if any(unknown.name.startswith("task") for m, _ in terms_of(access.offset) for unknown in m):
+                    streams.setdefault(access.buffer, (number, access))
+    for first, access in streams.values():
+        size = product(schedules[first].loop.extents)
+        helpers = [
+            number
+            for number, schedule in enumerate(schedules)
+            if number != first
+            and product(schedule.loop.extents) == size
+            and schedule.vector_axis == len(schedule.loop.extents) - 1
+        ]
+        if helpers:
+            number = max(helpers, key=lambda n: schedules[n].loop.cost / (1 + len(schedules[n].prefetches)))
+            helper = schedules[number]
+            ahead = Access(access.buffer, dense_strides(helper.loop.extents), access.offset + size * (number > first))
+            schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))
+    return [dataclasses.replace(job, schedule=schedule) for job, schedule in zip(jobs, schedules)]
 
 
 def _choose_block(nest: Nest) -> tuple[int, int]:
@@ -187,7 +220,7 @@ def _kept_extents(loop: Loop, store: Store) -> tuple[Extent, ...]:
     return tuple(1 if stride == 0 else extent for extent, stride in zip(loop.extents, store.access.strides))
 
 
-def _jobs(loop: Loop, target: Target, repeats: int = 1, running_totals: Collection[Buffer] = ()) -> list[Job]:
+def _jobs(loop: Loop, target: Target, repeats: int = 1, running_totals: Collection[Buffer] = ()) -> list[LoopJob]:
     """The loop, after those that start its reductions in memory, and before those that narrow long sums again."""
     schedule = vectorize(loop, target, repeats)
     loop = schedule.loop

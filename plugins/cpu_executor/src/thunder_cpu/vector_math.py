@@ -48,10 +48,11 @@ _SINE_SERIES = (-0.166666584, 0.00833303433, -0.0001980715, 2.60015102e-06)  # a
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.times_plus(x, coefficient)
+    """The constant term comes first. Taking the terms in pairs halves the chain of dependent instructions."""
+    pairs = [coefficients[first : first + 2] for first in range(0, len(coefficients), 2)]
+    *terms, total = (x.times_plus(pair[1], pair[0]) if len(pair) == 2 else x.like(pair[0]) for pair in pairs)
+    for term in reversed(terms):
+        total = total.times_plus(x * x, term)
     return total
 
 

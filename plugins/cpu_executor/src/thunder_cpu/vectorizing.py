@@ -26,6 +26,7 @@ class VectorLoop:
     loop: Loop
     vector_axis: int | None
     lanes: int
+    prefetches: tuple[Access, ...] = ()  # memory that another loop will need
 
     def register_depth(self, store: Store) -> int:
         """How many axes lie outside the innermost ones that a store reduces over. Along those it stays in registers."""
@@ -112,6 +113,8 @@ def _unrolling(loop: Loop, axis: int, target: Target) -> int:
     accumulators = sum(store.combine is not None for store in loop.stores)
     if any(instruction.op == "load" and instruction.operands for instruction in loop.instructions):
         return 1
-    if loop.cost <= 8 and accumulators in (1, 2) and isinstance(loop.extents[axis], int):
+    is_long = isinstance(loop.extents[axis], int) or estimate(loop.extents[axis]) >= 256  # or the tail would dominate
+    has_long_chains = any(cost_of(instruction.op) >= cost_of("exp") for instruction in loop.instructions)
+    if is_long and accumulators <= 2 and (loop.cost <= 80 if has_long_chains else loop.cost <= 8 and accumulators):
         return 4
-    return 2 if loop.cost <= 3 * target.vector_registers and accumulators <= 4 else 1
+    return 2 if accumulators <= 4 and loop.cost <= (200 if has_long_chains else 3 * target.vector_registers) else 1
