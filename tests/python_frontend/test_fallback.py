@@ -10,6 +10,7 @@ from conformance.judging import assert_like_eager, strict
 from torch import nn
 
 import thunder
+from thunder_core import FallbackWarning
 from thunder_python_frontend import SharpEdgeError, SharpEdgeWarning, plugin
 
 GAIN = 2.0
@@ -140,5 +141,5 @@ def test_an_unknown_python_runs_eagerly(monkeypatch):
     (frontend,) = plugin.thunder_frontends()
     monkeypatch.undo()
     data = thunder.compile_data(thunder.jit(torch.sin))
-    with pytest.warns(thunder.FallbackWarning, match="Python 3.11 to 3.14"):
+    with pytest.warns(FallbackWarning, match="Python 3.11 to 3.14"):
         assert frontend.wrap(torch.sin, None, data) is torch.sin

@@ -56,9 +56,9 @@ class Entry:
             function = trace.runner.wrap(function, pipeline.finish)
         epilogue = stages.epilogue[-1].python_callable() if stages.epilogue else None
         computation = _without_autocast(_rewinding_randomness(function, trace))
-        return Entry(
-            program, stages, stages.prologue[-1].python_callable(), computation, epilogue, pipeline, code, printer.lines
-        )
+        prologue = program.faster_prologue if len(stages.prologue) == 1 else None
+        prologue = prologue or stages.prologue[-1].python_callable()
+        return Entry(program, stages, prologue, computation, epilogue, pipeline, code, printer.lines)
 
     def failure(self, error: BaseException) -> tuple[bool, SourceLocation | None]:
         """Whether the call can be run again after the computation raised `error`, and the user's line that did."""

@@ -47,6 +47,7 @@ class Program:
     epilogue: Trace | None = None  # none, if the computation's result is the call's
     fallback: Fallback | None = None
     log: Any = None
+    faster_prologue: Callable[..., Any] | None = None  # runs in place of `prologue`, unless a transform changes that
 
 
 class Tracer(abc.ABC):

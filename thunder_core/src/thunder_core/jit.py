@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import threading
@@ -130,9 +129,11 @@ class Compiler:
                 self._keep(entry)
             return result
         assert entry.computation is not None
-        inputs = None
-        with contextlib.suppress(Exception):
+        try:
             inputs = entry.prologue(args, kwargs)
+        except Exception:
+            logger.debug("The new prologue of %s raised", self.name, exc_info=True)
+            inputs = None
         try:
             if inputs is None:
                 raise CheckFailed

@@ -57,8 +57,9 @@ def class_attribute(tracing: Tracing, cls: type, name: str, after: type | None =
 def mro(tracing: Tracing, cls: type) -> tuple[type, ...]:
     classes = type.__dict__["__mro__"].__get__(cls)
     if not is_immutable_class(cls) and tracing.first_time("mro", id(cls)):
-        source = tracing.outside.pin(cls).source
-        tracing.outside.prologue.check("{0}.__mro__ is not {1}", source, Pinned(classes, f"mro_of_{source.name}"))
+        known = tracing.outside.pin(cls)
+        expected = Pinned(classes, f"mro_of_{known.source.name}")
+        tracing.outside.prologue.check("{0}.__mro__ is not {1}", known.source, expected, reads=(known,))
     return classes
 
 
@@ -119,11 +120,11 @@ def default_get_attribute(tracing: Tracing, owner: Any, name: str) -> Any:
 def _missing_in_module(tracing: Tracing, module: Any, namespace: Any, name: str) -> Any:
     if containers.lookup(tracing, namespace, "__getattr__") is ABSENT:
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name)
-    return lazy_module_attribute(tracing, module, name)
+    return lazy_attribute(tracing, module, name)
 
 
-def lazy_module_attribute(tracing: Tracing, module: Any, name: str) -> Any:
-    """A module's `__getattr__` imports, as a rule, which cannot be traced but may be repeated."""
+def lazy_attribute(tracing: Tracing, module: Any, name: str) -> Any:
+    """For a `__getattr__` that loads something on first use, which cannot be traced but may be repeated."""
     found = tracing.outside.ambient(getattr, (module, name, tracing.outside.pin(ABSENT, "ABSENT").value), {})
     if found is ABSENT:
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name)
@@ -264,7 +265,9 @@ def instance_dict(tracing: Tracing, instance: Any) -> Any:
         else:
             overrides = class_attribute(tracing, cls, "__getattribute__") is not getter
             template = "{1}({0}, '__dict__')" if overrides else "{0}.__dict__"
-            source = tracing.outside.prologue.unpack("attributes", template, known.source, Pinned(getter, "get"))
+            source = tracing.outside.prologue.unpack(
+                "attributes", template, known.source, Pinned(getter, "get"), reads=(known,)
+            )
             tracing.outside.register(namespace, source, path)
         tracing.instance_dicts[id(instance)] = namespace
     return namespace

@@ -99,19 +99,25 @@ def _prepare_twin(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs
 def _guard_function(tracing: Tracing, known: Any, twin: Any, positional: int) -> None:
     """Guard the code, register the cells, and give the twin the defaults that this call may use."""
     outside, function, source = tracing.outside, known.value, known.source
-    code = function.__code__
+    code, reads = function.__code__, (known,)
     if tracing.first_time("code", id(function)):
         outside.note(f"{known.path}.__code__", f"{code.co_qualname}, line {code.co_firstlineno}")
-        outside.prologue.check("{0}.__code__ is not {1}", source, outside.pin(code, f"code of {code.co_name}").source)
+        outside.prologue.check(
+            "{0}.__code__ is not {1}", source, outside.pin(code, f"code of {code.co_name}").source, reads=reads
+        )
         if not known.is_pinned:
             tracing.namespace(function.__globals__)
-            outside.prologue.check("{0}.__globals__ is not {1}", source, outside.known(function.__globals__).source)  # type: ignore[union-attr]
+            outside.prologue.check(
+                "{0}.__globals__ is not {1}", source, outside.operand(function.__globals__), reads=reads
+            )
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
             path = f"{name} of {known.path}" if known.path.startswith("argument") else f"{code.co_qualname}:{name}"
             if known.is_pinned:
                 outside.pin(cell, path)
             else:
-                outside.register(cell, outside.prologue.unpack("cell", "{0}.__closure__[{1}]", source, index), path)
+                outside.register(
+                    cell, outside.prologue.unpack("cell", "{0}.__closure__[{1}]", source, index, reads=reads), path
+                )
             if name == "__class__":  # super() reads it with no instruction to hook
                 tracing.load_cell(cell, name)
     if positional < code.co_argcount:
@@ -127,7 +133,9 @@ def _defaults(tracing: Tracing, known: Any) -> Any:
         return tracing.get_attribute(function, "__defaults__")
     if tracing.first_time("defaults", id(function)):
         tracing.outside.note(f"{known.path}.__defaults__", repr(defaults))
-        tracing.outside.prologue.check("{0}.__defaults__ is not {1}", known.source, Pinned(defaults, "defaults"))
+        tracing.outside.prologue.check(
+            "{0}.__defaults__ is not {1}", known.source, Pinned(defaults, "defaults"), reads=(known,)
+        )
     return defaults
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from thunder_core.jit import compiler_of
+from thunder_python_frontend.files import is_library_file
 from thunder_python_frontend.rewriter import make_twin, rewrite_calls
 from thunder_python_frontend.sites import NULL
-from thunder_python_frontend.tracer import is_library_file
 from thunder_python_frontend.values import has_type
 
 _NOT_ORDINARY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -71,7 +71,7 @@ class Delegate:
         )
         if type(plain) is types.FunctionType and compiler_of(plain) is None:
             code = plain.__code__
-            if id(code) in self._blocked or code.co_name in _COMPREHENSIONS:
+            if id(code) in self._blocked or _only_passes_on(plain):
                 return self._as_python(function, args, kwargs)
             if _is_worth_jitting(plain, owner, (*args, *kwargs.values())):
                 return functools.partial(self._jitted(owner, code), function, *args, **kwargs)
@@ -94,6 +94,18 @@ class Delegate:
         if key not in caches:
             caches[key] = self._jit(Callee(code.co_qualname if code else type(owner).__name__))
         return caches[key]
+
+
+def _only_passes_on(function: types.FunctionType) -> bool:
+    """Whether it stands between a function that runs as Python and the real callees."""
+    code = function.__code__
+    if not is_library_file(code.co_filename):
+        return code.co_name in _COMPREHENSIONS
+    is_decorator = "__wrapped__" in vars(function) and function.__closure__ is not None
+    module = function.__globals__.get("__name__", "")
+    if module.startswith("torch.nn.modules."):
+        return code.co_name == "forward" or "_call_impl" in code.co_qualname
+    return is_decorator and module in ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode")
 
 
 def _is_worth_jitting(function: types.FunctionType, owner: Any, args: tuple[Any, ...]) -> bool:

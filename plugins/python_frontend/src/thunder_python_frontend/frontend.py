@@ -36,6 +36,7 @@ from thunder_python_frontend.history import History, argument_path
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
 from thunder_python_frontend.script import Pinned, Script, Variable
+from thunder_python_frontend.shortcut import shortcut
 from thunder_python_frontend.stack import deeper_stack
 from thunder_python_frontend.tracer import Obstacle, Refusal, Tracing
 
@@ -143,8 +144,10 @@ class Attempt:
         if tracing.data.cache_option is CACHE_OPTIONS.SAME_INPUT:
             prologue.drop(line for line in prologue.lines if Tag.CHECK in line.symbol.tags)
         modes.guard_modes(prologue, has_checked_tensors=tracing.inputs.guard_tensors())
-        trace = prologue.finish(self.parameters, (tuple(tracing.inputs.sources), self.passed))
-        return Program(trace, self.computation, self.epilogue, log=self.log())
+        output = tuple(tracing.inputs.sources), self.passed
+        faster = shortcut(prologue, self.parameters, output, tracing.shadows.written())
+        trace = prologue.finish(self.parameters, output)
+        return Program(trace, self.computation, self.epilogue, log=self.log(), faster_prologue=faster)
 
     def prologue_so_far(self) -> Trace:
         """The guards that were met before the obstacle. Those on the metadata of tensors rarely matter to it."""
@@ -171,6 +174,7 @@ class PythonTracer(Tracer):
         self.delegate = Delegate(self._jit_callee)
         self.unstable_lines: set[SourceLocation | None] = set()  # shared with the callees of a fallback
         self._outcomes: dict[SourceLocation | None, set[Any]] = collections.defaultdict(set)
+        self.max_programs = MAX_ENTRIES
         self._programs = 0
 
     def acquire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
@@ -178,8 +182,8 @@ class PythonTracer(Tracer):
         if mode is not None:
             prologue = _prologue(lambda script: script.check("{0}() is None", private.foreign_mode))
             return Program(prologue, fallback=Fallback(self.name, f"it is called under {mode}", None, self.data.fn))
-        if self._programs >= MAX_ENTRIES and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
-            reason = f"it has been compiled {MAX_ENTRIES} times, and something that it reads keeps changing"
+        if self._programs >= self.max_programs and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
+            reason = f"it has been compiled {self._programs} times, and something that it reads keeps changing"
             return self._fallback(_prologue(lambda script: None), Obstacle(reason, None), None)
         with contextlib.ExitStack() as cleanup:
             return self._program(self._attempt(args, kwargs, cleanup))
@@ -243,6 +247,8 @@ class PythonTracer(Tracer):
             jitted = jit(callee, **options)
         compiler: Any = compiler_of(jitted)
         compiler.tracer.unstable_lines = self.unstable_lines
+        if self._programs >= self.max_programs or self.max_programs < MAX_ENTRIES:
+            compiler.tracer.max_programs = MAX_OUTCOMES  # whatever keeps changing may well reach it too
         if self.stats is not None:
             self.stats.callees.append(compiler)
         return jitted

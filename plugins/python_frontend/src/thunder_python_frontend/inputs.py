@@ -135,7 +135,7 @@ class Inputs:
         if not self._tensors:
             return False
         self.prologue.location = None
-        self.prologue.drop(known.type_check for known in self._tensors)
+        self.prologue.drop(self.tracing.outside.type_checks.get(known) for known in self._tensors)
         shapes, strides = zip(*self._tensors.values())
         matcher = private.tensor_matcher([known.value for known in self._tensors], shapes, strides)
         holes = ", ".join(f"{{{index + 1}}}" for index in range(len(self._tensors)))

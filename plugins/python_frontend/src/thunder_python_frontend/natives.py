@@ -154,6 +154,10 @@ def _unwrapped(wrapper: Any, tracing: Tracing, /, *args: Any, **kwargs: Any) -> 
     return tracing.call(tracing.get_attribute(wrapper, "__wrapped__"), args, kwargs)
 
 
+def _lazy_attribute(function: Any, tracing: Tracing, owner: Any, name: str) -> Any:
+    return attributes.lazy_attribute(tracing, owner, name)
+
+
 def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A `functools.lru_cache`. Its answers are state, which the prologue reads by asking again."""
     key = (*args, *kwargs.values())
@@ -251,9 +255,11 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("torch.autograd.profiler", "record_function.__init__"): lambda *args, **kwargs: None,
     ("torch.autograd.profiler", "record_function.__enter__"): lambda _, tracing, scope: scope,
     ("torch.autograd.profiler", "record_function.__exit__"): lambda *args: None,
-    ("transformers.utils.import_utils", "_LazyModule.__getattr__"): (
-        lambda _, tracing, module, name: attributes.lazy_module_attribute(tracing, module, name)
-    ),
+    ("transformers.utils.import_utils", "_LazyModule.__getattr__"): _lazy_attribute,
+    ("torch._ops", "_Ops.__getattr__"): _lazy_attribute,
+    ("torch._ops", "_OpNamespace.__getattr__"): _lazy_attribute,
+    ("torch._ops", "_HigherOrderNamespace.__getattr__"): _lazy_attribute,
+    ("torch._ops", "OpOverloadPacket.__getattr__"): _lazy_attribute,
     ("logging", "getLogger"): _ambient,
     ("logging", "Logger.isEnabledFor"): _ambient,
     ("logging", "Logger._log"): deferred.log_record,

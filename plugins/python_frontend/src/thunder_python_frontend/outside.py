@@ -16,7 +16,7 @@ import attrs
 import torch
 
 from thunder_core import SourceLocation
-from thunder_python_frontend.script import Line, Pinned, Script, Variable
+from thunder_python_frontend.script import Line, Pinned, Reads, Script, Variable
 from thunder_python_frontend.values import (
     ABSENT,
     NAMED,
@@ -24,6 +24,7 @@ from thunder_python_frontend.values import (
     has_type,
     is_atom,
     is_constant,
+    is_immutable_class,
     name_of,
     rebuild_tuple,
 )
@@ -39,7 +40,6 @@ class Known:
     value: Any
     source: Variable | Pinned
     path: str
-    type_check: Line | None = None
 
     @property
     def is_pinned(self) -> bool:
@@ -55,6 +55,7 @@ class Outside:
         self.tracing = tracing
         self.prologue = Script("prologue")
         self.facts: Facts = {}
+        self.type_checks: dict[Known, Line] = {}
         self._known: dict[int, Known] = {}
         self._distinct: dict[int, Known] = {}
         self._ambient: dict[Any, Any] = {}
@@ -69,26 +70,33 @@ class Outside:
     def pin(self, value: Any, path: str | None = None) -> Known:
         """Let generated code refer to this very object."""
         if id(value) not in self._known:
-            path = path or (value.__name__ if has_type(value, types.ModuleType) else name_of(value))
+            path = path or name_of(value)
             self._known[id(value)] = Known(value, Pinned(value, _hint(path)), path)
         return self._known[id(value)]
 
     def note(self, path: str, fact: str) -> None:
         self.facts[path] = fact, self.prologue.location
 
-    def fetch(self, value: Any, path: str, template: str, *operands: Any, constant: bool = False) -> Any:
+    def fetch(
+        self, value: Any, path: str, template: str, *operands: Any, constant: bool = False, reads: Reads = None
+    ) -> Any:
         """Adopt `value`, which the prologue finds by evaluating `template`."""
-        return self.adopt(value, self.prologue.unpack(_hint(path), template, *operands), path, constant=constant)
+        source = self.prologue.unpack(_hint(path), template, *operands, reads=reads)
+        return self.adopt(value, source, path, constant=constant)
+
+    def _check_value(self, failure: str, *operands: Any) -> Line:
+        """A check whose answer cannot change while its operands are the same objects."""
+        return self.prologue.check(failure, *operands, reads=())
 
     def adopt(self, value: Any, source: Variable, path: str, *, constant: bool = False) -> Any:
         """Guard a value that was just read. Returns what the program gets: a number may have become symbolic.
 
         A `constant` number stays one, and a `constant` function is guarded by identity.
         """
-        kind = type(value)
+        kind = source.kind = type(value)
         if kind in SINGLETONS:
             self.note(path, repr(value))
-            self.prologue.check("{0} is not {1}", source, value)
+            self._check_value("{0} is not {1}", source, value)
         elif kind is int or kind is float:
             if not constant and self.tracing.history.is_symbolic(path, value):
                 return self.tracing.inputs.add_number(value, source, path)
@@ -99,18 +107,18 @@ class Outside:
             return self._adopt_tuple(value, source, path, constant)
         elif kind is slice:
             bounds = (value.start, value.stop, value.step)
-            self.prologue.check("type({0}) is not slice", source)
+            self._check_value("type({0}) is not slice", source)
             return slice(*self.fetch(bounds, path, "({0}.start, {0}.stop, {0}.step)", source, constant=constant))
         elif kind in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
             return self._adopt_method(value, source, path)
         elif value is ABSENT:
-            self.prologue.check("{0} is not {1}", source, self.pin(ABSENT, "ABSENT").source)
+            self._check_value("{0} is not {1}", source, self.pin(ABSENT, "ABSENT").source)
         elif id(value) in self._known:
             self.note(path, f"the same object as {self._known[id(value)].path}")
-            self.prologue.check("{0} is not {1}", source, self._known[id(value)].source)
+            self._check_value("{0} is not {1}", source, self._known[id(value)].source)
         elif issubclass(kind, NAMED) or kind is re.Pattern or self._is_fixed_callable(value, constant):
             self.note(path, name_of(value))
-            self.prologue.check("{0} is not {1}", source, self.pin(value).source)
+            self._check_value("{0} is not {1}", source, self.pin(value).source)
         else:
             self._adopt_instance(value, source, path)
         return value
@@ -124,33 +132,36 @@ class Outside:
         self.note(path, reprlib.repr(value))
         kind = type(value)
         if kind in (int, str, bytes, torch.device) or (kind is float and value and value == value):
-            self.prologue.check("type({0}) is not {1} or {0} != {2}", source, kind, value)
+            self._check_value("type({0}) is not {1} or {0} != {2}", source, kind, value)
         else:  # == cannot tell the zeros apart, and fails for NaN
-            self.prologue.check("type({0}) is not {1} or repr({0}) != {2}", source, kind, repr(value))
+            self._check_value("type({0}) is not {1} or repr({0}) != {2}", source, kind, repr(value))
 
     def _adopt_instance(self, value: Any, source: Variable, path: str) -> None:
         """By type alone, so that a fresh object with the same contents hits."""
         kind = type(value)
         self.note(path, f"a {kind.__name__}")
-        check = self.prologue.check("type({0}) is not {1}", source, self.pin(kind).source)
-        self._known[id(value)] = Known(value, source, path, check)
+        check = self._check_value("type({0}) is not {1}", source, self.pin(kind).source)
+        known = self._known[id(value)] = Known(value, source, path)
+        self.type_checks[known] = check
+        if not is_immutable_class(kind):  # so `__class__` can be assigned
+            check.reads = (known,)
         for base in (int, float, str, bytes):
             if issubclass(kind, base):
-                self.prologue.check("{1}.__repr__({0}) != {2}", source, base, base.__repr__(value))  # type: ignore[arg-type]
+                self._check_value("{1}.__repr__({0}) != {2}", source, base, base.__repr__(value))  # type: ignore[arg-type]
 
     def _adopt_tuple(self, value: tuple[Any, ...], source: Variable, path: str, constant: bool) -> tuple[Any, ...]:
         kind = type(value)
         items = list(tuple.__iter__(value))
-        self.prologue.check("type({0}) is not {1}", source, self.pin(kind).source)
+        self._check_value("type({0}) is not {1}", source, self.pin(kind).source)
         plain = source if kind is tuple else self.prologue.unpack("items", "tuple({1}.__iter__({0}))", source, tuple)
         if all(type(item) is str for item in items):
             self.note(path, reprlib.repr(tuple(items)))
-            self.prologue.check("{0} != {1}", plain, tuple(items))
+            self._check_value("{0} != {1}", plain, tuple(items))
         else:
             self.note(f"len({path})", str(len(items)))
-            self.prologue.check("len({0}) != {1}", plain, len(items))
+            self._check_value("len({0}) != {1}", plain, len(items))
             adopted = [
-                self.fetch(item, f"{path}[{index}]", "{0}[{1}]", plain, index, constant=constant)
+                self.fetch(item, f"{path}[{index}]", "{0}[{1}]", plain, index, constant=constant, reads=())
                 for index, item in enumerate(items)
             ]
             if any(new is not old for new, old in zip(adopted, items)):
@@ -163,17 +174,17 @@ class Outside:
         """A bound method is made anew at each lookup, so it is known by its function and its object."""
         owner = method.__self__
         if type(method) is types.MethodType:
-            self.prologue.check("type({0}) is not {1}", source, self.pin(types.MethodType).source)
-            function = self.fetch(method.__func__, f"{path}.__func__", "{0}.__func__", source)
+            self._check_value("type({0}) is not {1}", source, self.pin(types.MethodType).source)
+            function = self.fetch(method.__func__, f"{path}.__func__", "{0}.__func__", source, reads=())
         else:
             function = _descriptor_of(method)
             if function is None:
                 self.note(path, name_of(method))
-                self.prologue.check("{0} != {1}", source, self.pin(method).source)
+                self._check_value("{0} != {1}", source, self.pin(method).source)
                 return method
             self.pin(function)
-            self.prologue.check("{0} != {1}.__get__({0}.__self__)", source, Pinned(function, function.__name__))
-        bound = types.MethodType(function, self.fetch(owner, f"{path}.__self__", "{0}.__self__", source))
+            self._check_value("{0} != {1}.__get__({0}.__self__)", source, Pinned(function, function.__name__))
+        bound = types.MethodType(function, self.fetch(owner, f"{path}.__self__", "{0}.__self__", source, reads=()))
         self._known[id(bound)] = Known(bound, source, path)
         return bound
 
@@ -195,8 +206,9 @@ class Outside:
 
     def register(self, value: Any, source: Variable, path: str) -> Known:
         """Record an object whose type follows from what is guarded already."""
+        source.kind = type(value)
         if id(value) in self._known:
-            self.prologue.check("{0} is not {1}", source, self._known[id(value)].source)
+            self._check_value("{0} is not {1}", source, self._known[id(value)].source)
         return self._known.setdefault(id(value), Known(value, source, path))
 
     def operand(self, value: Any) -> Any:

@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import collections
 import keyword
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thunder_core import AnyProxy, BoundSymbol, SourceLocation, Symbol, Tag, Trace
 from thunder_core.printing import Printer, comment
+from thunder_core.pytree import tree_leaves
 
 
 class Variable(AnyProxy):
     """A variable of a script. It has no name until the script is finished, since most are inlined."""
 
-    __slots__ = ("hint",)
+    __slots__ = ("hint", "kind")
 
     def __init__(self, hint: str) -> None:
         self.hint = hint
+        self.kind: type | None = None  # of the object that it holds, once that is guarded
         self.name = ""
         self.value = None
 
@@ -73,8 +75,12 @@ CHECK = _symbol("check", _print_check, Tag.CHECK)
 EFFECT = _symbol("effect", _print_assignment, Tag.EFFECT)
 
 
+Reads = tuple[Any, ...] | None
+"""The records of the outside objects whose state a line reads, or `None` if it may read anything."""
+
+
 class Line:
-    __slots__ = ("location", "notes", "operands", "output", "symbol", "template")
+    __slots__ = ("location", "notes", "operands", "output", "reads", "symbol", "template")
 
     def __init__(
         self, symbol: Symbol, template: str, operands: tuple[Any, ...], output: Any, location: SourceLocation | None
@@ -85,6 +91,7 @@ class Line:
         self.output = output
         self.location = location
         self.notes: tuple[str, ...] = ()
+        self.reads: Reads = None
 
 
 def attribute_template(name: str) -> str:
@@ -98,18 +105,18 @@ _BUILTINS = ("type", "len", "tuple", "id", "getattr", "hasattr", "setattr", "int
 
 
 class Script:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lines: Iterable[Line] = ()) -> None:
         self.name = name
-        self.lines: list[Line] = []
+        self.lines = list(lines)
         self.location: SourceLocation | None = None
 
-    def unpack(self, hint: str, template: str, *operands: Any) -> Variable:
+    def unpack(self, hint: str, template: str, *operands: Any, reads: Reads = None) -> Variable:
         """A value that is computed only if a later line uses it."""
-        return self._add(UNPACK, template, operands, Variable(hint)).output
+        return self._add(UNPACK, template, operands, Variable(hint), reads).output
 
-    def check(self, failure: str, *operands: Any) -> Line:
+    def check(self, failure: str, *operands: Any, reads: Reads = None) -> Line:
         """Miss if the expression `failure` is true."""
-        return self._add(CHECK, failure, operands, None)
+        return self._add(CHECK, failure, operands, None, reads)
 
     def effect(self, template: str, *operands: Any, hint: str | None = None) -> Any:
         """A statement that runs exactly once, in order. With a `hint`, an expression whose value is kept."""
@@ -119,12 +126,18 @@ class Script:
         unwanted = set(lines)
         self.lines = [line for line in self.lines if line not in unwanted]
 
-    def _add(self, symbol: Symbol, template: str, operands: tuple[Any, ...], output: Any) -> Line:
+    def _add(self, symbol: Symbol, template: str, operands: tuple[Any, ...], output: Any, reads: Reads = None) -> Line:
         line = Line(symbol, template, operands, output, self.location)
+        line.reads = reads
         self.lines.append(line)
         return line
 
+    def function(self, args: tuple[Variable, ...], output: Any) -> Callable[..., Any]:
+        return self.finish(args, output).python_callable()
+
     def finish(self, args: tuple[Variable, ...], output: Any) -> Trace:
+        if any(type(leaf) is Pinned for leaf in tree_leaves(output)):  # which only our own lines can print
+            output = self.unpack("output", "{0}", output)
         trace = Trace(self.name, provenance="the Python frontend")
         for name in _BUILTINS:
             trace.names.claim(name)
@@ -141,28 +154,33 @@ class Script:
         return trace.with_body(body, output, args=args)
 
 
-def _count_uses(operands: Any, uses: collections.Counter[int]) -> None:
+def _occurrences(operands: Any, found: list[Variable]) -> list[Variable]:
     for operand in operands:
         kind = type(operand)
         if kind is Variable:
-            uses[id(operand)] += 1
+            found.append(operand)
         elif kind is tuple or kind is list:
-            _count_uses(operand, uses)
+            _occurrences(operand, found)
         elif kind is dict:
-            _count_uses(operand.items(), uses)
+            _occurrences(operand.items(), found)
+    return found
+
+
+def variables_in(operands: Any) -> list[Variable]:
+    return list(dict.fromkeys(_occurrences(operands, [])))
 
 
 def _inlined(lines: list[Line], output: Any) -> list[Line]:
     """Drop the values that nothing uses, and move one that only the next check uses into that check."""
-    uses: collections.Counter[int] = collections.Counter()
-    _count_uses([output], uses)
+    uses = collections.Counter(_occurrences([output], []))
     kept: list[Line] = []
     for line in reversed(lines):
-        if line.symbol is UNPACK and not uses[id(line.output)]:
+        if line.symbol is UNPACK and not uses[line.output]:
             continue
-        _count_uses(line.operands, uses)
+        for variable in _occurrences(line.operands, []):
+            uses[variable] += 1
         user = kept[-1] if kept else None
-        if line.symbol is UNPACK and uses[id(line.output)] == 1 and user is not None and _can_absorb(user, line):
+        if line.symbol is UNPACK and uses[line.output] == 1 and user is not None and _can_absorb(user, line):
             kept[-1] = _absorb(user, line)
         else:
             kept.append(line)

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.outside import Known
-from thunder_python_frontend.script import Pinned
+from thunder_python_frontend.script import Pinned, Reads
 from thunder_python_frontend.values import ABSENT, MAPPINGS, Identity, container_base, has_type, is_constant
+from thunder_python_frontend.watch import FUNCTION_ATTRIBUTES
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -35,6 +37,7 @@ class Shadow:
         self.pending: list[tuple[str, tuple[Any, ...]]] = []  # writes that needed no knowledge of the contents
         self.is_written = False
         self._length: Any = None
+        self._watched: Reads = None  # what a guard on the contents reads, if a watch would see them change
 
     def _access(self, direct: str, method: str) -> str:
         """A template that reads the container, and goes around whatever a subclass overrides."""
@@ -49,7 +52,9 @@ class Shadow:
         if self._length is None:
             template = self._access("len({0})", "__len__({0})")
             length = self.base.__len__(self.original)
-            self._length = self.outside.fetch(length, f"len({self.known.path})", template, *self._operands())
+            self._length = self.outside.fetch(
+                length, f"len({self.known.path})", template, *self._operands(), reads=self._watched
+            )
         return self._length + len(self.pending)
 
     def is_empty(self) -> bool:
@@ -58,7 +63,7 @@ class Shadow:
         if _EMPTINESS not in self.reads:
             empty = self.reads[_EMPTINESS] = not self.original
             self.outside.note(f"bool({self.known.path})", str(not empty))
-            self.outside.prologue.check("{0}" if empty else "not {0}", self.known.source)
+            self.outside.prologue.check("{0}" if empty else "not {0}", self.known.source, reads=self._watched)
         return self.reads[_EMPTINESS]
 
     def item(self, index: int) -> Any:
@@ -84,8 +89,9 @@ class Shadow:
         items = tuple(self.base.__iter__(self.original))
         template = self._access("tuple({0})", "__iter__({0})")
         template = template if template.startswith("tuple") else f"tuple({template})"
+        reads = self._watched if self.base is dict else None  # reordering an OrderedDict writes no key
         path = f"list({self.known.path})" if constant else self.known.path
-        return self.outside.fetch(items, path, template, *self._operands(), constant=constant)
+        return self.outside.fetch(items, path, template, *self._operands(), constant=constant, reads=reads)
 
     def _guarded_copy(self) -> Any:
         if self.base is collections.deque:
@@ -132,6 +138,8 @@ class MappingShadow(Shadow):
         super().__init__(tracing, known)
         self.writes: dict[Any, Any] = {}
         self._presence: dict[Any, bool] = {}
+        if type(self.original) is self.base and not _is_script_namespace(self.original):
+            self._watched = (known,)
 
     def _path(self, key: Any) -> str:
         path = self.known.path
@@ -167,7 +175,7 @@ class MappingShadow(Shadow):
         if not present:
             self.outside.note(self._path(key), "absent")
         found = self._access("{1} in {0}", "__contains__({0}, {1})")
-        self.outside.prologue.check(f"not {found}" if present else found, *self._operands(operand))
+        self.outside.prologue.check(f"not {found}" if present else found, *self._operands(operand), reads=self._watched)
 
     def get(self, key: Any) -> Any:
         if self.copy is not None:
@@ -185,7 +193,9 @@ class MappingShadow(Shadow):
                 template = self._access("{0}[{1}]", "__getitem__({0}, {1})")
                 constant = self.holds_definitions and type(value) is types.FunctionType
                 operands = self._operands(operand)
-                value = self.outside.fetch(value, self._path(key), template, *operands, constant=constant)
+                value = self.outside.fetch(
+                    value, self._path(key), template, *operands, constant=constant, reads=self._watched
+                )
             elif operand is not ABSENT and key not in self._presence:
                 self._guard_presence(key, operand, False)
             self.reads[key] = value
@@ -208,6 +218,11 @@ class MappingShadow(Shadow):
         looked_at = (self.reads.keys() | self._presence.keys()) if self._presence else self.reads.keys()
         sized = self.copy is not None or self._length is not None or _EMPTINESS in self.reads
         return sized or not looked_at.isdisjoint(keys)
+
+
+def _is_script_namespace(mapping: Any) -> bool:
+    """The globals of the user's own modules change all the time, as a script's loop variables do."""
+    return "__builtins__" in mapping and not is_installed_file(str(mapping.get("__file__")))
 
 
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
@@ -233,7 +248,7 @@ class ClassShadow(MappingShadow):
         self.outside.note(self._path(key), "absent")
         if self._absence is None:
             names = Pinned(self.original.keys(), f"names_in_{self.cls.__name__}")
-            self._absence = self.outside.prologue.check("not {0}.isdisjoint({1})", names, ())
+            self._absence = self.outside.prologue.check("not {0}.isdisjoint({1})", names, (), reads=self._watched)
         names, absent = self._absence.operands
         self._absence.operands = names, (*absent, key)
 
@@ -279,7 +294,10 @@ class Shadows:
                 self.tracing.outside.note(path, "absent")
                 self.tracing.outside.prologue.check("hasattr({0}, {1})", known.source, name)
             else:
-                value = self.tracing.outside.fetch(value, path, template, known.source, *operands)
+                kind = type(known.value)
+                is_watched = kind is types.CellType or (kind is types.FunctionType and name in FUNCTION_ATTRIBUTES)
+                reads = (known,) if is_watched else None
+                value = self.tracing.outside.fetch(value, path, template, known.source, *operands, reads=reads)
             slots[known] = value
         return slots[known]
 
@@ -288,6 +306,12 @@ class Shadows:
         self._slots[name][known] = value
         self._written_slots.add(name)
         self.tracing.log_write(known.path, template, known.value, None if value is ABSENT else value, *operands)
+
+    def written(self) -> set[int]:
+        """The ids of the objects that the epilogue writes to."""
+        shadows = (*self._containers.values(), *self._classes.values())
+        with_slots = {id(known.value) for name in self._written_slots for known in self._slots[name]}
+        return with_slots | {id(shadow.original) for shadow in shadows if shadow.is_written}
 
     def guard_against_aliasing(self) -> None:
         """A write must not show through another path to the same object, which the trace took for two objects."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 import sys
 import threading
 import types
@@ -28,6 +26,7 @@ from thunder_python_frontend import (
     variables,
 )
 from thunder_python_frontend.arrays import Arrays
+from thunder_python_frontend.files import is_installed_file, is_library_file
 from thunder_python_frontend.history import History
 from thunder_python_frontend.inputs import Inputs
 from thunder_python_frontend.modes import Modes
@@ -40,9 +39,6 @@ from thunder_python_frontend.values import ABSENT, NAMED, has_type, name_of, typ
 from thunder_torch_ops import Recorder
 
 MAX_LINES = 100_000
-
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class Refusal(BaseException):
@@ -65,13 +61,6 @@ class _Active(threading.local):
 _active = _Active()
 _rewritten: dict[int, types.CodeType] = {}
 _originals: dict[int, types.CodeType] = {}  # by the id of the twin; they stay alive, since ids are reused
-
-
-@functools.cache
-def is_library_file(filename: str) -> bool:
-    """Whether it is part of Python, PyTorch or this package, where the user would not look for a cause."""
-    is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
-    return is_standard or filename.startswith(_LIBRARY_FOLDERS)
 
 
 def _find_hooks(site: Site) -> Tracing:
@@ -199,7 +188,7 @@ class Tracing:
 
     def note_global_read(self, name: str, value: Any) -> None:
         filename = self.site.code.co_filename if self.site else ""
-        if not (is_library_file(filename) or "-packages" in filename or has_type(value, NAMED)):
+        if not (is_installed_file(filename) or has_type(value, NAMED)):
             if not callable(value) or has_type(value, torch.nn.Module):
                 self.sharp_edges.setdefault(f"reads the global {name}", self.location)
 
@@ -213,7 +202,8 @@ class Tracing:
 
     def is_operator(self, function: Any) -> bool:
         # Asking the recorder hashes the callable, so only about kinds whose hash is not the user's.
-        return type(type(function).__hash__) is not types.FunctionType and self.recorder.handles(function)
+        is_safe = type(type(function).__hash__) is not types.FunctionType or type(function).__module__ == "torch._ops"
+        return is_safe and self.recorder.handles(function)
 
     def is_special_callable(self, value: Any) -> bool:
         return callable(value) and (natives.is_named_callable(value) or self.is_operator(value))

@@ -121,6 +121,10 @@ def name_of(function: Any) -> str:
     """What to call a callable in a message."""
     if not has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType)):
         return f"a {type(function).__name__}"
+    if has_type(function, types.ModuleType):
+        return str(function.__name__)
+    if has_type(function, enum.Enum):
+        return f"{type(function).__name__}.{function.name}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
     name = name.rpartition(".")[2] if name.startswith(("pybind11_", "_VariableFunctions", "PyCapsule")) else name
     module = getattr(function, "__module__", None)

@@ -1,0 +1,22 @@
+"""Whose code a file holds."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import torch
+
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_file(filename: str) -> bool:
+    """Whether it is part of Python, PyTorch or this package, where the user would not look for a cause."""
+    is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
+    return is_standard or filename.startswith(_LIBRARY_FOLDERS)
+
+
+def is_installed_file(filename: str) -> bool:
+    return "-packages" in filename or is_library_file(filename)
