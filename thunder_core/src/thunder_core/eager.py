@@ -34,8 +34,8 @@ def run_in_order(trace: Trace) -> Callable[..., Any]:
     return transform_for_execution(trace, get_always_executors()).python_callable()
 
 
-def call_eagerly(symbol: Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if symbol.python_impl is not None:
+def call_eagerly(symbol: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(symbol, Symbol) and symbol.python_impl is not None and symbol.language is None:
         return symbol.python_impl(*args, **kwargs)
     trace, tensors = trace_on_proxies(symbol, args, kwargs)
     function = run_in_order(trace)

@@ -19,6 +19,7 @@ from thunder_core.frontends import Fallback, Frontend, Program
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline import Pipeline
 from thunder_core.plugins import registry
+from thunder_core.progress import progress
 from thunder_core.trace import Trace
 
 logger = logging.getLogger("thunder")
@@ -153,7 +154,7 @@ class Compiler:
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
         started = time.perf_counter()
-        with compiling(self.data):
+        with compiling(self.data), progress(self.name):
             entry = self._entry(self.tracer.acquire(args, kwargs))
         self.stats.compile_seconds += time.perf_counter() - started
         fallback = entry.program.fallback

@@ -140,7 +140,7 @@ class Printer:
             return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
         return text
 
-    def _annotated(self, line: BoundSymbol) -> list[str]:
+    def annotated(self, line: BoundSymbol) -> list[str]:
         texts = self.statement(line).split("\n")
         tensors = [out.describe() for out in line.flat_proxy_outs if isinstance(out, TensorProxy)]
         if tensors and not texts[-1].startswith("#"):
@@ -163,7 +163,7 @@ class Printer:
             if self.comments and line.location and line.location != shown:
                 shown = line.location
                 texts += ["", _INDENT + comment(f"{shown.place}  {shown.text}".rstrip())]
-            for text in self._annotated(line) if self.comments else self.statement(line).split("\n"):
+            for text in self.annotated(line) if self.comments else self.statement(line).split("\n"):
                 if text:
                     texts.append(_INDENT + text)
                     self.lines[len(texts)] = index

@@ -60,6 +60,7 @@ class Symbol:
     is_fusion: bool = attrs.field(default=False, kw_only=True)
     tags: frozenset[Any] = attrs.field(default=frozenset(), converter=frozenset, kw_only=True)
     writes: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    constant_outputs: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # results that never require grad
     executor: Executor | None = attrs.field(default=None, kw_only=True)
     module: str | None = attrs.field(default=None, kw_only=True)  # the prefix that it prints with
     language: str | None = attrs.field(default=None, kw_only=True)  # whose methods `meta` uses
@@ -112,9 +113,11 @@ def propagate_requires_grad(line: BoundSymbol) -> None:
         is_tracked = _UNTRACKED.isdisjoint(leaf.tags) and any(
             arg.requires_grad for arg in tensors_among(leaf.flat_proxy_args)
         )
-        for out in tensors_among(leaf.flat_proxy_outs):
-            is_inexact = out.dtype.is_floating_point or out.dtype.is_complex
-            out.requires_grad = Tag.LEAF in leaf.tags or (is_tracked and is_inexact)
+        for position, out in enumerate(tensors_among(leaf.flat_proxy_outs)):
+            can_vary = (
+                out.dtype.is_floating_point or out.dtype.is_complex
+            ) and position not in leaf.sym.constant_outputs
+            out.requires_grad = Tag.LEAF in leaf.tags or (is_tracked and can_vary)
 
 
 def proxies_in(tree: Any) -> tuple[Proxy, ...]:

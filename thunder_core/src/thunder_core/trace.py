@@ -147,6 +147,11 @@ class Trace:
     def __repr__(self) -> str:
         return self.python()
 
+    def __rich__(self) -> Any:
+        from rich.syntax import Syntax  # only rich calls this, so it is installed
+
+        return Syntax(self.python(), "python", background_color="default", word_wrap=True)
+
     def _repr_markdown_(self) -> str:
         fence = "`" * 8  # longer than any run that a comment keeps
         return f"{fence}python\n{self.python()}\n{fence}"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dis
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from thunder_core import CompileData, Trace, Transform
@@ -79,3 +82,45 @@ def last_compile_options(fn: Any) -> None:
         print("Unused compile options:")
         for name in unused:
             print(f"  {name}={data.compile_options[name]!r}")
+
+
+def _log(fn: Any) -> Any:
+    entry = compiler(fn, called=True).stats.last_entry
+    log = None if entry is None else entry.program.log
+    if log is None or log.steps is None:
+        raise TypeError("The frontend keeps its log only with thunder.jit(fn, record_history=True)")
+    return log
+
+
+def last_interpreter_log(fn: Any) -> list[Any]:
+    """The lines that the frontend went through. Each has `code`, `lineno`, `depth`, `location` and `instructions`."""
+    return list(_log(fn).steps)
+
+
+def last_interpreted_instructions(fn: Any) -> list[dis.Instruction]:
+    return list(_log(fn).instructions)
+
+
+def print_last_interpreter_log(
+    fn: Any,
+    /,
+    print_fn: Callable[[str], Any] = print,
+    use_colors: bool = True,
+    indent: bool = True,
+    max_depth: int | None = None,
+    color_internals: bool = False,
+    print_source_code: bool = True,
+) -> None:
+    """Print each call and each line. Lines in installed libraries are coloured only with `color_internals`."""
+    previous = None
+    for step in last_interpreter_log(fn):
+        if max_depth is not None and step.depth > max_depth:
+            continue
+        location = step.location
+        is_internal = "site-packages" in location.filename or location.filename.startswith(sys.base_prefix)
+        start, end = ("\x1b[36m", "\x1b[0m") if use_colors and (color_internals or not is_internal) else ("", "")
+        margin = "  " * step.depth if indent else ""
+        if previous is None or (step.code is not previous.code and step.depth >= previous.depth):
+            print_fn(f"{margin}{start}call {location.function}{end}")
+        print_fn(f"{margin}  {start}{location.place}{end}" + (f"  {location.text}" if print_source_code else ""))
+        previous = step

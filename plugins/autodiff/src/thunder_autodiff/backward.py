@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder_autodiff.nodes import Node
+from thunder_autodiff.opaque import or_zeros
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Tape, needed_by
 from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
 from thunder_core.eager import run_in_order
 from thunder_core.options import compiling, get_compile_data
 from thunder_core.pipeline import current_pipeline
-from thunder_core.symbol import UNDROPPABLE, names_in, tensors_among
+from thunder_core.symbol import UNDROPPABLE, names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
 from thunder_torch_ops.autograd_symbols import register_hook
 
@@ -47,7 +48,8 @@ class BackwardPass:
     def _sweep(self, cotangents: Sequence[TensorProxy | None]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
         seeds = {out.name: grad for out, grad in zip(self.node.outputs, cotangents) if grad is not None}
         lines, grads = self.tape.backward(self.node.steps, seeds)
-        output = tuple(grads.get(input.name) for input in self.inputs)
+        unfilled = {line.output.name: line.args[0] for line in lines if line.sym is or_zeros}
+        output = swap_proxies(tuple(grads.get(input.name) for input in self.inputs), unfilled)
         return needed_by(lines, output), output
 
     @property

@@ -20,10 +20,25 @@ class _Graph:
     inputs: list[torch.Tensor]
     results: list[Any]
 
-    def backward(self, cotangents: Sequence[torch.Tensor | None], create_graph: bool = False) -> list[torch.Tensor]:
+    def backward(self, cotangents: Sequence[torch.Tensor | None], create_graph: bool = False) -> list[Any]:
         pairs = [(out, grad) for out, grad in zip(self.results, cotangents) if grad is not None and out.requires_grad]
-        grads = private.run_backward(*zip(*pairs), self.inputs, create_graph) if pairs else [None] * len(self.inputs)  # type: ignore[call-arg,arg-type]
-        return [torch.zeros_like(input) if grad is None else grad for input, grad in zip(self.inputs, grads)]
+        if not pairs:
+            return [None] * len(self.inputs)
+        return list(private.run_backward([out for out, _ in pairs], [g for _, g in pairs], self.inputs, create_graph))
+
+
+def _or_zeros(grad: torch.Tensor | None, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+
+
+or_zeros = Symbol(
+    "or_zeros",
+    lambda grad, *description: TensorProxy(like=grad),
+    "opaque.or_zeros",
+    is_prim=True,
+    python_impl=_or_zeros,
+)
+"""PyTorch may give `None` for a gradient. Only the caller of a backward pass can take that as it is."""
 
 
 @attrs.frozen
@@ -54,9 +69,11 @@ class _Call:
         result, graph = self.record(args, kwargs, connected=False)
         return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, result), graph
 
-    def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[Any]:
         tracked = torch.is_grad_enabled()
-        return self.record(args, kwargs, connected=tracked)[1].backward(cotangents, create_graph=tracked)
+        graph = self.record(args, kwargs, connected=tracked)[1]
+        grads = graph.backward(cotangents, create_graph=tracked)
+        return [torch.zeros_like(input) if grad is None else grad for input, grad in zip(graph.inputs, grads)]
 
 
 def _call_of(line: BoundSymbol) -> tuple[_Call, list[TensorProxy]]:
@@ -78,7 +95,8 @@ def _put_grads(symbol: Symbol, inputs: list[TensorProxy], *args: Any, **kwargs: 
     grads = [TensorProxy(like=input) for input in inputs]
     current_trace().record(symbol.bind(*args, output=grads, **kwargs))
     for input, grad in zip(inputs, grads):
-        put_grad(input, grad)
+        may_be_none = symbol.python_impl is _Graph.backward
+        put_grad(input, or_zeros(grad, input.shape, input.dtype, input.device) if may_be_none else grad)
 
 
 def keeping_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]], None]]:

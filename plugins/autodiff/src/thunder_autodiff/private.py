@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
+all_leaves = _pytree.tree_leaves  # it knows the containers that libraries register, such as a model's output
 set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast

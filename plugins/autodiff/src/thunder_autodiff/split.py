@@ -76,7 +76,7 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
 
 def _without_leaves(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Autodiff has dealt with these lines, and PyTorch's autograd need not see them."""
-    idle = (new_leaf, prims.with_history)
+    idle = (new_leaf, prims.with_history, prims.overwriting)
     return [line.replace(sym=prims.detach, args=line.args[:1]) if line.sym in idle else line for line in lines]
 
 

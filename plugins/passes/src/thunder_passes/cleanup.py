@@ -119,6 +119,13 @@ def remove_casts(trace: Trace) -> Trace:
     return trace.with_body(lines) if changed else trace
 
 
+@transform(stage="passes", before=["remove_casts"])
+def decompose(trace: Trace) -> Trace:
+    if not get_compile_option("only_execute_prims", "whether executors see only primitives"):
+        return trace
+    return trace.with_body(leaf for line in trace.body for leaf in line.leaves())
+
+
 @transform(stage="finishing")
 def free_dead_tensors(trace: Trace) -> Trace:
     """Delete each tensor after its last use, so that the next lines can have its memory."""

@@ -85,14 +85,16 @@ class _Functionalizer:
         arguments = tensors_among(tree_leaves(self.trace.args))
         for argument in arguments:
             self.note_root(argument)
-        for line in self.trace.body:
+        for line in (line for line in self.trace.body if Tag.TAIL not in line.marks):
             inner = (
                 {out.storage for leaf in line.leaves() for out in tensors_among(leaf.flat_proxy_outs)}
                 if Tag.WRITE in line.tags
                 else set()
             )
             self.visit(line, private=inner - storages_in(line.flat_proxy_args + line.flat_proxy_outs))
-        return self.finish(arguments)
+        output = self.finish(arguments)
+        self.trace.scope += [line for line in self.trace.body if Tag.TAIL in line.marks]
+        return output
 
     def note_root(self, tensor: TensorProxy) -> None:
         if tensor.storage in self.tracked:
@@ -178,6 +180,8 @@ class _Functionalizer:
             if not tracked and old.requires_grad:
                 self.trace.grad_enabled = True
                 new = prims.with_history(new, old)
+            elif old.requires_grad and (is_shared or not new.requires_grad):
+                new = prims.overwriting(new, old)
         for part in lines:
             self.emit(part)
         memory.has_new_history |= tracked and (new.requires_grad or old.requires_grad)

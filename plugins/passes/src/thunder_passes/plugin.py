@@ -1,7 +1,7 @@
 """Contributes the passes that run on every program."""
 
-from thunder_core import Transform, hookimpl
-from thunder_passes.cleanup import cse, dce, free_dead_tensors, remove_casts
+from thunder_core import Option, Transform, hookimpl
+from thunder_passes.cleanup import cse, dce, decompose, free_dead_tensors, remove_casts
 from thunder_passes.functionalize import functionalize
 from thunder_passes.randomness import seed_random_numbers
 from thunder_passes.reinplace import reinplace
@@ -9,4 +9,9 @@ from thunder_passes.reinplace import reinplace
 
 @hookimpl
 def thunder_transforms() -> list[Transform]:
-    return [functionalize, seed_random_numbers, remove_casts, cse, dce, reinplace, free_dead_tensors]
+    return [functionalize, seed_random_numbers, decompose, remove_casts, cse, dce, reinplace, free_dead_tensors]
+
+
+@hookimpl
+def thunder_options() -> list[Option]:
+    return [Option("only_execute_prims", "whether executors see only primitives", bool)]

@@ -125,7 +125,7 @@ def as_strided_scatter(a: Tensor, source: Tensor, shape: Sequence[int], strides:
 
 def take(a: Tensor, index: Tensor, dim: int) -> Tensor:
     taken = a.index_select(dim, index.reshape(-1))
-    return taken.reshape(*a.shape[:dim], *index.shape, *a.shape[dim + 1 :])
+    return taken.reshape((*a.shape[:dim], *index.shape, *a.shape[dim + 1 :]))
 
 
 def overlaps(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
@@ -148,6 +148,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
             with_history, pad, slice_scatter, as_strided_scatter, take, overlaps,
         )
     },
+    "overwriting": lambda value, old: old.clone().copy_(value) if torch.is_grad_enabled() else value,
     "real": lambda a: a.real.clone(),
     "imag": lambda a: a.imag.clone(),
     "conj": torch.conj_physical,

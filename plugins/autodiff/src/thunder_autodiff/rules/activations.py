@@ -99,3 +99,17 @@ def square(grad: T, out: T, input: T) -> None:
 def constant_power(grad: T, out: T, input: T, exponent: float) -> None:
     power = input if exponent == 2 else input ** (exponent - 1)
     put_grad(input, grad * clang.conj(exponent * power))
+
+
+@derivative(ops.hardsigmoid)
+def hardsigmoid(grad: T, out: T, input: T) -> None:
+    one_sixth = 0.1666666716337204  # eager rounds it to float32, for every dtype
+    put_grad(input, clang.where((input > -3) & (input < 3), grad * one_sixth, 0))
+
+
+@derivative(ops.fmod)
+def fmod(grad: T, out: T, input: T, other: Any) -> None:
+    """Eager rounds the quotient to the operands' dtype before it truncates, which a half type shows."""
+    put_grad(input, grad)
+    if wants(other):
+        put_grad(other, -grad * ops.div(input, other, rounding_mode="trunc"))

@@ -58,6 +58,12 @@ def with_history(grad: TensorProxy, out: TensorProxy, value: TensorProxy, histor
     put_grad(history, grad)
 
 
+@derivative(prims.overwriting)
+def overwriting(grad: TensorProxy, out: TensorProxy, value: TensorProxy, old: TensorProxy) -> None:
+    put_grad(value, grad)
+    put_grad(old, clang.zeros_like(old))
+
+
 @derivative(prims.flip)
 def flip(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
     put_grad(a, prims.flip(grad, dims))

@@ -21,7 +21,7 @@ from thunder_prims.prims.creation import (
     full, iota, philox_seed, randn, uniform, uniform_philox,
 )  # fmt: skip
 from thunder_prims.prims.views import (
-    as_strided, broadcast_in_dim, detach, reshape, slice, squeeze, transpose, with_history,
+    as_strided, broadcast_in_dim, detach, overwriting, reshape, slice, squeeze, transpose, with_history,
 )  # fmt: skip
 from thunder_prims.prims.copies import (
     IN_PLACE_TWINS, as_strided_scatter, cat, copy_, flip, index_add, index_add_, index_copy, index_copy_, index_put,

@@ -98,3 +98,9 @@ def as_strided(a: TensorProxy, shape: Sequence[Int], strides: Sequence[Int], off
 def with_history(value: TensorProxy, history: TensorProxy) -> TensorProxy:
     """`value`, whose gradient goes to `history`: what a tensor is after a write under `no_grad`."""
     return view_of(value, value.shape, value.strides)
+
+
+@primitive(Tag.VIEW, Tag.SHAPE)
+def overwriting(value: TensorProxy, old: TensorProxy) -> TensorProxy:
+    """`value`, written over all of `old`. As in eager it still requires grad, and `old` gets zeros for a gradient."""
+    return view_of(value, value.shape, value.strides)

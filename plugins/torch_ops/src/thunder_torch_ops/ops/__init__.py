@@ -6,8 +6,8 @@ from typing import Any
 from thunder_core import Symbol
 from thunder_torch_ops.definition import language
 from thunder_torch_ops.ops import (
-    activations, attention, binary, convolution, creation, gathering, indexing, joining, linear_algebra, losses, norms,
-    random, reductions, softmax, unary, views,
+    activations, attention, binary, convolution, creation, derived, gathering, indexing, joining, linear_algebra,
+    losses, norms, random, reductions, softmax, unary, views,
 )  # fmt: skip
 from thunder_torch_ops.ops import foreach  # isort: skip  # it is built from the others
 

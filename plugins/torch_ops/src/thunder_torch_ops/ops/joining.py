@@ -20,8 +20,12 @@ from thunder_torch_ops.ops.views import atleast_1d, atleast_2d, atleast_3d
 def cat(tensors: Sequence[TensorProxy], dim: int = 0, *, axis: int | None = None) -> TensorProxy:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     # A tensor of shape (0,) may join any others.
-    parts = [t for t in tensors if not (t.ndim == 1 and known_equal(t.shape[0], 0))] or tensors[:1]
-    dim = clang.canonical_dim(dim if axis is None else axis, parts[0].ndim)
+    model = max(tensors, key=lambda tensor: tensor.ndim)
+    dim = clang.canonical_dim(dim if axis is None else axis, model.ndim)
+    parts = [
+        t for t in tensors if t.requires_grad or t is model or not known_equal(t.shape[0] if t.ndim == 1 else 1, 0)
+    ]
+    parts = [t if t.ndim == model.ndim else clang.reshape(t, clang.with_item(model.shape, dim, 0)) for t in parts]
     return prims.cat([clang.convert(part, dtype) for part in parts], dim)
 
 

@@ -51,6 +51,7 @@ class Examples:
     def __init__(self) -> None:
         self._proxies: dict[int, tuple[Any, TensorProxy]] = {}
         self._shadows: dict[int, torch.Tensor] = {}
+        self._arguments: dict[int, TensorProxy] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self._outside_memory: dict[int, list[torch.Tensor]] = {}
         self._undo = contextlib.ExitStack()
@@ -70,7 +71,12 @@ class Examples:
                 (shadow,) = with_history([shadow], [shadow])
         self._shadows[id(tensor)], self._originals[id(shadow)] = shadow, tensor
         self._outside_memory.setdefault(private.storage_identity(tensor), []).append(shadow)
+        self._arguments[id(tensor)] = proxy
         self.bind(tensor, proxy)
+
+    def argument(self, tensor: torch.Tensor) -> TensorProxy:
+        """The proxy that an outside tensor had at the start."""
+        return self._arguments[id(tensor)]
 
     @property
     def outside(self) -> list[torch.Tensor]:
@@ -123,12 +129,12 @@ class Examples:
     def parameters(self) -> frozenset[str]:
         """The names of the outside tensors that only an optimizer overwrites."""
         leaves = (t for t in self.outside if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf))
-        return frozenset(self.proxy(tensor).name for tensor in leaves)
+        return frozenset(self.argument(tensor).name for tensor in leaves)
 
     def overlapping(self) -> frozenset[str]:
         """The names of the outside tensors whose memory meets another's."""
         tensors = self.outside
-        return frozenset(self.proxy(tensors[index]).name for index in layout.overlapping(tensors))
+        return frozenset(self.argument(tensors[index]).name for index in layout.overlapping(tensors))
 
     def before_write(self, tensor: torch.Tensor) -> None:
         for shadow in self._outside_memory.pop(private.storage_identity(tensor), ()):

@@ -121,6 +121,11 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
     symbol = opaque_symbol(function, tags, autocast_state(), written)
     line = symbol.bind(*proxy_args, output=outputs, **proxy_kwargs)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        for tensor in describer.written:
+            describer.copies[id(tensor)].requires_grad = tensor.requires_grad
+        results = enumerate(tensors_among(line.flat_proxy_outs))
+        symbol.constant_outputs = tuple(position for position, out in results if not out.requires_grad)
     if written:
         with trace.recording() as stores:
             for tensor in describer.written:

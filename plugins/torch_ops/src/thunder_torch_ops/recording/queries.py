@@ -73,15 +73,24 @@ for _path in spellings(
 def size(recorder: Recorder, tensor: torch.Tensor, dim: int | None = None) -> Any:
     shape = recorder.proxy_of(tensor).shape
     if dim is not None:
-        tensor.size(dim)  # for eager's error
+        recorder.examples.real(tensor).size(dim)  # for eager's error
     return shape_for_python(shape) if dim is None else shape[dim]
+
+
+@query("torch.broadcast_shapes")
+def broadcast_shapes(recorder: Recorder, *shapes: Any) -> Any:
+    shapes = tuple(shape if isinstance(shape, (tuple, list)) else (shape,) for shape in shapes)
+    if any(size < 0 for shape in shapes for size in shape):
+        raise RuntimeError(f"Trying to create tensor with negative dimension: {shapes}")
+    return shape_for_python(clang.broadcast_shapes((), *shapes))
 
 
 @query("Tensor.stride")
 def stride(recorder: Recorder, tensor: torch.Tensor, dim: int | None = None) -> Any:
     specialize(recorder.proxy_of(tensor).shape)  # only the example has eager's strides on axes of size 1
     specialize(recorder.proxy_of(tensor).strides)
-    return tensor.stride() if dim is None else tensor.stride(dim)
+    real = recorder.examples.real(tensor)
+    return real.stride() if dim is None else real.stride(dim)
 
 
 @query("numel", "Tensor.nelement")
@@ -91,7 +100,7 @@ def numel(recorder: Recorder, input: torch.Tensor) -> Int:
 
 @query("Tensor.__len__")
 def length(recorder: Recorder, tensor: torch.Tensor) -> Int:
-    len(tensor)  # for eager's error
+    len(recorder.examples.real(tensor))  # for eager's error
     return recorder.proxy_of(tensor).shape[0]
 
 
@@ -101,7 +110,7 @@ def is_contiguous(recorder: Recorder, tensor: torch.Tensor, **options: Any) -> b
     if not layout.is_dense(proxy.shape, proxy.strides):  # a slice may cover all of its base on another call
         for step, size in zip(proxy.strides, proxy.shape):
             any(step * size == other for other in proxy.strides)
-    return tensor.is_contiguous(**options)
+    return bool(recorder.examples.real(tensor).is_contiguous(**options))
 
 
 @query("Tensor.storage_offset")
@@ -203,7 +212,7 @@ for _path in spellings(
     "Tensor.__dlpack__", "Tensor.resize_", "resize_as_", "Tensor.share_memory_", "Tensor.apply_", "Tensor.map_",
     "Tensor.backward", "Tensor.retain_grad", "Tensor.register_hook", "Tensor.register_post_accumulate_grad_hook",
     "Tensor.as_subclass", "Tensor.__deepcopy__", "Tensor.__reduce_ex__", "Tensor.__repr__", "Tensor.__format__",
-    "torch.from_numpy", "torch.frombuffer", "torch.from_file", "as_strided_", "Tensor.is_set_to", "Tensor.pin_memory",
+    "torch.from_numpy", "torch.frombuffer", "torch.from_file", "Tensor.is_set_to", "Tensor.pin_memory",
 ):  # fmt: skip
     if (_function := resolve(_path)) is not None:
         QUERIES[_function] = _refusal(_path)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import logging
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +26,7 @@ from thunder_core import (
 )
 from thunder_core.eager import call_eagerly
 from thunder_core.options import get_compile_data
+from thunder_core.plugins import registry
 from thunder_core.proxies import IntegerProxy, number_proxy, proxy_like
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Int
@@ -33,9 +34,10 @@ from thunder_core.symbol import tensors_among
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.definition import Undecomposed, language, resolve, spellings, with_out
-from thunder_torch_ops.opaque import name_of
+from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.recording import autograd
 from thunder_torch_ops.recording.adoption import adopt
+from thunder_torch_ops.recording.callables import is_operator, takes_proxies
 from thunder_torch_ops.recording.examples import Examples, require_ordinary
 from thunder_torch_ops.recording.observation import record_opaque
 from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, shape_for_python
@@ -48,7 +50,7 @@ _CONSTANTS = (
 )  # fmt: skip
 _VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "mT": lambda recorder, t: recorder.call(torch.transpose, (t, -2, -1), {}),
-    "T": lambda recorder, t: recorder.call(torch.permute, (t, tuple(reversed(range(t.ndim)))), {}),
+    "T": lambda recorder, t: recorder.call(torch.permute, (t, tuple(reversed(range(recorder.proxy_of(t).ndim)))), {}),
     "H": lambda recorder, t: recorder.call(torch.conj, (recorder.attribute(t, "T"),), {}),
     "mH": lambda recorder, t: recorder.call(torch.adjoint, (t,), {}),
     "real": lambda recorder, t: recorder.call(torch.real, (t,), {}),
@@ -57,7 +59,7 @@ _VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
 }
 _RESHAPING_IN_PLACE = {
     resolve(f"{path}_"): resolve(path)
-    for path in spellings("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze", "detach")
+    for path in spellings("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze", "detach", "as_strided")
     if resolve(f"{path}_")
 }
 
@@ -75,9 +77,12 @@ class Recorder:
         self.inner_leaves: list[torch.Tensor] = []
         self.undecomposed: dict[str, str] = {}  # why a function with a decomposition became opaque all the same
         self._named: set[str] = set()
+        self._reshaped: dict[int, TensorProxy] = {}
+        self._last_lines: list[BoundSymbol] = []
         self._replacements: dict[Any, Symbol] = {}
         self._exit = contextlib.ExitStack()
         if (data := get_compile_data()) is not None:
+            self.trace.language = data.langctx
             for executor in reversed(data.executors_list):
                 self._replacements |= executor.replacements
 
@@ -143,16 +148,7 @@ class Recorder:
 
     def handles(self, function: Any) -> bool:
         """Whether `call` takes this function. Any other is the frontend's to trace or to refuse."""
-        if isinstance(function, Symbol) or private.is_operator(function):
-            return True
-        try:
-            if function in language.functions or function in QUERIES or function in self._replacements:
-                return True
-            if function in _python_operators():
-                return True
-        except TypeError:  # unhashable
-            return False
-        return getattr(function, "__objclass__", None) is private.TensorBase or private.is_native_operator(function)
+        return is_operator(function) or any(function is replaced for replaced in self._replacements)
 
     def attribute(self, tensor: torch.Tensor, name: str) -> Any:
         """A property of a tensor. `grad` and the tensor's own `__dict__` are the frontend's."""
@@ -189,10 +185,18 @@ class Recorder:
     def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (args[0], self._with_run_time_bounds(args[1]), *args[2:])
+        if function in (torch.narrow, torch.Tensor.narrow, torch.select, torch.Tensor.select):
+            args = (args[0], *self._with_run_time_bounds(args[1:]))
         args, kwargs = tree_map(_plain_number, (args, kwargs))
-        symbol = function if isinstance(function, Symbol) else language.functions.get(function)
-        if symbol is function:
+        name = None if self.trace.language == "torch" else _method_name(function)
+        if name is not None and name not in (
+            "__getitem__",
+            "__setitem__",
+        ):  # subscripts mean the same in every language
+            return self._symbol(registry().language(self.trace.language).method(name), args, kwargs)
+        if takes_proxies(function):
             return self._symbol(function, args, kwargs)
+        symbol = language.functions.get(function)
         for leaf in tree_leaves((args, kwargs)):
             if not isinstance(leaf, _CONSTANTS):
                 raise CannotCompile(f"it passes a {type(leaf).__name__} to {name_of(function)}")
@@ -217,16 +221,15 @@ class Recorder:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
 
-    def _symbol(self, symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _symbol(self, symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """The user's code calls one of Thunder's own symbols."""
         proxy_args, proxy_kwargs = tree_map(self.examples.proxy, (args, kwargs))
         with self.trace.recording() as lines:
             traced = symbol(*proxy_args, **proxy_kwargs)
-        has_effects = symbol.executor is not None or any(line.tags & {Tag.COLLECTIVE, Tag.EFFECT} for line in lines)
-        runs = not has_effects and all(
-            leaf.sym.module or leaf.sym.python_impl for line in lines for leaf in line.leaves()
-        )
-        if runs and all(isinstance(leaf, TensorProxy) for leaf in tree_leaves(traced)):
+        leaves = [leaf for line in lines for leaf in line.leaves()]
+        runs_once = any(leaf.sym.executor or leaf.tags & {Tag.COLLECTIVE, Tag.EFFECT} for leaf in leaves)
+        can_run = all(leaf.sym.module or leaf.sym.python_impl for leaf in leaves)
+        if can_run and not runs_once and all(isinstance(leaf, TensorProxy) for leaf in tree_leaves(traced)):
             with contextlib.suppress(Undecomposed):
                 return self._run(lambda *a, **k: call_eagerly(symbol, a, k), args, kwargs, lines, traced)
         self.trace.scope += lines
@@ -278,7 +281,14 @@ class Recorder:
     def _reshape_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
         tensor: torch.Tensor = args[0]
         if self.examples.is_outside(tensor):
-            raise CannotCompile(f"{name_of(function)} changes the shape or the history of an outside tensor")
+            if torch.is_grad_enabled() and any(outside.requires_grad for outside in self.examples.outside):
+                raise CannotCompile(
+                    f"{name_of(function)} changes the shape of an outside tensor that autograd may save"
+                )
+            # The computation sees a view instead, and the tensor itself changes when all else is done.
+            original = self._reshaped[id(tensor)] = self.examples.argument(tensor)
+            change = opaque_symbol(function, frozenset({Tag.EFFECT})).bind(original, *args[1:], output=None, **kwargs)
+            self._last_lines.append(change.marked(Tag.TAIL))
         proxy = self.proxy_of(self.call(_RESHAPING_IN_PLACE[function], args, kwargs))
         function(*map(self.examples.real, args), **kwargs)
         self.examples.bind(tensor, proxy)
@@ -315,11 +325,14 @@ class Recorder:
                 )
             if line.tags & {Tag.EFFECT, Tag.COLLECTIVE}:
                 effect = line
-        proxies = tree_map(self.examples.proxy, output)
+        proxies = tree_map(
+            lambda leaf: self._reshaped[id(leaf)] if id(leaf) in self._reshaped else self.examples.proxy(leaf), output
+        )
         return self.trace.with_body(
-            lines,
+            lines + self._last_lines,
             proxies,
             grad_enabled=True,
+            language="torch",
             parameters=self.examples.parameters(),
             overlapping=self.examples.overlapping(),
         )
@@ -333,29 +346,12 @@ def _call_symbol(symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:
     return symbol(*args, **kwargs) if out is None else with_out(symbol, out, args, kwargs)
 
 
+def _method_name(function: Any) -> str | None:
+    """Not `__name__`, which for several of Python's operators is that of another method."""
+    names = [name for name in dir(torch.Tensor) if getattr(torch.Tensor, name) is function]
+    return next((name for name in names if name in ("__truediv__", "__rtruediv__")), next(iter(names), None))
+
+
 def _plain_number(value: Any) -> Any:
     """NumPy's scalars, as the Python numbers that PyTorch takes them for."""
-    return (
-        value.item()
-        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and not hasattr(value, "__len__")
-        else value
-    )
-
-
-@functools.cache
-def _python_operators() -> frozenset[Any]:
-    """PyTorch's operators that are written in Python. Those that only call others are traced like the user's code."""
-    namespaces = (torch.functional, torch.nn.functional, torch.Tensor)
-    functions = {
-        value
-        for namespace in namespaces
-        for name, value in vars(namespace).items()
-        if callable(value) and (not name.startswith("_") or name.endswith("__"))
-    }
-    traced = {torch.nn.functional.multi_head_attention_forward, torch.Tensor.__hash__, torch.Tensor.__dir__}
-    return frozenset(
-        f
-        for f in functions - traced
-        if getattr(f, "__module__", None) in ("torch.functional", "torch.nn.functional", "torch._tensor")
-        and not isinstance(f, type)
-    )
+    return value.item() if type(value).__module__ == "numpy" and isinstance(value, numbers.Number) else value

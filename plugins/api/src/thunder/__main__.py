@@ -1,0 +1,5 @@
+import sys
+
+from thunder.cli import main
+
+sys.exit(main())

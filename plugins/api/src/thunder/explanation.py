@@ -1,0 +1,138 @@
+"""`thunder.explain`: who runs each line, what fell back, and why a function was compiled again."""
+
+from __future__ import annotations
+
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from thunder import inspection
+from thunder_core import BoundSymbol, SourceLocation, Tag, Trace
+from thunder_core.ranking import installed_executors, why_off
+
+
+@attrs.frozen
+class Operation:
+    """One call in a finished trace. A fusion has several `operators`, and its generated `code`."""
+
+    executor: str
+    name: str
+    operators: tuple[str, ...]
+    location: SourceLocation | None
+    declined: dict[str, str]  # the higher executors that turned it down, and why
+    is_opaque: bool
+    code: str | None = attrs.field(repr=False)
+
+
+@attrs.frozen(repr=False)
+class Explanation:
+    name: str
+    hits: int
+    misses: int
+    compile_seconds: float
+    executors: tuple[str, ...]
+    absent: dict[str, str]  # the installed executors that the program does not use, and why
+    forward: tuple[Operation, ...]
+    backward: tuple[Operation, ...]
+    fallbacks: tuple[str, ...]
+    recompilations: tuple[str, ...]
+    traces: tuple[Trace, ...]
+    backward_traces: tuple[Trace, ...]
+
+    def summary(self) -> list[str]:
+        counts = f"{self.hits + self.misses} calls, {self.misses} compiled in {self.compile_seconds:.2f} s"
+        lines = [f"{self.name}: {counts}", f"Executors: {', '.join(self.executors)}"]
+        return lines + [f"  not {name}: {reason}" for name, reason in self.absent.items()]
+
+    def __str__(self) -> str:
+        lines = self.summary()
+        for title, problems in (("Runs as Python", self.fallbacks), ("Compiled again", self.recompilations)):
+            lines += ["", f"{title}:", *("  " + text.replace("\n", "\n  ") for text in problems)] if problems else []
+        for title, operations in (("Forward", self.forward), ("Backward", self.backward)):
+            lines += ["", *_listing(title, operations)] if operations else []
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one self-contained page: source beside trace, each stage's diff, and the dataflow graph."""
+        from thunder.report import page
+
+        Path(path).write_text(page(self), encoding="utf-8", errors="backslashreplace")
+        return Path(path)
+
+
+def _listing(title: str, operations: tuple[Operation, ...]) -> list[str]:
+    """Repeated layers share their source lines, so equal rows are counted rather than repeated."""
+    totals = collections.Counter(operation.executor for operation in operations)
+    rows: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for operation in operations:
+        inside = f" ({', '.join(dict.fromkeys(operation.operators))})" if operation.code is not None else ""
+        name = "fusion" if inside else operation.name + " (opaque)" * operation.is_opaque
+        place = operation.location.place if operation.location else ""
+        reasons = (f"{'':12}not {executor}: {reason}" for executor, reason in operation.declined.items())
+        rows[f"  {operation.executor:<8}  {name}{inside}  {place}".rstrip(), *reasons] += 1
+    lines = [f"{title}: " + ", ".join(f"{count} by {executor}" for executor, count in totals.most_common())]
+    for (first, *reasons), count in rows.items():  # type: ignore[assignment]
+        lines += [first + f"  x{count}" * (count > 1), *reasons]
+    return lines
+
+
+def _operations(trace: Trace, declines: Any) -> tuple[Operation, ...]:
+    def describe(line: BoundSymbol) -> Operation:
+        assert line.sym.executor is not None
+        declined = declines.get(line.flat_proxy_outs[0].name, {}) if line.flat_proxy_outs else {}
+        return Operation(
+            line.sym.executor.name,
+            line.sym.name,
+            tuple(part.sym.name for part in line.subsymbols if not (line.sym.is_fusion and part.is_view)),
+            line.location,
+            {name: reason for name, reason in declined.items() if name != line.sym.executor.name},
+            Tag.OPAQUE in line.tags,
+            str(getattr(line.sym.python_impl, "source", "")) if line.sym.is_fusion else None,
+        )
+
+    return tuple(describe(line) for line in trace.body if line.sym.executor is not None)
+
+
+def finished(stages: tuple[Trace, ...] | list[Trace]) -> list[Trace]:
+    """The last stage of each trace. A backward pass has one for each of its autograd nodes."""
+    following = [*stages[1:], None]
+    return [
+        stage
+        for stage, after in zip(stages, following)
+        if after is None or (after.provenance == "autodiff" and stage.name == after.name == "backward")
+    ]
+
+
+def explain(fn: Any) -> Explanation:
+    """What happened to a jitted function. Print the result, or `save` it as a page."""
+    compiler = inspection.compiler(fn, called=True)
+    stats, data = compiler.stats, compiler.data
+    entry = stats.last_entry
+    pipeline = None if entry is None else entry.pipeline
+    traces, backward_traces = tuple(stats.last_traces or ()), tuple(stats.last_backward_traces or ())
+    used = data.executors_list if pipeline is None else pipeline.executors
+    declines = {} if pipeline is None else pipeline.declines
+    absent = {
+        name: why_off(executor, data.config) or "not among the executors given to jit"
+        for name, executor in installed_executors().items()
+        if executor not in used
+    }
+    return Explanation(
+        compiler.name,
+        stats.cache_hits,
+        stats.cache_misses,
+        stats.compile_seconds,
+        tuple(executor.name for executor in used),
+        absent,
+        tuple(operation for trace in finished(traces) for operation in _operations(trace, declines)),
+        tuple(operation for trace in finished(backward_traces) for operation in _operations(trace, declines)),
+        tuple(map(str, stats.fallbacks)),
+        tuple(stats.recompilations),
+        traces,
+        backward_traces,
+    )
