@@ -147,7 +147,7 @@ class Residual(nn.Module):
         self.body = nn.Sequential(*halves[0], nn.ReLU(), *halves[1])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.relu(x + self.body(x))
+        return (x + self.body(x)).relu()
 
 
 def resnet() -> nn.Module:

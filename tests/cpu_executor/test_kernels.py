@@ -45,6 +45,7 @@ PROGRAMS = {
     "stencil": (stencil, lambda: (randn(151, 203).double(),)),
     "halves": (lambda x: x + torch.cat([-x[..., 32:], x[..., :32]], -1), lambda: (randn(9, 101, 64),)),
     "pairs": (forces, lambda: (randn(203, 3),)),
+    "distances": (lambda x, c: (x[:, None] - c).square().mean(-1), lambda: (randn(203, 24), randn(50, 24))),
     "pixels": (saturate, lambda: (torch.randint(256, (101, 203, 3), dtype=torch.uint8),)),
     "embedding": (lambda w, i: F.embedding(i, w).mean(1), lambda: (randn(99, 131), torch.randint(99, (67, 21)))),
     "loss": (F.cross_entropy, lambda: (randn(67, 1003), torch.randint(1003, (67,)))),
@@ -138,3 +139,23 @@ def test_more_than_two_to_the_thirty_first_elements():
     compiled = thunder.jit(lambda x: (x + 1).argmax(), fallback="error")
     assert compiled(x) == len(x) - 3
     assert fusions(compiled)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_products_of_halves(dtype):
+    x, weight = (torch.randint(-3, 4, shape).to(dtype) for shape in ((5, 67), (131, 67)))
+    check(lambda x, weight: F.linear(x, weight, weight[:, 0]) @ weight, x, weight)
+
+
+def test_products_that_outgrow_their_kernel_go_to_blas():
+    def program(x, weight):
+        return F.scaled_dot_product_attention(x, x, F.linear(x, weight).tanh() * 2) + 1
+
+    compiled, weight = thunder.jit(program, cache="symbolic values", fallback="error"), randn(24, 24) / 5
+    compiled(randn(2, 3, 5, 24), weight)
+    for rows, is_outgrown in ((30, False), (300, True)):
+        with torch.profiler.profile() as profile:
+            compiled(randn(2, 3, rows, 24), weight)
+        assert any("attention" in event.name for event in profile.events()) == is_outgrown
+        assert_same_as_eager(compiled, program, randn(2, 3, rows, 24), weight)
+    assert (thunder.cache_misses(compiled), len(fusions(compiled))) == (1, 1)

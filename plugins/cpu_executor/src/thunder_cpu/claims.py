@@ -9,10 +9,11 @@ import torch
 from thunder_core import BoundSymbol, Decline, Region, Tag
 from thunder_core.sizes import example
 from thunder_core.symbol import tensors_among
+from thunder_cpu.dtypes import HALVES
 from thunder_cpu.operations import supports
 from thunder_cpu.runtime import DTYPE_CODES
 from thunder_cpu.target import host
-from thunder_loops import can_lower
+from thunder_loops import can_lower, is_window
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
@@ -32,23 +33,46 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
         return supports(name, dtype) or Decline(f"it has no {name} for {dtype}")
     if name in ("take", "take_along_axis") and any(example(size) == 0 for size in line.args[0].shape):
         return Decline("it does not index empty tensors")
-    return _can_multiply(line) if Tag.MATMUL in line.sym.tags else True
+    if name == "convolution":
+        return _can_convolve(line)
+    return _can_multiply(line) if is_product(line) else True
+
+
+def is_product(line: BoundSymbol) -> bool:
+    return Tag.MATMUL in line.sym.tags
 
 
 def _can_multiply(line: BoundSymbol) -> bool | Decline:
     left, right = line.args[:2]
-    if left.dtype not in (torch.float32, torch.float64):
-        return Decline("it multiplies only float32 and float64 matrices")
+    if not left.dtype.is_floating_point:
+        return Decline("it multiplies only matrices of floats")
     rows = math.prod(map(example, left.shape[:-1] if right.ndim <= 2 else left.shape[-2:-1]))
     matrix = math.prod(map(example, right.shape[-2:]))
+    if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
+        return Decline("PyTorch uses this processor's instructions for 16-bit products")
     if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:
         return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
+    return True
+
+
+def _can_convolve(line: BoundSymbol) -> bool | Decline:
+    input, groups = line.args[0], line.args[-1]
+    if groups != 1:
+        return True
+    if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):
+        return Decline("PyTorch is as fast for 16-bit and for channels-last convolutions")
+    # Vectors run along the image, and skip the edges that the window overhangs.
+    pixels, kernel, stride = line.output.shape[2:], line.args[1].shape[2:], line.args[3]
+    computed = pixels[0] * math.prod(n + (k - 1) // s for n, k, s in list(zip(pixels, kernel, stride))[1:])
+    lanes = host().vector_bytes // input.dtype.itemsize
+    if math.prod(pixels) < 0.85 * lanes * math.ceil(computed / lanes):
+        return Decline("its image is too small to fill vectors")
     return True
 
 
 def is_worth_compiling(region: Region) -> bool | Decline:
     """A lone call that is one step has nothing to fuse with, and PyTorch has a tuned kernel for it."""
     working = [line for line in region.primitives if not line.is_view]
-    if len(working) == 1 and Tag.MATMUL not in working[0].sym.tags:
+    if len(working) == 1 and not is_product(working[0]) and not is_window(working[0]):
         return Decline("its region is a single operation")
     return True

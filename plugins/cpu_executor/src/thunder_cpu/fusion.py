@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from thunder_core import Region
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.kernel_code import write_kernel
+from thunder_cpu.outgrowing import outgrown_conditions, without_products
 from thunder_cpu.pool import MIN_BYTES, pool
 from thunder_cpu.runtime import Argument, Earlier, Status, TensorArgument, make_builtin
 from thunder_cpu.target import host
@@ -80,6 +82,9 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
     if signature.positive:
         lines.append(f"if {' or '.join(f'{size} < 1' for size in signature.positive)}:")
         lines.append(f"    return recover.specialized({parameters})")
+    if conditions := outgrown_conditions(plan):
+        lines.append(f"if {' or '.join(conditions)}:")
+        lines.append(f"    return recover.without_products({parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
     lines.append(f"if status := kernel({', '.join(passed)}):")
     numbers = _tuple(number.name for number in signature.numbers.values())
@@ -143,6 +148,10 @@ class _Recovery:
                 if fixed[position] is not arguments[position]:
                     arguments[position].copy_(fixed[position])
         return outputs
+
+    @functools.cached_property
+    def without_products(self) -> Fusion:
+        return without_products(self._region)
 
     def specialized(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         """Run code that is made for these very sizes and strides."""

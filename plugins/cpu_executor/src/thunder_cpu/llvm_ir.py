@@ -276,7 +276,7 @@ class Function:
         return result
 
     def pure(self, type: str, lanes: int, instruction: str) -> Value:
-        """An instruction that cannot trap. It is never repeated, and goes outside the loops that it does not vary in."""
+        """An instruction that cannot trap. It is never repeated, and goes outside the loops that it can."""
         for scope in self._scopes:
             if instruction in scope.computed:
                 return scope.computed[instruction]

@@ -169,6 +169,7 @@ _FOR_FLOATS: dict[str, Operation] = {
     "abs": _plain(abs),
     "div": _plain(operator.truediv),
     "erf": _erf,
+    "multiply_add": _plain(Value.times_plus),
     "reciprocal": lambda context, a: 1 / a,
     "remainder": _float_remainder,
     "round": _intrinsic("roundeven"),

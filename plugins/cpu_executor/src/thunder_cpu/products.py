@@ -15,7 +15,7 @@ import torch
 from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
 from thunder_cpu.loop_code import BLOCK_LENGTH
-from thunder_cpu.memory import Lanes
+from thunder_cpu.memory import SCALAR, Lanes
 from thunder_cpu.routines import Routine
 from thunder_cpu.stages import WORTH_THREADS, Stage, within_task
 from thunder_cpu.target import Target
@@ -32,6 +32,9 @@ ROWS, COLUMNS, DEPTH = -3, -2, -1
 
 def tile_product(step: Product, target: Target) -> list[Stage]:
     lanes = target.vector_bytes // step.result.buffer.dtype.itemsize
+    if len(step.taps) > 1:  # its columns are dense
+        return [_shared_among_threads(step, _OuterProducts, COLUMNS, target)]
+    is_narrow = step.right.buffer.dtype != step.result.buffer.dtype  # then only vectors of it widen cheaply
     if estimate(step.extents[COLUMNS]) < min(estimate(step.extents[ROWS]), lanes):
         step = _transposed(step)  # so that the few are the rows
     rows = estimate(step.extents[ROWS])
@@ -39,7 +42,7 @@ def tile_product(step: Product, target: Target) -> list[Stage]:
     job_type: type[_Tiles]
     if step.right.strides[COLUMNS] == 1:
         job_type, shared_axis = _OuterProducts, COLUMNS
-    elif step.right.strides[DEPTH] == 1 and rows <= lanes // 2:
+    elif step.right.strides[DEPTH] == 1 and (rows <= lanes // 2 or is_narrow):
         job_type, shared_axis = _DotProducts, COLUMNS
         if step.left.strides[DEPTH] != 1:
             step = Product(step.extents, _packed(step, step.left, DEPTH, target, stages), step.right, step.result)
@@ -78,13 +81,13 @@ def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, targ
     """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
     batch, extent = step.extents[:ROWS], step.extents[axis]
     weights = extent * step.extents[DEPTH]
-    work = product(step.extents) + 4 * product(batch) * weights
+    work = product(step.extents) * len(step.taps) + 4 * product(batch) * weights
     is_large = estimate(weights) * step.result.buffer.dtype.itemsize > CACHED_BYTES
-    job = job_type(step, target, axis if is_large else None)
+    job = job_type(step, target, axis if is_large and len(step.taps) == 1 else None)
     if not batch and isinstance(work, int) and work < 2 * WORTH_THREADS:
         return Stage([job], work)
     block = job.block_along(axis)
-    if isinstance(extent, int) and (extent <= block or math.prod(map(estimate, batch)) >= 8):
+    if isinstance(extent, int) and (extent <= block or (math.prod(map(estimate, batch)) >= 8 and not is_large)):
         block = extent
     is_even = isinstance(extent, int) and extent % block == 0
     extents = list(step.extents[ROWS:])
@@ -94,8 +97,17 @@ def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, targ
         as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[axis]))
         return within_task(as_grid, len(batch) + 1, block)._replace(strides=access.strides[ROWS:])
 
-    part = Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result))
+    part = Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result), step.taps)
     return Stage([dataclasses.replace(job, step=part)], work, (*batch, extent), block)
+
+
+def _moved(pointer: Value, access: Access, count: int | Value) -> Value:
+    return pointer.offset(count, dtypes.memory_type(access.buffer.dtype))
+
+
+def _load(pointer: Value, access: Access, lanes: Lanes = SCALAR) -> Value:
+    dtype = access.buffer.dtype
+    return dtypes.from_memory(memory.load(pointer, dtypes.memory_type(dtype), 1, lanes), dtype)
 
 
 @dataclass(frozen=True)
@@ -121,7 +133,7 @@ class _Tiles:
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         accesses = map(describe, self.step.reads + self.step.writes)
-        return type(self).__name__, self.step.extents, self.streamed_axis, *accesses
+        return type(self).__name__, self.step.extents, self.step.taps, self.streamed_axis, *accesses
 
     def block_along(self, axis: int) -> int:
         raise NotImplementedError
@@ -134,7 +146,7 @@ class _Tiles:
         pointer = function.start_of(access)
         for index, stride in zip(indices, access.strides[ROWS:]):
             if stride != 0:
-                pointer = pointer.offset(index * function.extent(stride), self.type)
+                pointer = _moved(pointer, access, index * function.extent(stride))
         return pointer
 
     def _for_groups(self, function: Routine, axis: int, size: int, body: Callable[[list[Value]], None]) -> None:
@@ -168,9 +180,6 @@ class _Tiles:
             return function.update_if(rest > 0, state, lambda: body(first, state, Lanes(width, rest)) or ())
         return list(body(first, state, Lanes(width, rest)) or ()) if rest else state
 
-    def _prefetch(self, pointer: Value, count: int) -> None:
-        memory.prefetch(pointer, count * self.step.result.buffer.dtype.itemsize)
-
 
 class _OuterProducts(_Tiles):
     """Broadcasts elements of `left` against vectors of `right`, which is dense along its columns."""
@@ -197,7 +206,8 @@ class _OuterProducts(_Tiles):
         if self.streamed_axis is None:
             return columns
         tasks = torch.get_num_threads()  # the longer the runs of neighbouring weights, the faster they come
-        return -(-extent // (tasks * columns)) * columns
+        cached = CACHED_BYTES // (4 * max(estimate(self.step.extents[ROWS]), 1) * columns)  # of the result
+        return max(min(-(-extent // (tasks * columns)), cached), 1) * columns
 
     def write(self, module: Module) -> Routine:
         function = Routine(module)
@@ -236,15 +246,17 @@ class _OuterProducts(_Tiles):
         result_stride = function.extent(result.strides[COLUMNS])
 
         def add_outer_product(depth: Value, sums: list[Value]) -> list[Value]:
-            source = panel.offset(depth * function.extent(right.strides[DEPTH]), type)
-            if self.streamed_axis == COLUMNS:
-                self._prefetch(source.offset(4 * lanes.width, type), lanes.width if len(rows) > 3 else 0)
+            source = _moved(panel, right, depth * function.extent(right.strides[DEPTH]))
+            if self.streamed_axis == COLUMNS and len(rows) > 3:
+                memory.prefetch(_moved(source, right, 4 * lanes.width), lanes.width * right.buffer.dtype.itemsize)
             elif self.streamed_axis == ROWS:
-                self._prefetch(next_rows.offset(depth * len(rows), type), 1)
-            vector = memory.load(source, type, 1, lanes)
-            step = depth * function.extent(left.strides[DEPTH])
-            factors = (row_start.offset(step, type).load(type) for row_start in row_starts)
-            return [vector.times_plus(factor, total) for factor, total in zip(factors, sums)]
+                memory.prefetch(_moved(next_rows, left, depth * len(rows)), 1)
+            factors = [_moved(start, left, depth * function.extent(left.strides[DEPTH])) for start in row_starts]
+            for left_shift, right_shift in self.step.taps:
+                vector = _load(_moved(source, right, function.extent(right_shift)), right, lanes)
+                shifted = (_moved(factor, left, function.extent(left_shift)) for factor in factors)
+                sums = [vector.times_plus(_load(factor, left), total) for factor, total in zip(shifted, sums)]
+            return sums
 
         sums = [function.constant(0, type, lanes.width)] * len(rows)
         if isinstance(start, Value):
@@ -283,8 +295,8 @@ class _DotProducts(_Tiles):
         next_weights = self._at(function, self.step.right, 0, columns[-1] + 1)
 
         def add_products(depth: Value, sums: list[Value], lanes: Lanes) -> list[Value]:
-            def load(start: Value) -> Value:
-                vector = memory.load(start.offset(depth, self.type), self.type, 1, lanes)
+            def load(start: Value, access: Access) -> Value:
+                vector = _load(_moved(start, access, depth), access, lanes)
                 if isinstance(lanes.active, Value):
                     return lanes.mask().select(vector, 0)
                 return vector.shuffle(
@@ -292,8 +304,10 @@ class _DotProducts(_Tiles):
                 )
 
             if self.streamed_axis is not None and estimate(self.step.extents[DEPTH]) <= SHORT_ROW:
-                self._prefetch(next_weights.offset(depth * len(columns), self.type), width * len(columns))
-            lefts, rights = [load(start) for start in starts], [load(start) for start in weights]
+                size = width * len(columns) * self.step.right.buffer.dtype.itemsize
+                memory.prefetch(_moved(next_weights, self.step.right, depth * len(columns)), size)
+            lefts = [load(start, self.step.left) for start in starts]
+            rights = [load(start, self.step.right) for start in weights]
             pairs = ((left, right) for left in lefts for right in rights)
             return [left.times_plus(right, total) for (left, right), total in zip(pairs, sums)]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from thunder_cpu.routines import Job
 from thunder_loops import Access, Buffer, Extent, Unknown
-from thunder_loops.extents import extent_of
+from thunder_loops.extents import extent_of, terms_of
 
 CHUNK = "chunk"
 
@@ -34,6 +34,10 @@ class Stage:
 
 def task_name(axis: int) -> str:
     return f"task{axis}"
+
+
+def differs_between_tasks(access: Access) -> bool:
+    return any(unknown.name.startswith("task") for monomial, _ in terms_of(access.offset) for unknown in monomial)
 
 
 def within_task(access: Access, depth: int, block: int) -> Access:

@@ -26,6 +26,10 @@ class Target:
         return not self.is_x86 or "+fma" in self.features.split(",")
 
     @property
+    def multiplies_halves(self) -> bool:
+        return not {"+avx512bf16", "+avx512fp16", "+amx-bf16", "+bf16"}.isdisjoint(self.features.split(","))
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "+f16c" in self.features.split(",")
 

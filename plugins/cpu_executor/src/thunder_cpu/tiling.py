@@ -12,12 +12,12 @@ import torch
 from thunder_cpu.llvm_ir import Module
 from thunder_cpu.loop_code import BLOCK_LENGTH, is_long_sum, write_loop
 from thunder_cpu.routines import Routine
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, within_task
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, differs_between_tasks, within_task
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
 from thunder_loops.axes import coalesced, in_memory_order, reordered
-from thunder_loops.extents import dense_strides, estimate, extent_of, product, terms_of
+from thunder_loops.extents import dense_strides, estimate, extent_of, product
 from thunder_loops.ir import copy_loop, fill_loop, identity_of
 
 SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
@@ -93,17 +93,15 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
 
 
 def _with_prefetches(jobs: list[LoopJob]) -> list[LoopJob]:
-    """Spread the waiting for memory over the loops. Otherwise one waits while the processor idles, and another computes
-    while the memory idles.
-    """
+    """Let the loops that compute on cached rows fetch what the others will need, so that memory is never idle."""
     schedules = [job.schedule for job in jobs]
     streams: dict[Buffer, tuple[int, Access]] = {}  # each with the first loop that touches it
     for number, schedule in enumerate(schedules):
         loop = schedule.loop
         for access in loop.reads + loop.writes:
-            if not access.buffer.is_temporary and not access.gathered and access.strides == dense_strides(loop.extents):
-                if any(unknown.name.startswith("task") for m, _ in terms_of(access.offset) for unknown in m):
-                    streams.setdefault(access.buffer, (number, access))
+            is_dense = not access.gathered and access.strides == dense_strides(loop.extents)
+            if is_dense and not access.buffer.is_temporary and differs_between_tasks(access):
+                streams.setdefault(access.buffer, (number, access))
     for first, access in streams.values():
         size = product(schedules[first].loop.extents)
         helpers = [

@@ -14,7 +14,7 @@ from thunder_loops.ir import POSITIONS, Access, Buffer, Instruction, Loop, Produ
 from thunder_loops.nests import Nest
 from thunder_loops.planning import Plan, plan_region
 from thunder_loops.signature import Signature, structure_of
-from thunder_loops.translation import Unsupported, can_lower
+from thunder_loops.translation import Unsupported, can_lower, is_window
 
 __all__ = [
     "POSITIONS",
@@ -32,6 +32,7 @@ __all__ = [
     "Unknown",
     "Unsupported",
     "can_lower",
+    "is_window",
     "plan_region",
     "structure_of",
 ]

@@ -62,6 +62,7 @@ class Instruction(NamedTuple):
     load            an `Access`        an element; each operand is one of its gathered indices
     cast                               the operand as `dtype`
     checked_index   an extent          the operand; if that is out of range 0, and the kernel raises
+    multiply_add                       `a * b + c`, perhaps rounded only once
     uniform_philox                     a number in [0, 1) for the operands seed and position
     ==============  =================  ==================================================================
     """
@@ -157,12 +158,16 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`result = left @ right`, over the axes `(*batch, rows, columns, depth)`."""
+    """`result = left @ right`, over the axes `(*batch, rows, columns, depth)`.
+
+    It is summed over the `taps`, each of which adds its two offsets to the operands'. So a convolution is one too.
+    """
 
     extents: tuple[Extent, ...]
     left: Access
     right: Access
     result: Access
+    taps: tuple[tuple[Extent, Extent], ...] = ((0, 0),)
 
     @property
     def reads(self) -> tuple[Access, ...]:

@@ -25,19 +25,22 @@ from thunder_loops.values import (
     Gathered,
     Graph,
     Joined,
+    Kept,
     Multiplied,
     Pointwise,
     Rearranged,
     Reduced,
     Reshaped,
     Stored,
+    Strided,
     Value,
     Walk,
     in_topological_order,
     walked,
 )
 
-MAX_PIECES = 12  # that a loop is cut into to read through `cat` and `pad`; past that, they are stored
+MAX_PIECES = 27  # that a loop is cut into to read through `cat` and `pad`; past that, they are stored
+MAX_INSTRUCTIONS = 1000  # in all the pieces
 
 
 def lower(graph: Graph) -> list[Step]:
@@ -99,11 +102,16 @@ class _Lowering:
 
     def find(self, value: Value) -> Access | None:
         """Where the value is, if it is in memory or a view of something that is."""
-        if value in self.memory or not isinstance(value, Rearranged | Reshaped):
+        if value in self.memory or not isinstance(value, Rearranged | Reshaped | Kept | Strided):
             return self.memory.get(value)
         (operand,) = value.operands
         if (base := self.find(operand)) is None:
             return None
+        if isinstance(value, Strided):
+            return base._replace(strides=value.strides)
+        if isinstance(value, Kept):
+            is_dense = all(n == 1 or a == b for n, a, b in zip(value.shape, base.strides, dense_strides(value.shape)))
+            return base if is_dense or not value.is_row_major else None
         if isinstance(value, Rearranged):
             return walked(base, value.walks, len(value.shape))
         strides = reshaped_strides(operand.shape, base.strides, value.shape)
@@ -121,6 +129,8 @@ class _Lowering:
             self._add_loops(operand, destination._replace(strides=strides), value.combine)
         elif isinstance(value, Multiplied):
             self._add_product(value, destination)
+        elif isinstance(value, Kept):
+            self.compute(value.operands[0], destination)
         elif isinstance(value, Joined):
             for part in value.operands:
                 self.compute(part, destination)
@@ -148,6 +158,7 @@ class _Lowering:
             left._replace(strides=(*left_batch, left_row, 0, left_depth)),
             right._replace(strides=(*right_batch, 0, right_column, right_depth)),
             destination._replace(strides=(*destination.strides, 0)),
+            value.taps,
         )
         self.steps.append(step)
 
@@ -178,7 +189,9 @@ class _Lowering:
                     index = linear_combination([(along(outer), reason.inner), (along(inner), 1)])
                     pending.append(piece.replacing(reason.axis, (outer, inner), index))
                     continue
-                if not isinstance(reason, CutAxis) or len(loops) + len(pending) + 2 > MAX_PIECES:
+                pieces = len(loops) + len(pending) + 2
+                size = pieces * max((len(loop.instructions) for loop in loops), default=0)
+                if not isinstance(reason, CutAxis) or pieces > MAX_PIECES or size > MAX_INSTRUCTIONS:
                     raise
                 if combine and target.strides[piece.axes.index(reason.axis)] == 0:
                     raise  # a reduction is one loop

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from thunder_loops.axes import coalesced, in_memory_order, split_to, unrolled
+from thunder_loops.axes import coalesced, in_memory_order, reordered, split_to, unrolled
 from thunder_loops.extents import Extent, dense_strides, estimate, exact_quotient, product
 from thunder_loops.ir import POSITIONS, Access, Buffer, Loop, copy_loop
 
@@ -83,14 +83,29 @@ def without_short_inner_axes(loop: Loop) -> Loop:
     return in_memory_order(unrolled(loop, count))
 
 
+def _reuse(loop: Loop, access: Access) -> int:
+    return math.prod(estimate(extent) for extent, stride in zip(loop.extents, access.strides) if stride == 0)
+
+
+def _with_short_sum_outside(loop: Loop) -> Loop:
+    """For distances between all pairs: vectors that run along the results need no sum across their lanes."""
+    if len(loop.extents) < 2 or estimate(loop.extents[-1]) > 2 * SHORT_RUN or estimate(loop.extents[-2]) < 16:
+        return loop
+    if any(access.strides[-2:] != (1, 0) for access in loop.writes):
+        return loop
+    if any(a.gathered or (a.strides[-2] not in (0, 1) and _reuse(loop, a) < MIN_REUSE) for a in loop.reads):
+        return loop
+    return reordered(loop, [*range(len(loop.extents) - 2), len(loop.extents) - 1, len(loop.extents) - 2])
+
+
 def with_packed_loads(loop: Loop) -> Iterator[Loop]:
     """Copy strided elements that the loop reads many times to where they are neighbours, and then run the loop."""
+    loop = _with_short_sum_outside(loop)
     packed: dict[Access, Access] = {}
     for access in loop.reads:
         if not loop.extents or access.gathered or access.strides[-1] in (0, 1, -1) or access.buffer is POSITIONS:
             continue
-        reuse = math.prod(estimate(extent) for extent, stride in zip(loop.extents, access.strides) if stride == 0)
-        if reuse >= MIN_REUSE and estimate(loop.extents[-1]) > SHORT_AXIS:
+        if _reuse(loop, access) >= MIN_REUSE and estimate(loop.extents[-1]) > SHORT_AXIS:
             shape = _used_extents(loop, access)
             packed[access] = _temporary(access, shape)
             yield in_memory_order(copy_loop(shape, access, packed[access]))

@@ -109,20 +109,18 @@ def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
     """Along how many of the outer axes the two touch common memory only at equal indices."""
     loop_pairs = [(early, late) for early in first.loops for late in second.loops]
     pairs = [(early, a, late, b) for early, late in loop_pairs for a, b in conflicts(early, late)]
-    if not pairs:  # then they gain only if they read the same large tensor together
-        pairs = [
-            (early, a, late, b)
-            for early, late in loop_pairs
-            for a in early.reads
-            for b in late.reads
-            if a.buffer is b.buffer and 2 * early.footprint(a) > early.iterations
-        ][:1]
-    for axis in range(len(rows) if pairs else 0):
+    if not pairs:  # then any depth is safe, and they gain as far as they walk the same large tensor together
+        large = {a.buffer: a for early in first.loops for a in early.reads if 2 * early.footprint(a) > early.iterations}
+        a, b = next(((large[b.buffer], b) for b in second.reads if b.buffer in large), (None, None))
+        if a is None or b is None:
+            return 0
+        return next((axis for axis in range(len(rows)) if a.strides[axis] != b.strides[axis]), len(rows))
+    for axis in range(len(rows)):
         for early, a, late, b in pairs:
             is_same_walk = a.buffer is b.buffer and a.strides[axis] == b.strides[axis]
             if not (is_same_walk and _is_digit(a, early.extents, axis) and _is_digit(b, late.extents, axis)):
                 return axis
-    return len(rows) if pairs else 0
+    return len(rows)
 
 
 def _is_digit(access: Access, extents: Sequence[Extent], axis: int) -> bool:

@@ -11,7 +11,8 @@ from thunder_loops.ir import Access, Instruction, Product, Step
 def format_step(step: Step) -> str:
     if isinstance(step, Product):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
-        return f"{_header(step.extents)}\n    {result} = sum({left} * {right})"
+        taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""
+        return f"{_header(step.extents)}\n    {result} = sum({left} * {right})" + taps
     lines = [f"v{number} = {_expression(instruction)}" for number, instruction in enumerate(step.instructions)]
     for access, value, combine in step.stores:
         lines.append(f"{_element(access)} = " + (f"{combine}(v{value})" if combine else f"v{value}"))

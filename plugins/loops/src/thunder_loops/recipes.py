@@ -108,6 +108,13 @@ def joined(parts: Sequence[Value], dim: int) -> Value:
     return Joined(resized(kept[0].shape, dim, sum(part.shape[dim] for part in kept)), kept[0].dtype, kept, dim)
 
 
+def padded(value: Value, padding: Sequence[tuple[Extent, Extent]], number: Value) -> Value:
+    for dim, counts in reversed(list(enumerate(padding))):
+        before, after = (filled(resized(value.shape, dim, count), number) for count in counts)
+        value = joined([before, value, after], dim)
+    return value
+
+
 def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
     kept = [dim for dim in range(len(value.shape)) if dim not in dims]
     shape = tuple(value.shape[dim] for dim in kept)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from thunder_loops.extents import dense_strides, estimate
 from thunder_loops.ir import cost_of
-from thunder_loops.values import Gathered, Joined, Multiplied, Pointwise, Rearranged, Reduced, Stored, Value
+from thunder_loops.values import Gathered, Joined, Kept, Multiplied, Pointwise, Rearranged, Reduced, Stored, Value
 
 STORING_COST = 4  # of writing an element and reading it back, in the units of `cost_of`
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
@@ -17,7 +17,7 @@ MAX_READERS = 64
 
 def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
     """Store a value if computing it for each of its readers would cost more. The values come operands first."""
-    stored = {value for value in values if value in roots or isinstance(value, Reduced | Multiplied)}
+    stored = {value for value in values if value in roots or isinstance(value, Reduced | Multiplied | Kept)}
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
     stages: dict[Value, int] = {}  # how many reductions in a row have to finish first
@@ -82,7 +82,7 @@ def natural_strides(values: list[Value]) -> dict[Value, tuple[int, ...]]:
         rank = len(value.shape)
         if isinstance(value, Stored):
             found = [abs(estimate(stride)) for stride in value.access.strides]
-        elif isinstance(value, Pointwise | Joined):
+        elif isinstance(value, Pointwise | Joined) or (isinstance(value, Kept) and not value.is_row_major):
             candidates = [strides[operand] for operand in value.operands if len(operand.shape) == rank]
             found = list(min(candidates, key=lambda candidate: candidate.count(0), default=[0] * rank))
         elif isinstance(value, Rearranged):

@@ -14,6 +14,7 @@ from thunder_loops.extents import Extent, product
 from thunder_loops.recipes import Shape, apply, cast, constant
 from thunder_loops.signature import Signature
 from thunder_loops.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
+from thunder_loops.windows import WINDOW_RULES, can_lower_window
 
 _RULES: dict[str, Callable[..., Any]] = {}
 
@@ -24,6 +25,8 @@ class Unsupported(Exception):
 
 def can_lower(line: BoundSymbol) -> bool | Decline:
     """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name."""
+    if is_window(line):
+        return can_lower_window(line)
     if not str(line.sym.id).startswith("prims.") or not (line.sym.name in _RULES or Tag.POINTWISE in line.sym.tags):
         return Decline(f"it has no loop for {line.sym.name}")
     if line.sym.name == "slice_scatter" and not all(known_equal(step, 1) for step in line.args[-1]):
@@ -31,6 +34,10 @@ def can_lower(line: BoundSymbol) -> bool | Decline:
     if any(isinstance(arg, complex) or getattr(arg, "python_type", None) is complex for arg in _numbers(line)):
         return Decline("it has no complex numbers")
     return True
+
+
+def is_window(line: BoundSymbol) -> bool:
+    return line.sym.name in WINDOW_RULES and str(line.sym.id).startswith("torch.")
 
 
 def _numbers(line: BoundSymbol) -> list[Any]:
@@ -97,6 +104,12 @@ class _Translator:
             return recipes.power(*operands)
         return apply(self.name, *(self._operand(operand, dtype) for operand in operands))
 
+    @_rule(*WINDOW_RULES)
+    def window(self, x: Value, *options: Any, **named: Any) -> Value:
+        if 0 in self.shape:
+            return recipes.filled(self.shape, constant(0, x.dtype))
+        return WINDOW_RULES[self.name](self.shape, x, *options, **named)
+
     @_rule()
     def polygamma(self, n: int, a: Value) -> Value:
         return apply("polygamma", a, attribute=n)
@@ -154,11 +167,7 @@ class _Translator:
 
     @_rule()
     def pad(self, a: Value, value: Any, padding: Sequence[tuple[Extent, Extent]]) -> Value:
-        number = self._operand(value, a.dtype)
-        for dim, counts in reversed(list(enumerate(padding))):
-            before, after = (recipes.filled(recipes.resized(a.shape, dim, count), number) for count in counts)
-            a = recipes.joined([before, a, after], dim)
-        return a
+        return recipes.padded(a, padding, self._operand(value, a.dtype))
 
     @_rule()
     def slice_scatter(self, a: Value, source: Value, starts: Shape, ends: Shape, steps: Shape) -> Value:
@@ -216,14 +225,16 @@ class _Translator:
 
     @_rule()
     def matmul(self, a: Value, b: Value) -> Value:
-        return recipes.reshaped(_matrix_product(a, b, self.shape), self.shape)
+        return cast(_matrix_product(a, b, self.shape), a.dtype)
 
     @_rule()
     def linear(self, a: Value, weight: Value, bias: Value | None) -> Value:
-        result = self.matmul(a, recipes.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)]))
-        return (
-            result if bias is None else apply("add", result, recipes.broadcast(bias, self.shape, [len(self.shape) - 1]))
-        )
+        result = _matrix_product(a, recipes.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)]), self.shape)
+        if bias is not None:
+            result = apply(
+                "add", result, recipes.broadcast(cast(bias, result.dtype), self.shape, [len(self.shape) - 1])
+            )
+        return cast(result, a.dtype)
 
     @_rule()
     def copy_(self, source: Value, destination: Value) -> tuple[()]:
@@ -238,7 +249,8 @@ def _checked(index: Value, extent: Extent) -> Value:
 
 
 def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
-    """The product, in whatever shape has its elements in order."""
+    """Of 16-bit floats it is a float32. The right operand, which is usually the larger, is widened as it is read."""
+    a = cast(a, torch.promote_types(a.dtype, torch.float32))
     if 0 in a.shape + b.shape:
         return recipes.filled(shape, constant(0, a.dtype))
     depth = a.shape[-1]
@@ -249,4 +261,4 @@ def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
     batch = shape[: max(len(a.shape), len(b.shape)) - 2]
     rank = len(batch) + 2
     a, b = (recipes.broadcast(x, (*batch, *x.shape[-2:]), range(rank - len(x.shape), rank)) for x in (a, b))
-    return Multiplied((*batch, a.shape[-2], b.shape[-1]), a.dtype, (a, b))
+    return recipes.reshaped(Multiplied((*batch, a.shape[-2], b.shape[-1]), a.dtype, (a, b)), shape)

@@ -78,7 +78,26 @@ class Reduced(Value):
 
 @dataclass(eq=False)
 class Multiplied(Value):
-    """The matrix product of two operands with this value's batch dimensions."""
+    """The matrix product of two operands with this value's batch dimensions.
+
+    With several `taps`, it is a sum of products, for each of which the two operands lie further on in memory.
+    """
+
+    taps: tuple[tuple[Extent, Extent], ...] = ((0, 0),)
+
+
+@dataclass(eq=False)
+class Kept(Value):
+    """The operand, in memory."""
+
+    is_row_major: bool
+
+
+@dataclass(eq=False)
+class Strided(Value):
+    """A view of a product, which is kept in row-major order."""
+
+    strides: tuple[Extent, ...]
 
 
 @dataclass

@@ -1,0 +1,47 @@
+"""A product whose rows were few while it was traced may have many in a later call. BLAS then takes it after all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from thunder_core import BoundSymbol, Decline, Region, Trace
+from thunder_core.claiming import transform_for_execution
+from thunder_core.plugins import registry
+from thunder_core.ranking import get_always_executors
+from thunder_cpu.claims import MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
+from thunder_cpu.executor import CpuExecutor
+from thunder_loops import Plan, Product
+from thunder_loops.extents import estimate, product
+
+
+def outgrown_conditions(plan: Plan) -> list[str]:
+    """Python expressions, any of which means that the call is too large for the plan's products."""
+    conditions = []
+    for stage in plan.stages:
+        if isinstance(stage, Product) and not isinstance(rows := stage.extents[-3], int):
+            limit = min(max(8 * estimate(rows), 32), 2 * MAX_PRODUCT_ROWS)  # tiles are chosen for the traced size
+            conditions.append(f"{rows} > {limit} and {product(stage.extents[-3:])} > {SMALL_PRODUCT}")
+    return list(dict.fromkeys(conditions))
+
+
+class _WithoutProducts(CpuExecutor):
+    def can_fuse(self, line: BoundSymbol) -> bool | Decline:
+        return not is_product(line) and super().can_fuse(line)
+
+
+def without_products(region: Region) -> Callable[..., Any]:
+    """The region as several fusions, with PyTorch's products and attention between them."""
+    trace = Trace(region.name, region.inputs, grad_enabled=False).with_body(region.lines, region.outputs)
+    pending = list(trace.bound_symbols)
+    while pending:  # new lines must not take the old ones' names
+        line = pending.pop()
+        pending += line.subsymbols
+        for proxy in line.flat_proxy_outs:
+            if proxy.name not in trace.names:
+                trace.names.claim(proxy.name)
+    trace = transform_for_execution(trace, [_WithoutProducts(), *get_always_executors()])
+    for transform in registry().all("thunder_transforms"):
+        if transform.stage == "finishing":
+            trace = transform.transform_trace(trace, executors_list=())
+    return trace.python_callable()

@@ -1,0 +1,67 @@
+"""Convolutions, pools and upsampling, between guard zones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cpu_executor.kernel_checks import assert_same_as_eager, check, fusions, unfused
+from torch import randn
+
+import thunder
+
+pytestmark = pytest.mark.usefixtures("guard_zones")
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((2, 5, 30, 31), (7, 5, 3, 3), {"padding": 1}),
+        ((1, 3, 61, 75), (13, 3, 5, 4), {"stride": (2, 3), "padding": (2, 1)}),
+        ((1, 4, 40, 66), (3, 4, 3, 3), {"stride": 2, "dilation": (2, 3)}),
+        ((3, 9, 33, 35), (20, 9, 1, 1), {}),
+        ((2, 9, 33, 35), (4, 9, 1, 1), {"stride": 2}),
+        ((1, 3, 70, 66), (10, 3, 8, 8), {"stride": 8}),
+        ((2, 6, 203), (9, 6, 5), {"padding": "same"}),
+        ((1, 2, 5, 30, 40), (3, 2, 3, 2, 3), {"padding": 1}),
+        ((2, 6, 9, 13), (6, 1, 7, 7), {"padding": 3, "groups": 6}),
+        ((2, 6, 9, 13), (6, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 6}),
+    ],
+)
+def test_convolution(image, weight, options):
+    def program(x, weight, bias):
+        return getattr(F, f"conv{x.ndim - 2}d")(x * 2, weight, bias, **options).relu()
+
+    x, weight, bias = (
+        torch.randint(-3, 4, shape).float() for shape in (image, weight, weight[:1])
+    )  # so sums are exact
+    check(program, x, weight, bias)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: F.max_pool2d(x.relu(), 3, stride=2, padding=1, ceil_mode=True),
+        lambda x: F.max_pool2d(x, (2, 3), stride=1, dilation=2),
+        lambda x: F.avg_pool2d(x, 3, stride=2, padding=1) * 2,
+        lambda x: F.interpolate(x, scale_factor=2) + 1,
+    ],
+)
+def test_pools_and_upsampling(program, layout):
+    x = randn(2, 9, 13, 38).contiguous(memory_format=layout)
+    x[0, 0, 3, 3] = torch.nan
+    check(program, x)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: F.avg_pool2d(x, 3, padding=1, count_include_pad=False),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.conv2d(x, x[:, :2, :3, :3], groups=2),
+    ],
+)
+def test_what_it_cannot_do_goes_to_torch(program):
+    compiled = thunder.jit(lambda x: program(x) * 2 + 1, fallback="error")
+    assert_same_as_eager(compiled, lambda x: program(x) * 2 + 1, randn(2, 4, 12, 12))
+    assert (len(fusions(compiled)), len(unfused(compiled))) == (1, 1)
