@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("guard_zones")
         ((1, 3, 70, 66), (10, 3, 8, 8), {"stride": 8}),
         ((2, 6, 203), (9, 6, 5), {"padding": "same"}),
         ((1, 2, 5, 30, 40), (3, 2, 3, 2, 3), {"padding": 1}),
-        ((2, 6, 9, 13), (6, 1, 7, 7), {"padding": 3, "groups": 6}),
+        ((2, 6, 9, 13), (6, 1, 5, 5), {"padding": 3, "groups": 6}),
         ((2, 6, 9, 13), (6, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 6}),
     ],
 )

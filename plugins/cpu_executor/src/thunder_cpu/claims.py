@@ -17,6 +17,8 @@ from thunder_loops import can_lower, is_window
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
+FEW_WEIGHTS = 10_000
+SMALL_CONVOLUTION = 4_000_000  # multiply-adds
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
@@ -56,9 +58,12 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
 
 
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
-    input, groups = line.args[0], line.args[-1]
+    """PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data."""
+    input, weights, groups = line.args[0], line.args[1].numel(), line.args[-1]
     if groups != 1:
-        return True
+        return weights <= 25 * groups or Decline("PyTorch is as fast for large windows")
+    if weights > FEW_WEIGHTS and weights * example(line.output.numel()) // line.output.shape[1] > SMALL_CONVOLUTION:
+        return Decline("PyTorch is as fast for a convolution of this size")
     if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):
         return Decline("PyTorch is as fast for 16-bit and for channels-last convolutions")
     # Vectors run along the image, and skip the edges that the window overhangs.
