@@ -55,6 +55,10 @@ PROGRAMS = {
     "few rows by weights": (lambda x, w: F.linear(x, w) + 1, lambda: (randn(19, 131), randn(301, 131) / 11)),
     "one row by a matrix": (lambda x, w: x @ w + 1, lambda: (randn(1, 200), randn(200, 703) / 14)),
     "few rows by a matrix": (lambda x, w: x @ w + 1, lambda: (randn(19, 131).double(), randn(131, 301).double())),
+    "grouped queries": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k * 2, enable_gqa=True),
+        lambda: (randn(2, 6, 1, 16), randn(2, 2, 301, 16)),
+    ),
     "attention": (F.scaled_dot_product_attention, lambda: randn(3, 2, 5, 19, 24).unbind()),
 }  # fmt: skip
 

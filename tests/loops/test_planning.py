@@ -118,6 +118,11 @@ def test_a_write_waits_for_reads_at_other_indices():
     assert (len(plan.stages), len(temporaries(plan))) == (2, 1)
 
 
+def test_a_product_reads_repeated_heads_where_they_lie():
+    plan = plan_of(lambda q, k: q @ k.repeat_interleave(3, 0).mT, randn(6, 2, 8), randn(2, 50, 8))
+    assert ([stage.extents for stage in plan.stages], temporaries(plan)) == ([(2, 3, 2, 50, 8)], [])
+
+
 def test_a_long_chain_needs_no_deep_recursion():
     def chain(x):
         for _ in range(600):

@@ -12,7 +12,7 @@ from thunder_core import Region
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.kernel_code import write_kernel
 from thunder_cpu.outgrowing import outgrown_conditions, without_products
-from thunder_cpu.pool import MIN_BYTES, pool
+from thunder_cpu.pool import MIN_BYTES, pool, with_room
 from thunder_cpu.runtime import Argument, Earlier, Status, TensorArgument, make_builtin
 from thunder_cpu.target import host
 from thunder_loops import Extent, Plan, plan_region
@@ -66,6 +66,7 @@ def compile_fusion(region: Region, arguments: Sequence[Any] | None = None) -> Fu
         "kernel": guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel,
         "empty": torch_private.empty_strided,
         "pooled": pool.empty,
+        "with_room": with_room,
         "mark_written": torch_private.mark_written,
         "recover": _Recovery(region, plan),
     }
@@ -105,7 +106,7 @@ def _allocation(tensor: Tensor) -> str:
     layout = f"{_tuple(tensor.shape)}, {_tuple(tensor.strides)}, {dtype}"
     if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
         return f"empty({layout})"
-    return f"pooled({layout}, {count})"
+    return f"pooled({layout}, {count if isinstance(count, int) else f'with_room({count})'})"
 
 
 def _written_inputs(plan: Plan) -> list[int]:

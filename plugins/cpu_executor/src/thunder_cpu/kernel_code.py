@@ -12,11 +12,10 @@ from typing import NamedTuple
 from thunder_cpu import guard_zones
 from thunder_cpu.linking import torch_function
 from thunder_cpu.llvm_ir import Function, Module, Value
-from thunder_cpu.loop_code import BLOCK_LENGTH
 from thunder_cpu.products import tile_product
 from thunder_cpu.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.runtime import Status, slot_of
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, task_name
+from thunder_cpu.stages import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
 from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
 from thunder_loops import Buffer, Extent, Nest, Plan

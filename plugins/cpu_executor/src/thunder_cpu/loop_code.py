@@ -13,6 +13,7 @@ from thunder_cpu.memory import SCALAR, Lanes
 from thunder_cpu.operations import Context, emit_operation
 from thunder_cpu.routines import Routine
 from thunder_cpu.runtime import Status
+from thunder_cpu.stages import is_bounded
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, axes_read
 from thunder_loops import POSITIONS, Access, Extent, Instruction, Store
@@ -23,15 +24,10 @@ from thunder_loops.recipes import PAIRWISE
 MAX_FLOAT_TERMS = 1024
 """Rounding errors grow with the terms that are added one after another. Longer float sums are kept in double."""
 
-BLOCK_LENGTH = "length"
-"""The unknown that stands for the rows of a task. Its example is also its upper bound."""
-
 
 def is_long_sum(store: Store, dtype: torch.dtype, terms: Extent, lanes: int = 1) -> bool:
-    is_bounded = all(unknown.name == BLOCK_LENGTH for monomial, _ in terms_of(terms) for unknown in monomial)
-    return (store.combine, dtype) == ("sum", torch.float32) and (
-        not is_bounded or estimate(terms) > MAX_FLOAT_TERMS * lanes
-    )
+    is_long = not is_bounded(terms) or estimate(terms) > MAX_FLOAT_TERMS * lanes
+    return is_long and (store.combine, dtype) == ("sum", torch.float32)
 
 
 def write_loop(schedule: VectorLoop, accumulating: Sequence[Store], module: Module, target: Target) -> Routine:

@@ -14,15 +14,14 @@ import torch
 
 from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
-from thunder_cpu.loop_code import BLOCK_LENGTH
 from thunder_cpu.memory import SCALAR, Lanes
 from thunder_cpu.routines import Routine
-from thunder_cpu.stages import WORTH_THREADS, Stage, within_task
+from thunder_cpu.stages import WORTH_THREADS, Stage, block_length, within_task
 from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
-from thunder_loops import Access, Buffer, Extent, Nest, Product, Unknown
+from thunder_loops import Access, Buffer, Extent, Nest, Product
 from thunder_loops.axes import in_memory_order
-from thunder_loops.extents import dense_strides, estimate, exact_quotient, extent_of, product
+from thunder_loops.extents import dense_strides, estimate, exact_quotient, product
 from thunder_loops.ir import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
@@ -89,9 +88,8 @@ def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, targ
     block = job.block_along(axis)
     if isinstance(extent, int) and (extent <= block or (math.prod(map(estimate, batch)) >= 8 and not is_large)):
         block = extent
-    is_even = isinstance(extent, int) and extent % block == 0
     extents = list(step.extents[ROWS:])
-    extents[axis] = block if is_even else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+    extents[axis] = block_length(extent, block)
 
     def in_task(access: Access) -> Access:
         as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[axis]))

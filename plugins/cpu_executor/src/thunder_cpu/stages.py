@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from thunder_cpu.routines import Job
 from thunder_loops import Access, Buffer, Extent, Unknown
-from thunder_loops.extents import extent_of, terms_of
+from thunder_loops.extents import exact_quotient, extent_of, terms_of
 
+# The unknowns that tell a job which task it is in, besides those of `task_name`.
 CHUNK = "chunk"
+BLOCK_LENGTH = "length"
 
 WORTH_THREADS = 120_000
 """Work, in iterations times their cost, that takes several times as long as waking a thread."""
@@ -30,6 +32,17 @@ class Stage:
     chunks: int | None = None
     before_each_chunk: Sequence[Job] = ()
     scratch: Sequence[Buffer] = ()  # that each thread has its own of
+
+
+def block_length(extent: Extent, block: int) -> Extent:
+    """How many indices of an axis a task has: the last one may have fewer."""
+    is_even = block == 1 or exact_quotient(extent, block) is not None
+    return block if is_even else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+
+
+def is_bounded(extent: Extent) -> bool:
+    """Whether the extent is never more than its estimate."""
+    return all(unknown.name == BLOCK_LENGTH for monomial, _ in terms_of(extent) for unknown in monomial)
 
 
 def task_name(axis: int) -> str:

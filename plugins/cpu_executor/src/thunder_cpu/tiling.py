@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from thunder_cpu.llvm_ir import Module
-from thunder_cpu.loop_code import BLOCK_LENGTH, is_long_sum, write_loop
+from thunder_cpu.loop_code import is_long_sum, write_loop
 from thunder_cpu.routines import Routine
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, differs_between_tasks, within_task
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, block_length, differs_between_tasks, within_task
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
@@ -63,8 +63,7 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
     depth, block = _choose_block(nest)
     grid = nest.rows[:depth]
     tasks = math.prod(map(estimate, grid[:-1])) * -(-estimate(grid[-1]) // block)
-    is_even = isinstance(grid[-1], int) and grid[-1] % block == 0
-    length = block if is_even or block == 1 else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+    length = block_length(grid[-1], block)
     scratch = {buffer: small for buffer in private if (small := _scratch_for(buffer, nest, depth, block))}
     shared = [(loop, store) for loop in nest.loops for store in loop.stores if _spans_tasks(store, depth)]
     chunks = _count_chunks(shared, tasks if isinstance(work, int) else MAX_CHUNKS) if shared else 1
@@ -122,7 +121,8 @@ def _with_prefetches(jobs: list[LoopJob]) -> list[LoopJob]:
 def _choose_block(nest: Nest) -> tuple[int, int]:
     """How many of the row axes make up the grid, and how many indices of the last of them a task takes."""
     budget = LONE_BLOCK_BYTES if len(nest.loops) == 1 else SHARED_BLOCK_BYTES
-    budget = min(budget, max(_bytes_touched(nest, 0) // MIN_TASKS, 1024))
+    may_grow = any(not isinstance(extent, int) for loop in nest.loops for extent in loop.extents)
+    budget = min(budget, max(_bytes_touched(nest, 0) // MIN_TASKS, 8192 if may_grow else 1024))
     depth = len(nest.rows)
     while depth > 1 and isinstance(nest.rows[depth - 1], int):
         # Whole rows are worth some overshoot. So is a transposed operand's axis, which brings whole cache lines.

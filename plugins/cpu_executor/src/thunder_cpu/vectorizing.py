@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from thunder_cpu.memory import MAX_SHUFFLED_STRIDE
+from thunder_cpu.stages import is_bounded
 from thunder_cpu.target import Target
 from thunder_loops import POSITIONS, Access, Loop, Store
 from thunder_loops.axes import reordered
@@ -61,7 +62,8 @@ def vectorize(loop: Loop, target: Target, repeats: int = 1) -> VectorLoop:
     axis = min(reversed(axes), key=lambda axis: _cost(loop, dependencies, axis, native))
     inner = _axes_inside_vectors(loop, axis, native)
     order = [*(other for other in axes if other != axis and other not in inner), axis, *inner]
-    lanes = native * (_unrolling(loop, axis, target) if loop.iterations * repeats >= WORTH_UNROLLING else 1)
+    is_hot = loop.iterations * repeats >= WORTH_UNROLLING or not all(map(is_bounded, loop.extents))
+    lanes = native * (_unrolling(loop, axis, target) if is_hot else 1)
     if isinstance(extent := loop.extents[axis], int):
         lanes = min(lanes, max(native, 2 ** int(math.log2(extent))), 2 ** math.ceil(math.log2(extent)))
     return VectorLoop(reordered(loop, order), order.index(axis), lanes)
@@ -91,7 +93,7 @@ def _cost(loop: Loop, dependencies: list[frozenset[int]], axis: int, lanes: int)
             each_vector += cost_of(instruction.op)
     each_vector += sum(_access_cost(access, axis, lanes) for access in loop.accesses)
     each_run += HORIZONTAL_REDUCTION * sum(access.strides[axis] == 0 for access in loop.writes)
-    extent = max(estimate(loop.extents[axis]), 1)
+    extent = max(estimate(loop.extents[axis]), 1 if is_bounded(loop.extents[axis]) else 4 * lanes)
     return (each_vector * math.ceil(extent / lanes) + each_run) / extent
 
 

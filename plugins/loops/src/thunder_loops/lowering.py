@@ -20,7 +20,7 @@ from thunder_loops.indices import (
     reshaped_strides,
 )
 from thunder_loops.ir import POSITIONS, Access, Body, Buffer, Loop, Product, Step, Store, copy_loop
-from thunder_loops.storing import choose_stored, dimension_order, natural_strides
+from thunder_loops.storing import choose_stored, dimension_order, natural_strides, numel
 from thunder_loops.values import (
     Gathered,
     Graph,
@@ -75,6 +75,12 @@ class _Piece(NamedTuple):
         place = self.axes.index(axis)
         indices = tuple(old.substituted(axis, index) for old in self.indices)
         return _Piece((*self.axes[:place], *axes, *self.axes[place + 1 :]), indices)
+
+    def factored(self, need: FactorAxis) -> _Piece:
+        outer, inner = Axis(need.outer), Axis(need.inner)
+        return self.replacing(
+            need.axis, (outer, inner), linear_combination([(along(outer), need.inner), (along(inner), 1)])
+        )
 
 
 class _Obstacle(Exception):
@@ -150,17 +156,25 @@ class _Lowering:
             self.compute(operand, destination._replace(strides=tuple(strides)))
 
     def _add_product(self, value: Multiplied, destination: Access) -> None:
-        left, right = (self.keep(operand) for operand in value.operands)
-        *left_batch, left_row, left_depth = left.strides
-        *right_batch, right_depth, right_column = right.strides
-        step = Product(
-            (*value.shape, value.operands[0].shape[-1]),
-            left._replace(strides=(*left_batch, left_row, 0, left_depth)),
-            right._replace(strides=(*right_batch, 0, right_column, right_depth)),
-            destination._replace(strides=(*destination.strides, 0)),
-            value.taps,
-        )
-        self.steps.append(step)
+        for operand in value.operands:
+            self.keep(_what_is_repeated(operand))
+        axes = tuple(Axis(extent) for extent in (*value.shape, value.operands[0].shape[-1]))
+        piece = _Piece(axes, tuple(map(along, axes)))
+        while True:
+            expression = _Expression(self, piece.axes)
+            *batch, row, column, depth = piece.indices
+            places = (*batch, row, depth), (*batch, depth, column)
+            try:
+                loads = [expression.element(operand, place) for operand, place in zip(value.operands, places)]
+                break
+            except _Obstacle as obstacle:
+                if isinstance(obstacle.reason, FactorAxis) and obstacle.reason.axis in piece.axes[:-3]:
+                    piece = piece.factored(obstacle.reason)
+                else:
+                    self.keep(obstacle.value)
+        left, right = (expression.body.instructions[load].attribute for load in loads)
+        result, _ = expression.address(destination, (*batch, row, column))
+        self.steps.append(Product(tuple(axis.extent for axis in piece.axes), left, right, result, value.taps))
 
     def _add_loops(self, value: Value, destination: Access, combine: str | None = None) -> None:
         while True:
@@ -185,9 +199,7 @@ class _Lowering:
             except _Obstacle as obstacle:
                 reason = obstacle.reason
                 if isinstance(reason, FactorAxis):
-                    outer, inner = Axis(reason.outer), Axis(reason.inner)
-                    index = linear_combination([(along(outer), reason.inner), (along(inner), 1)])
-                    pending.append(piece.replacing(reason.axis, (outer, inner), index))
+                    pending.append(piece.factored(reason))
                     continue
                 pieces = len(loops) + len(pending) + 2
                 size = pieces * max((len(loop.instructions) for loop in loops), default=0)
@@ -244,6 +256,15 @@ class _Expression:
         except NotLinear as reason:
             raise _Obstacle(value, reason) from None
         return self.element(operand, indices)
+
+
+def _what_is_repeated(value: Value) -> Value:
+    """The value, or what it is a view of if the views repeat elements, as grouped queries do with their keys."""
+    smallest = value
+    while isinstance(value, Rearranged | Reshaped):
+        (value,) = value.operands
+        smallest = min(smallest, value, key=numel)
+    return value if isinstance(value, Stored) else smallest
 
 
 def _follow(walk: Walk, indices: Sequence[Index]) -> Index:
