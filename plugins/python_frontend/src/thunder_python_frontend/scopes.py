@@ -7,7 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from thunder_python_frontend.values import ABSENT
+import torch
+
+from thunder_python_frontend.values import ABSENT, type_of
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -25,6 +27,11 @@ class Scopes:
         self.tracing = tracing
         self.variables: dict[contextvars.ContextVar[Any], Any] = {}  # those that the program has set
         self.locks_held = 0
+
+    def note_store(self, value: Any) -> None:
+        """A replay holds no lock. One-time setup can do without, but a counter would lose updates."""
+        if self.locks_held and type_of(value) in (int, float, torch.Tensor):
+            self.tracing.refuse("it updates a number under a lock, which a replay would not hold")
 
     def require_closed(self) -> None:
         if self.locks_held or any(value is not ABSENT for value in self.variables.values()):

@@ -202,6 +202,8 @@ class MappingShadow(Shadow):
         return self.reads[key]
 
     def set(self, key: Any, value: Any) -> None:
+        if not self.holds_definitions:  # a class that numbers its instances, such as the handles of hooks
+            self.tracing.scopes.note_store(value)
         self.writes[key] = value
         self.write("__setitem__", key, value)
 
@@ -303,6 +305,7 @@ class Shadows:
 
     def write_slot(self, known: Known, name: str, value: Any, template: str, *operands: Any) -> None:
         """In the template, operand 0 is the slot's object and operand 1 the value."""
+        self.tracing.scopes.note_store(value)
         self._slots[name][known] = value
         self._written_slots.add(name)
         self.tracing.log_write(known.path, template, known.value, None if value is ABSENT else value, *operands)

@@ -180,9 +180,6 @@ class Tracing:
     # Effects
 
     def log_write(self, target: str, template: str, *values: Any) -> None:
-        if self.scopes.locks_held and any(type_of(value) in (int, float) for value in values[2:]):
-            if values[0] is not type:  # a class's counter of its instances, as in a hook's handle
-                self.refuse("it updates a number under a lock, which a replay would not hold")
         self.sharp_edges.setdefault(f"changes {target}", self.location)
         self.log.append((template, values, self.location))
 

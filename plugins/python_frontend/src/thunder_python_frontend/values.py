@@ -125,7 +125,8 @@ def name_of(function: Any) -> str:
         return str(function.__name__)
     if has_type(function, enum.Enum):
         return f"{type(function).__name__}.{function.name}"
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    names = (getattr(function, attribute, None) for attribute in ("__qualname__", "__name__"))
+    name = next((name for name in names if isinstance(name, str)), type(function).__name__)
     name = name.rpartition(".")[2] if name.startswith(("pybind11_", "_VariableFunctions", "PyCapsule")) else name
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module and module not in ("builtins", "__main__") else name
