@@ -48,7 +48,7 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
 def load_config() -> Config:
     config = Config()
     for path in _files():
-        table = _read(path)
+        table: Any = _read(path)
         if path.name == "pyproject.toml":
             table = _lowered(_lowered(table).get("tool", {})).get("thunder")
         if table is not None:

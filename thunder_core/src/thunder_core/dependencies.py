@@ -37,7 +37,8 @@ def dependencies(lines: Sequence[BoundSymbol]) -> Dependencies:
     reads: dict[Storage, list[int]] = collections.defaultdict(list)
     effects = _EffectOrder()
     for index, line in enumerate(lines):
-        readers, finished = set(), effects.add(index, line)
+        readers: set[int] = set()
+        finished = effects.add(index, line)
         if written and not line.is_view:
             for storage in {tensor.storage for tensor in tensors_among(line.flat_proxy_args)} & written:
                 finished.update([last_write[storage]] if storage in last_write else [])

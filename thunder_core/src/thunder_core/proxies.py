@@ -212,7 +212,7 @@ class TensorProxy(Proxy):
         return len(self.shape)
 
     def numel(self) -> Int:
-        return math.prod(self.shape)  # type: ignore[type-var,return-value]
+        return math.prod(self.shape)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

@@ -259,7 +259,7 @@ def substitute(size: Int, values: Mapping[str, Int]) -> Int:
 
     total: Int = 0
     for product, coefficient in size.terms.items():
-        total += math.prod(map(value, product), start=coefficient)  # type: ignore[arg-type]
+        total += math.prod(map(value, product), start=coefficient)
     return total
 
 

@@ -49,6 +49,10 @@ UNREPEATABLE = frozenset({Tag.WRITE, Tag.COLLECTIVE, Tag.EFFECT})
 _INHERITED = UNDROPPABLE | {Tag.RANDOM}
 
 
+def _frozen(tags: Iterable[Any]) -> frozenset[Any]:
+    return frozenset(tags)
+
+
 @attrs.define(eq=False, repr=False, weakref_slot=True)
 class Symbol:
     """An operator. `meta` gives its result from proxies; the symbols that it calls are its decomposition."""
@@ -58,7 +62,7 @@ class Symbol:
     id: Any = attrs.field(default=attrs.Factory(lambda self: self.name, takes_self=True))
     is_prim: bool = attrs.field(default=False, kw_only=True)
     is_fusion: bool = attrs.field(default=False, kw_only=True)
-    tags: frozenset[Any] = attrs.field(default=frozenset(), converter=frozenset, kw_only=True)
+    tags: frozenset[Any] = attrs.field(default=frozenset(), converter=_frozen, kw_only=True)
     writes: tuple[int, ...] = attrs.field(default=(), kw_only=True)
     constant_outputs: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # results that never require grad
     executor: Executor | None = attrs.field(default=None, kw_only=True)
@@ -74,7 +78,8 @@ class Symbol:
 
             return call_eagerly(self, args, kwargs)
         outer_scope, outer_language = trace.scope, trace.language
-        trace.scope = subsymbols = []
+        subsymbols: list[BoundSymbol] = []
+        trace.scope = subsymbols
         trace.language = self.language or outer_language
         try:
             output = self.meta(*args, **kwargs)

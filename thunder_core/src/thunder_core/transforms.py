@@ -85,7 +85,7 @@ class FunctionTransform(Transform):
     def transform_trace(self, trace: Trace, *, executors_list: Sequence[Executor] = ()) -> Any:
         return self._call(trace, executors_list=executors_list)
 
-    def transform_traces(self, *traces: Any, executors_list: Sequence[Executor] = ()) -> Any:  # type: ignore[override]
+    def transform_traces(self, *traces: Any, executors_list: Sequence[Executor] = ()) -> Any:
         return self._call(*traces, executors_list=executors_list)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect as binary_search
 import copy
+import functools
 import os
 import types
 from pathlib import Path
@@ -108,13 +109,14 @@ def bisect(
             return str(error)
         return ""
 
+    def differs_with(executor: FusionExecutor, fuel: int) -> bool:
+        return bool(difference(_Run(executor), fuel))
+
     try:
         for executor in fusers:
             if difference(run := _Run(executor), FUEL_LEVEL.UNLIMITED):
-                amounts = range(len(run.fusions) + 1)
-                number = binary_search.bisect(
-                    amounts, False, key=lambda fuel, ex=executor: bool(difference(_Run(ex), fuel))
-                )  # type: ignore[misc]
+                differs = functools.partial(differs_with, executor)
+                number = binary_search.bisect(range(len(run.fusions) + 1), False, key=differs)
                 found = difference(run := _Run(executor), number)
                 if number == 0:
                     raise RuntimeError(f"The call differs from eager with no fusion at all:\n{found}")

@@ -48,7 +48,7 @@ def single_node(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[N
 
 def _cut(steps: Sequence[Step], results: set[str]) -> list[Node]:
     readers: dict[str, set[Node]] = collections.defaultdict(set)
-    nodes = []
+    nodes: list[Node] = []
     for step in reversed(steps):
         outs = [o for o in tensors_among(step.line.flat_proxy_outs) if o.name in results or o.name in readers]
         if not outs:

@@ -17,7 +17,7 @@ graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which is for `torch.func`. The prologue rules that out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,misc]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def run_backward(
@@ -28,7 +28,7 @@ def run_backward(
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad` with the graph retained. That function imports sympy to compare the cotangents' shapes."""
     engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(  # type: ignore[no-any-return]
+    return engine.run_backward(
         tuple(outputs),
         tuple(cotangents),
         True,

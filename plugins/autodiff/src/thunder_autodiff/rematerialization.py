@@ -55,7 +55,7 @@ def free_values(lines: Sequence[BoundSymbol], output: Any, given: Iterable[Proxy
 
 
 def _bytes(value: Proxy) -> int:
-    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0  # type: ignore[no-any-return]
+    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0
 
 
 class Rematerializer:

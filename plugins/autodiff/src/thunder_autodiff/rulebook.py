@@ -99,7 +99,7 @@ def rule_for(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
     if rule is not None or _has_override_inside(line, executors):
         return rule
     contributed = registry().contributions("thunder_grad_rules").get(line.sym.id)
-    return None if contributed is None else contributed[1].rule  # type: ignore[no-any-return]
+    return None if contributed is None else contributed[1].rule
 
 
 def _has_override_inside(line: BoundSymbol, executors: Sequence[Executor]) -> bool:

@@ -16,7 +16,7 @@ _TO_NUMPY = {value: key for key, value in _TO_TORCH.items()}
 
 
 def to_torch(dtype: Any) -> torch.dtype:
-    return dtype if isinstance(dtype, torch.dtype) else _TO_TORCH[np.dtype(dtype)]  # type: ignore[no-any-return]
+    return dtype if isinstance(dtype, torch.dtype) else _TO_TORCH[np.dtype(dtype)]
 
 
 def _described(operand: Any) -> Any:

@@ -49,7 +49,7 @@ def mean(a: TensorProxy, axis: Any = None, dtype: Any = None, *, keepdims: bool 
 @numpy_symbol(method=True)
 def var(a: TensorProxy, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> TensorProxy:
     a = _inexact(a, dtype)
-    variance = _over(lambda *args: clang.var_mean(*args, ddof)[0], a, axis, keepdims)
+    variance = _over(lambda x, dims, keep: clang.var_mean(x, dims, keep, ddof)[0], a, axis, keepdims)
     return variance if a.dtype.is_complex else clang.convert(variance, a.dtype)
 
 

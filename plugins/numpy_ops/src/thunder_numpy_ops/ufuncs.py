@@ -32,13 +32,21 @@ def _logaddexp(a: TensorProxy, b: TensorProxy) -> TensorProxy:
     return clang.where(a == b, a + math.log(2), clang.maximum(a, b) + (-(a - b).abs()).exp().log1p())
 
 
+def _unless_boolean(formula: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
+    return lambda x: clang.clone(x) if x.dtype is torch.bool else formula(x)
+
+
+_SAME_NAME = """
+    add sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc maximum minimum copysign
+    signbit nextafter bitwise_and bitwise_or bitwise_xor matmul
+"""
+_INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
 _FORMULAS: dict[str, Callable[..., TensorProxy]] = {
-    **{name: getattr(clang, name) for name in ["add", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan"]},
-    **{name: getattr(clang, name) for name in ["sinh", "cosh", "tanh", "floor", "ceil", "trunc", "maximum", "minimum", "copysign"]},
-    **{name: getattr(clang, name) for name in ["signbit", "nextafter", "bitwise_and", "bitwise_or", "bitwise_xor", "matmul"]},
-    **{f"arc{name}": getattr(clang, f"a{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]},
+    **{name: getattr(clang, name) for name in _SAME_NAME.split()},
+    **{f"arc{name}": getattr(clang, f"a{name}") for name in _INVERSES},
     "subtract": clang.sub, "multiply": clang.mul, "divide": clang.true_divide, "power": clang.pow,
-    "negative": clang.neg, "absolute": clang.abs, "fabs": clang.abs, "rint": clang.round, "invert": clang.bitwise_not,
+    "negative": clang.neg, "fabs": clang.abs, "rint": clang.round, "invert": clang.bitwise_not,
+    "absolute": _unless_boolean(clang.abs),
     "left_shift": clang.bitwise_left_shift, "right_shift": clang.bitwise_right_shift,
     "equal": clang.eq, "not_equal": clang.ne, "less": clang.lt, "less_equal": clang.le, "greater": clang.gt,
     "greater_equal": clang.ge,
@@ -51,8 +59,8 @@ _FORMULAS: dict[str, Callable[..., TensorProxy]] = {
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "isnan": lambda x: x != x,
-    "isinf": lambda x: x.abs() == math.inf,
-    "isfinite": lambda x: x.abs() < math.inf,
+    "isinf": lambda x: (x + 0.0).abs() == math.inf,
+    "isfinite": lambda x: (x + 0.0).abs() < math.inf,
     "logical_not": lambda x: x == 0,
     "logical_and": lambda a, b: (a != 0) & (b != 0),
     "logical_or": lambda a, b: (a != 0) | (b != 0),

@@ -25,7 +25,7 @@ def dce(trace: Trace) -> Trace:
     return trace if len(kept) == len(body) else trace.with_body(kept)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, Proxy):
         return value.name
     if isinstance(value, (tuple, list)):

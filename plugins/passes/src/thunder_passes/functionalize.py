@@ -160,7 +160,7 @@ class _Functionalizer:
     def copy_of_view(self, tensor: TensorProxy, maker: BoundSymbol) -> TensorProxy:
         new, views = rebase(maker, {arg.name: self.value(arg) for arg in tensors_among(maker.flat_proxy_args)})
         self.emit(new)
-        return views[tensor.name]  # type: ignore[no-any-return]
+        return views[tensor.name]
 
     def write(self, line: BoundSymbol, private: set[Storage]) -> None:
         source, destination = line.args

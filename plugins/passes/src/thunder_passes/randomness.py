@@ -11,6 +11,7 @@ import torch
 from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, transform
 from thunder_core.claiming import can_fuse
 from thunder_core.sizes import example
+from thunder_core.symbol import names_in
 from thunder_prims import clang, prims
 
 
@@ -23,7 +24,7 @@ def _normal(shape: Any, *, device: torch.device, dtype: torch.dtype) -> TensorPr
     """By the Box-Muller transform."""
     first, second = (_uniform(shape, 0.0, 1.0, device=device, dtype=dtype) for _ in range(2))
     radius = clang.sqrt(clang.mul(clang.log(clang.sub(1.0, first)), -2.0))
-    return clang.mul(radius, clang.cos(clang.mul(second, 2 * math.pi)))  # type: ignore[no-any-return]
+    return clang.mul(radius, clang.cos(clang.mul(second, 2 * math.pi)))
 
 
 _COUNTER_BASED: dict[Any, Any] = {prims.uniform: _uniform, prims.randn: _normal}
@@ -35,6 +36,13 @@ def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Tra
     if trace.in_order or not any(Tag.RANDOM in line.tags for line in body):
         return trace
     fusers = [executor for executor in executors_list if isinstance(executor, FusionExecutor)]
+
+    # Numbers that no fusion reads gain nothing, and may as well be eager's.
+    leaves = [leaf for line in body for leaf in line.leaves()]
+    fused_reads: set[str] = set()
+    for leaf in reversed(leaves):
+        if Tag.POINTWISE in leaf.tags or (Tag.SHAPE in leaf.tags and not fused_reads.isdisjoint(names_in(leaf.output))):
+            fused_reads |= names_in(leaf.flat_proxy_args)
 
     def seeded(line: BoundSymbol) -> list[BoundSymbol]:
         if Tag.RANDOM not in line.tags:
@@ -48,7 +56,8 @@ def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Tra
         draw = next(new for new in lines if new.sym is prims.uniform_philox)
         taker = next((fuser for fuser in fusers if can_fuse(fuser, line) or can_fuse(fuser, draw)), None)
         is_recomputed = any(not isinstance(mark, Tag) for mark in line.marks)
-        return lines if is_recomputed or (taker is not None and not can_fuse(taker, line)) else [line]
+        gains = taker is not None and not can_fuse(taker, line) and line.output.name in fused_reads
+        return lines if is_recomputed or gains else [line]
 
     # A check must see the numbers that it saw while tracing, which were eager's.
     start = max((index + 1 for index, line in enumerate(body) if Tag.CHECK in line.tags), default=0)

@@ -56,7 +56,10 @@ def path_of(function: Any) -> str:
 
 def resolve(path: str) -> Any:
     """The function at a dotted path, or `None` in a version of PyTorch that lacks it."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split(".")[1:], torch)
+    found: Any = torch
+    for name in path.split(".")[1:]:
+        found = getattr(found, name, None)
+    return found
 
 
 def define(name: str, meta: Callable[..., Any], paths: Iterable[str], **fields: Any) -> Symbol:
@@ -179,3 +182,8 @@ def in_float(formula: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
         return clang.convert(formula(*map(prepare, args), **{k: prepare(v) for k, v in kwargs.items()}), dtype)
 
     return promoted
+
+
+def named_results(operator: str, *results: TensorProxy) -> Any:
+    """The results in the named tuple that this operator of PyTorch's returns."""
+    return getattr(torch.return_types, operator)(results)

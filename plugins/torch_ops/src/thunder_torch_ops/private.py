@@ -56,7 +56,7 @@ def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def is_native_operator(function: Any) -> bool:
     name = getattr(function, "__name__", "")
-    modules = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)
+    modules = (getattr(torch._C, module) for module in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft"))
     return name not in vars(object) and any(getattr(module, name, None) is function for module in modules)
 
 

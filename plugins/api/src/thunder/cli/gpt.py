@@ -22,7 +22,7 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.dropout(self.project(mixed.transpose(1, 2).reshape(batch, length, width)))
         hidden = F.gelu(self.up(self.norm2(x)), approximate="tanh")
-        return x + self.dropout(self.down(hidden))  # type: ignore[no-any-return]
+        return x + self.dropout(self.down(hidden))
 
 
 class GPT(nn.Module):

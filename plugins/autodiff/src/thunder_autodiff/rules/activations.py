@@ -77,7 +77,8 @@ def xlogy(grad: T, out: T, input: T, other: T) -> None:
 @derivative(ops.clamp)
 def clamp(grad: T, out: T, input: T, min: Any = None, max: Any = None) -> None:
     """A value on a bound keeps all of its gradient, where `maximum` would halve it."""
-    above, below = True if min is None else input >= min, True if max is None else input <= max
+    above: Any = True if min is None else input >= min
+    below: Any = True if max is None else input <= max
     put_grad(input, clang.where(above & below, grad, 0))
     if wants(min):
         put_grad(min, clang.where((input < min) & (True if max is None else min < max), grad, 0))

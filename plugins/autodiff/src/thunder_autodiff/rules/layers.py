@@ -88,12 +88,12 @@ def cross_entropy(
         loss = ops.nll_loss(log_odds, target, weight, None, ignore_index, None, reduction)
         for_log_odds = _picked(input, *_row_scales(get_grad(loss), input, target, weight, ignore_index, reduction))
         put_grad(input, ops.log_softmax_backward(for_log_odds, log_odds, axis))
-        return loss  # type: ignore[no-any-return]
+        return loss
     shifted = widened(input) - largest  # saved in place of the input, where the caller may overwrite that
     index, scales = _row_scales(get_grad(loss), input, target, weight, ignore_index, reduction)
     is_target = clang.convert(clang.positions(input, axis) == index, shifted.dtype)
     put_grad(input, ((shifted - log_total).exp() - is_target) * scales)
-    return loss  # type: ignore[no-any-return]
+    return loss
 
 
 def _row_scales(grad: T, input: T, target: T, weight: Any, ignore_index: int, reduction: str) -> tuple[T, T]:
@@ -104,7 +104,7 @@ def _row_scales(grad: T, input: T, target: T, weight: Any, ignore_index: int, re
 
 
 def _picked(input: T, index: T, scales: T) -> T:
-    return prims.scatter(clang.zeros_like(input), class_axis(input), index, clang.convert(-scales, input.dtype))  # type: ignore[no-any-return]
+    return prims.scatter(clang.zeros_like(input), class_axis(input), index, clang.convert(-scales, input.dtype))
 
 
 @derivative(ops.probability_loss)

@@ -24,7 +24,7 @@ def reduced_dims(a: TensorProxy, dims: Any) -> tuple[int, ...]:
 
 
 def reduced_count(a: TensorProxy, dims: Any) -> Int:
-    return math.prod(a.shape[axis] for axis in reduced_dims(a, dims))  # type: ignore[misc]
+    return math.prod(a.shape[axis] for axis in reduced_dims(a, dims))
 
 
 def _reduce(prim: Symbol, a: TensorProxy, dims: Any, keepdim: bool, dtype: torch.dtype) -> TensorProxy:

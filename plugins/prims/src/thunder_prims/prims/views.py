@@ -55,7 +55,7 @@ def view_strides(a: TensorProxy, shape: Sequence[Int]) -> tuple[Int, ...] | None
 @primitive(Tag.VIEW, Tag.SHAPE)
 def reshape(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
     """A view where the strides allow one, and otherwise a contiguous copy."""
-    require(a.numel() == math.prod(shape), lambda: f"{a} cannot take the shape {tuple(shape)}")  # type: ignore[type-var]
+    require(a.numel() == math.prod(shape), lambda: f"{a} cannot take the shape {tuple(shape)}")
     strides = view_strides(a, shape)
     return fresh(a, shape) if strides is None else view_of(a, shape, strides)
 

@@ -6,15 +6,15 @@ from typing import Any
 from thunder_core import Symbol
 from thunder_torch_ops.definition import language
 from thunder_torch_ops.ops import (
-    activations, attention, binary, convolution, creation, derived, gathering, indexing, joining, linear_algebra,
-    losses, norms, random, reductions, softmax, unary, views,
+    activations, attention, binary, convolutions, creation, derived, gathering, indexing, joining, linear_algebra,
+    losses, norms, random, reductions, softmaxes, unary, views,
 )  # fmt: skip
 from thunder_torch_ops.ops import foreach  # isort: skip  # it is built from the others
 
 OPERATORS: dict[str, Any] = {symbol.name: symbol for symbol in language.symbols.values() if isinstance(symbol, Symbol)}
 OPERATORS |= {"view": views.view, "type_as": creation.type_as, "max": reductions.max, "min": reductions.min}
 
-globals().update(OPERATORS)  # the operators `softmax` and `convolution` take the place of their modules
+globals().update(OPERATORS)
 
 
 def __getattr__(name: str) -> Any:

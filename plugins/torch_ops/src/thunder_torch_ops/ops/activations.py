@@ -172,7 +172,7 @@ def silu(input: TensorProxy) -> TensorProxy:
 
 def _silu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     if not torch.is_grad_enabled():
-        return aten.silu_backward(grad, x)  # type: ignore[no-any-return]
+        return aten.silu_backward(grad, x)
     gate = x.sigmoid()  # that kernel has no derivative
     return grad * gate * (1 + x * (1 - gate))
 

@@ -10,7 +10,7 @@ from thunder_core import Tag, TensorProxy
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import composite, torch_symbol, unless, widened
 from thunder_torch_ops.ops.joining import repeat_interleave
-from thunder_torch_ops.ops.softmax import row_maximum
+from thunder_torch_ops.ops.softmaxes import row_maximum
 
 
 @composite(torch.nn.functional.scaled_dot_product_attention, tags={Tag.RANDOM})

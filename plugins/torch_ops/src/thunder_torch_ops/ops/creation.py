@@ -78,7 +78,7 @@ def _constants(name: str, value: int) -> tuple[Symbol, Symbol, Symbol]:
         return _filled(shape_argument(sizes, size), value, placement(None, 0.0, **options))
 
     def like(input: TensorProxy, **options: Any) -> TensorProxy:
-        return full_like.meta(input, value, **options)  # type: ignore[no-any-return]
+        return full_like.meta(input, value, **options)
 
     def new(input: TensorProxy, *sizes: Any, size: Any = None, **options: Any) -> TensorProxy:
         return _filled(shape_argument(sizes, size), value, placement(input, None, **options))
@@ -169,7 +169,7 @@ def to(input: TensorProxy, *args: Any, dtype: Any = None, device: Any = None, **
 
 @adapter("Tensor.type_as")
 def type_as(input: TensorProxy, other: TensorProxy) -> TensorProxy:
-    return to(input, other.dtype) if input.device == other.device else to(input, other.device, other.dtype)  # type: ignore[no-any-return]
+    return to(input, other.dtype) if input.device == other.device else to(input, other.device, other.dtype)
 
 
 def _cast_to(target: Any) -> Callable[..., TensorProxy]:

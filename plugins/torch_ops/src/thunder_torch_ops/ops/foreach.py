@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
-from thunder_torch_ops.definition import adapt, language, unless
+from thunder_torch_ops.definition import adapt, language, resolve, unless
 
 _NAMES = """
     add sub mul div neg abs sign sqrt rsqrt reciprocal exp log pow lerp addcmul addcdiv maximum minimum clamp_min
@@ -20,7 +20,7 @@ _NAMES = """
 @functools.cache
 def _returns_its_list() -> bool:
     """What the in-place forms return has changed between versions of PyTorch."""
-    return torch._foreach_zero_([torch.empty(0, device="cpu")]) is not None
+    return resolve("torch._foreach_zero_")([torch.empty(0, device="cpu")]) is not None
 
 
 def _for_each(method: str) -> Callable[..., Any]:

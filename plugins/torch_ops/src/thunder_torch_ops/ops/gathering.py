@@ -10,7 +10,7 @@ import torch
 from thunder_core import Tag, TensorProxy
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import composite, torch_symbol, unless
+from thunder_torch_ops.definition import composite, named_results, torch_symbol, unless
 from thunder_torch_ops.ops.indexing import wrapped
 
 
@@ -127,7 +127,7 @@ def select_scatter(input: TensorProxy, src: TensorProxy, dim: int, index: Int) -
 
 @torch_symbol()
 def sort(input: TensorProxy, dim: int = -1, descending: bool = False, *, stable: Any = False) -> Any:
-    return torch.return_types.sort((TensorProxy(like=input), TensorProxy(like=input, dtype=torch.int64)))
+    return named_results("sort", TensorProxy(like=input), TensorProxy(like=input, dtype=torch.int64))
 
 
 @torch_symbol(tags=[Tag.NOT_DIFFERENTIABLE])
@@ -140,4 +140,4 @@ def topk(input: TensorProxy, k: Int, dim: int = -1, largest: bool = True, sorted
     dim = _axis(input, dim)
     unless(k > input.shape[dim], "more than there are")
     shape = clang.with_item(input.shape, dim, k)
-    return torch.return_types.topk([TensorProxy(like=input, shape=shape, dtype=d) for d in (input.dtype, torch.int64)])
+    return named_results("topk", *(TensorProxy(like=input, shape=shape, dtype=d) for d in (input.dtype, torch.int64)))

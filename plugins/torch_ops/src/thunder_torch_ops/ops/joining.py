@@ -166,7 +166,7 @@ def diff(input: TensorProxy, n: int = 1, dim: int = -1, prepend: Any = None, app
     if prepend is not None or append is not None:
         input = cat([part for part in (prepend, input, append) if part is not None], dim)
     for _ in range(n):
-        later, earlier = (clang.slice_in_dim(input, *bounds, dim=dim) for bounds in ((1, None), (None, -1)))
+        later, earlier = clang.slice_in_dim(input, 1, None, dim=dim), clang.slice_in_dim(input, None, -1, dim=dim)
         input = later ^ earlier if input.dtype is torch.bool else later - earlier
     return input
 
@@ -175,5 +175,5 @@ def diff(input: TensorProxy, n: int = 1, dim: int = -1, prepend: Any = None, app
 def pixel_shuffle(input: TensorProxy, upscale_factor: int) -> TensorProxy:
     *batch, channels, height, width = input.shape
     n, channels = upscale_factor, channels // upscale_factor**2
-    blocks = clang.reshape(input, (math.prod(batch), channels, n, n, height, width))  # type: ignore[type-var]
+    blocks = clang.reshape(input, (math.prod(batch), channels, n, n, height, width))
     return clang.reshape(clang.permute(blocks, (0, 1, 4, 2, 5, 3)), (*batch, channels, height * n, width * n))

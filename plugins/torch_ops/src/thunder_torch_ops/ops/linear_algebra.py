@@ -158,7 +158,7 @@ def _contract(left: Labelled, right: Labelled, keep: str) -> Labelled:
     sizes = left_sizes | right_sizes
 
     def as_matrices(operand: Labelled, *groups: str) -> TensorProxy:
-        shape = [math.prod(sizes[label] for label in group) for group in groups]  # type: ignore[misc]
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
         return clang.reshape(_arranged(operand, "".join(groups)), shape)
 
     a, b = as_matrices(left, batch, rows, inner), as_matrices(right, batch, inner, columns)

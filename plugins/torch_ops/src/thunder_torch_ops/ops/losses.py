@@ -12,14 +12,14 @@ from thunder_prims import clang, prims
 from thunder_torch_ops.definition import composite, in_float, torch_symbol, unless, widened
 from thunder_torch_ops.ops.activations import logsigmoid, softplus
 from thunder_torch_ops.ops.binary import clamp, xlogy
-from thunder_torch_ops.ops.softmax import log_softmax, row_maximum
+from thunder_torch_ops.ops.softmaxes import log_softmax, row_maximum
 
 Optional = TensorProxy | None
 
 
 def reduced(losses: TensorProxy, reduction: str, *deprecated: Any) -> TensorProxy:
     unless(any(flag is not None for flag in deprecated), "size_average, reduce or weight")
-    return {"none": lambda x: x, "sum": clang.sum, "mean": clang.mean}[reduction](losses)  # type: ignore[no-any-return,operator]
+    return {"none": lambda x: x, "sum": clang.sum, "mean": clang.mean}[reduction](losses)
 
 
 def class_axis(input: TensorProxy) -> int:

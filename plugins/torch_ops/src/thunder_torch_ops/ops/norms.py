@@ -187,7 +187,7 @@ def instance_norm(
 ) -> TensorProxy:  # fmt: skip
     if not use_input_stats:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
-    count = math.prod(input.shape[2:])  # type: ignore[type-var]
+    count = math.prod(input.shape[2:])
     unless(count <= 1, "one value for each channel")
     normalized, mean, _, variance = _standardized(input, tuple(range(2, input.ndim)), eps)
     if running_mean is not None:

@@ -34,7 +34,7 @@ randn, randn_like = _factories("randn", prims.randn)
 
 @composite()
 def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **options: Any) -> TensorProxy:
-    return prims.uniform(tuple(shape), minval, maxval, **placement(None, 0.0, **options))  # type: ignore[no-any-return]
+    return prims.uniform(tuple(shape), minval, maxval, **placement(None, 0.0, **options))
 
 
 @torch_symbol("Tensor.uniform_")
@@ -63,7 +63,7 @@ def _keep_mask(shape: Any, keep: float, device: torch.device) -> torch.Tensor:
 
 @composite(_keep_mask)
 def keep_mask(shape: Any, keep: float, device: torch.device) -> TensorProxy:
-    return prims.uniform(shape, 0.0, 1.0, device=device, dtype=torch.float32) < keep  # type: ignore[no-any-return]
+    return prims.uniform(shape, 0.0, 1.0, device=device, dtype=torch.float32) < keep
 
 
 @composite(torch.ops.aten.native_dropout_backward.default)
@@ -78,8 +78,8 @@ def dropout(input: TensorProxy, p: float = 0.5, training: bool = True) -> Tensor
     if not training or p == 0 or clang.is_empty(input):
         return input
     if p == 1:
-        return input * 0  # type: ignore[no-any-return]
-    return apply_mask(input, keep_mask(input.shape, 1 - p, input.device), 1 / (1 - p))  # type: ignore[no-any-return]
+        return input * 0
+    return apply_mask(input, keep_mask(input.shape, 1 - p, input.device), 1 / (1 - p))
 
 
 @adapter("F.dropout", "torch.dropout")

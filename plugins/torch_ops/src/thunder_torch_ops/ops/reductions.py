@@ -11,7 +11,7 @@ import torch
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.definition import adapt, real_only, torch_symbol, unless, widened
+from thunder_torch_ops.definition import adapt, named_results, real_only, torch_symbol, unless, widened
 from thunder_torch_ops.ops.binary import maximum, minimum
 
 
@@ -76,7 +76,7 @@ def amin(input: TensorProxy, dim: Any = (), keepdim: bool = False) -> TensorProx
 
 @torch_symbol()
 def aminmax(input: TensorProxy, *, dim: Any = None, keepdim: bool = False) -> Any:
-    return torch.return_types.aminmax((clang.amin(input, dim, keepdim), clang.amax(input, dim, keepdim)))
+    return named_results("aminmax", clang.amin(input, dim, keepdim), clang.amax(input, dim, keepdim))
 
 
 def _logical(reduce: Callable[..., TensorProxy], if_empty: bool, name: str) -> Symbol:
@@ -120,8 +120,7 @@ def _extreme(name: str, values: Symbol, positions: Symbol, pairwise: Symbol) -> 
     """`max` and `min` are three operators each: of all elements, along an axis, and of two tensors."""
 
     def along(input: TensorProxy, dim: int, keepdim: bool = False) -> Any:
-        found = values.meta(input, dim, keepdim), positions.meta(input, dim, keepdim)
-        return getattr(torch.return_types, name)(found)
+        return named_results(name, values.meta(input, dim, keepdim), positions.meta(input, dim, keepdim))
 
     along.__name__ = f"{name}_along"
     symbol = torch_symbol(name)(along)

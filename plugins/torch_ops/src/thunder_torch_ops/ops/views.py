@@ -38,7 +38,7 @@ adapt(lambda input, other: reshape(input, other.shape), "Tensor.reshape_as")
 @view_symbol()
 def flatten(input: TensorProxy, start_dim: int = 0, end_dim: int = -1) -> TensorProxy:
     first, last = clang.canonical_dims((start_dim, end_dim), input.ndim)
-    merged = math.prod(input.shape[first : last + 1])  # type: ignore[type-var]
+    merged = math.prod(input.shape[first : last + 1])
     return clang.reshape(input, (*input.shape[:first], merged, *input.shape[last + 1 :]))
 
 
@@ -140,7 +140,7 @@ def split(
 def chunk(input: TensorProxy, chunks: int, dim: int = 0) -> tuple[TensorProxy, ...]:
     size = input.shape[dim]
     unless(size == 0, "an empty axis")
-    return split.meta(input, (size + chunks - 1) // chunks, dim)  # type: ignore[no-any-return]
+    return split.meta(input, (size + chunks - 1) // chunks, dim)
 
 
 @view_symbol()
@@ -159,17 +159,17 @@ def unbind(input: TensorProxy, dim: int = 0) -> tuple[TensorProxy, ...]:
 
 @view_symbol()
 def hsplit(input: TensorProxy, sections: Any) -> tuple[TensorProxy, ...]:
-    return tensor_split.meta(input, sections, int(input.ndim > 1))  # type: ignore[no-any-return]
+    return tensor_split.meta(input, sections, int(input.ndim > 1))
 
 
 @view_symbol()
 def vsplit(input: TensorProxy, sections: Any) -> tuple[TensorProxy, ...]:
-    return tensor_split.meta(input, sections, 0)  # type: ignore[no-any-return]
+    return tensor_split.meta(input, sections, 0)
 
 
 @view_symbol()
 def dsplit(input: TensorProxy, sections: Any) -> tuple[TensorProxy, ...]:
-    return tensor_split.meta(input, sections, 2)  # type: ignore[no-any-return]
+    return tensor_split.meta(input, sections, 2)
 
 
 @view_symbol("torch.atleast_1d")

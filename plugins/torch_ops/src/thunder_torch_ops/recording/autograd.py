@@ -71,8 +71,10 @@ def grad(
     cotangents = (None,) * len(outputs) if grad_outputs is None else _as_tuple(grad_outputs)
     if any(map(examples.is_outside, inputs)):
         _require_plain_leaves(recorder, [tensor for tensor in examples.outside if tensor.requires_grad], inputs)
-    real = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
-    found = torch.autograd.grad(*real, retain_graph, create_graph, allow_unused=allow_unused or materialize_grads)
+    real: Any = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
+    found = torch.autograd.grad(
+        real[0], real[1], real[2], retain_graph, create_graph, allow_unused=allow_unused or materialize_grads
+    )
     proxies = [tuple(map(examples.proxy, tensors)) for tensors in (outputs, inputs, cotangents)]
     described = tuple(None if g is None else TensorProxy(like=input) for g, input in zip(found, proxies[1]))
     recorder.trace.record(symbols.autograd_grad.bind(*proxies, create_graph, output=described))

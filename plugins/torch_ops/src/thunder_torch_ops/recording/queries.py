@@ -32,7 +32,7 @@ class SymbolicShape(tuple[Int, ...]):
     """A `torch.Size` that can hold symbolic sizes. The real one would turn them into constants."""
 
     def numel(self) -> Int:
-        return math.prod(self)  # type: ignore[type-var,return-value]
+        return math.prod(self)
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
@@ -119,7 +119,7 @@ def storage_offset(recorder: Recorder, tensor: torch.Tensor) -> int:
     if any(isinstance(arg, TensorProxy) and arg.storage is proxy.storage for arg in recorder.trace.args):
         recorder.trace.check(prims.offset_of(proxy), tensor.storage_offset())
     specialize([proxy.offset])
-    return tensor.storage_offset()
+    return int(tensor.storage_offset())
 
 
 def _scalar(recorder: Recorder, proxy: TensorProxy, value: Any) -> Any:

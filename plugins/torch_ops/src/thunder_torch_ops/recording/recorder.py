@@ -57,6 +57,8 @@ _VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "imag": lambda recorder, t: recorder.call(torch.imag, (t,), {}),
     "data": lambda recorder, t: recorder.call(torch.detach, (t,), {}),
 }
+_TAKING_BOUNDS = tuple(map(resolve, spellings("narrow", "select")))
+_SPLITTING = tuple(map(resolve, spellings("tensor_split")))
 _RESHAPING_IN_PLACE = {
     resolve(f"{path}_"): resolve(path)
     for path in spellings("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze", "detach", "as_strided")
@@ -185,8 +187,10 @@ class Recorder:
     def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (args[0], self._with_run_time_bounds(args[1]), *args[2:])
-        if function in (torch.narrow, torch.Tensor.narrow, torch.select, torch.Tensor.select):
+        if function in _TAKING_BOUNDS:
             args = (args[0], *self._with_run_time_bounds(args[1:]))
+        if function in _SPLITTING and len(args) > 1 and isinstance(args[1], torch.Tensor):
+            args = (args[0], self.call(torch.Tensor.tolist, args[1:2], {}), *args[2:])
         args, kwargs = tree_map(_plain_number, (args, kwargs))
         name = None if self.trace.language == "torch" else _method_name(function)
         if name is not None and name not in (
@@ -208,7 +212,7 @@ class Recorder:
                 logger.debug("%s is opaque here: %s", name_of(function), gap, exc_info=gap.__cause__)
         return record_opaque(self.trace, self.examples, function, args, kwargs)
 
-    def _decomposed(self, symbol: Symbol, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             with self.trace.recording() as lines:
                 traced = _call_symbol(symbol, *tree_map(self.examples.proxy, (args, kwargs)))
@@ -338,7 +342,7 @@ class Recorder:
         )
 
 
-def _call_symbol(symbol: Symbol, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_symbol(symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if state := autocast_state():
         args, kwargs = cast_arguments(symbol, (args, kwargs), state)
     kwargs = dict(kwargs)
@@ -354,4 +358,4 @@ def _method_name(function: Any) -> str | None:
 
 def _plain_number(value: Any) -> Any:
     """NumPy's scalars, as the Python numbers that PyTorch takes them for."""
-    return value.item() if type(value).__module__ == "numpy" and isinstance(value, numbers.Number) else value
+    return value.item() if type(value).__module__ == "numpy" and issubclass(type(value), numbers.Number) else value

@@ -94,7 +94,10 @@ conv3d, conv_transpose3d = _convolutions(3)
 
 def _pooled(input: TensorProxy, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
     options = (_each(option, rank) for option in (kernel, stride or kernel, padding, dilation))
-    return (*input.shape[:-rank], *(_windows(*axis, ceil) for axis in zip(input.shape[-rank:], *options)))
+    return (
+        *input.shape[:-rank],
+        *(_windows(n, k, s, p, d, ceil) for n, k, s, p, d in zip(input.shape[-rank:], *options)),
+    )
 
 
 def _pools(rank: int) -> tuple[Symbol, ...]:
@@ -117,7 +120,7 @@ def _pools(rank: int) -> tuple[Symbol, ...]:
             return clang.mean(input, tuple(range(-rank, 0)), True)
         return adaptive_average(input, sizes)
 
-    names = {maximum: "max_pool", average: "avg_pool", adaptive: "adaptive_avg_pool"}
+    names: dict[Any, str] = {maximum: "max_pool", average: "avg_pool", adaptive: "adaptive_avg_pool"}
     for meta, name in names.items():
         meta.__name__ = f"{name}{rank}d"
     return tuple(torch_symbol(f"F.{meta.__name__}")(meta) for meta in names)

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--wheelhouse", help="the folder of built wheels, for the tests marked `wheels`")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
