@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_python_frontend import containers, tensors
+from thunder_python_frontend import containers, polyfills, tensors
 from thunder_python_frontend.script import Pinned, attribute_template
 from thunder_python_frontend.values import (
     ABSENT,
@@ -100,6 +100,8 @@ def default_get_attribute(tracing: Tracing, owner: Any, name: str) -> Any:
         return _attribute_of_super(tracing, owner, name)
     if issubclass(cls, _OPAQUE) or (cls is types.GeneratorType and name.startswith("gi_")):
         tracing.refuse(f"it reads the attribute {name} of a {cls.__name__}")
+    if issubclass(cls, torch.Tensor) and (value := tensors.attribute_in_language(tracing, owner, name)) is not ABSENT:
+        return value
     found = class_attribute(tracing, cls, name)
     if found is not ABSENT and (_is_data_descriptor(tracing, found) or issubclass(cls, torch.Tensor)):
         return bind(tracing, found, owner, cls)
@@ -199,7 +201,9 @@ def bind_natively(tracing: Tracing, found: Any, instance: Any, cls: type) -> Any
 
 
 def _method(function: Any, instance: Any) -> Any:
-    return function.__get__(None, type(None)) if instance is None else types.MethodType(function, instance)
+    if instance is None:  # which a method cannot be bound to
+        return types.MethodType(polyfills.call_on_none, function)
+    return types.MethodType(function, instance)
 
 
 def _fixed_part(tracing: Tracing, whole: Any, part: Any) -> Any:

@@ -69,7 +69,7 @@ def _backward_of_many(tracing: Tracing, tensors: Any, grad_tensors: Any = None, 
 
 
 def apply_function(tracing: Tracing, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply`. Its backward is traced now, so the state that it reads is read with the forward."""
+    """`Function.apply`. Its backward is traced now, right after its forward."""
     forward, setup = tracing.get_attribute(cls, "forward"), tracing.get_attribute(cls, "setup_context")
     has_setup = setup is not torch.autograd.Function.setup_context
     if has_setup:
@@ -89,8 +89,12 @@ def apply_function(tracing: Tracing, cls: Any, *args: Any, **kwargs: Any) -> Any
         return _used(tracing, result)
 
     def run_backward(context: Any, *grads: Any) -> Any:
-        with _without_effects(tracing, f"the backward of {cls.__name__}"):
-            return _used(tracing, tracing.call(tracing.get_attribute(cls, "backward"), (context, *grads), {}))
+        outer, tracing.is_in_backward = tracing.is_in_backward, True
+        try:
+            with _without_effects(tracing, f"the backward of {cls.__name__}"):
+                return _used(tracing, tracing.call(tracing.get_attribute(cls, "backward"), (context, *grads), {}))
+        finally:
+            tracing.is_in_backward = outer
 
     with _recording(tracing):
         return tracing.recorder.custom_function(args, run_forward, run_backward)

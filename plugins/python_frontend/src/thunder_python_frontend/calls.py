@@ -147,7 +147,7 @@ def _call_object(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs:
         return _call_c_method(tracing, function, args, kwargs)
     if arrays.is_numpy_function(function) if kind.__module__ in ("numpy", "builtins") else False:
         return tracing.arrays.call(function, args, kwargs)
-    if kind is types.BuiltinFunctionType:
+    if issubclass(kind, types.BuiltinFunctionType):
         if function.__name__ == "__new__":
             return _new(tracing, function.__self__, args, kwargs)
         if natives.is_pure(function):
@@ -175,11 +175,13 @@ def _call_c_method(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs:
         if name in ("__str__", "__repr__"):
             return text.describe_exception(tracing, method, *args)
         return _call_on_inside(tracing, method, args, kwargs)
+    if owner in (property, staticmethod, classmethod) and name == "__init__":
+        return _call_on_inside(tracing, method, args, kwargs)
     if hasattr(owner, "__next__") and owner.__module__ in ("builtins", "itertools", "collections", "_collections"):
         return args[0] if name == "__iter__" else _call_on_inside(tracing, method, args, kwargs)
     if arrays.is_numpy_function(method):
         return tracing.arrays.call(method, args, kwargs)
-    if owner in natives.PURE_TYPES:
+    if owner in natives.PURE_TYPES and name != "__subclasses__":
         if name == "__getitem__" and owner in (str, bytes, range):
             args = args[0], tracing.as_index(args[1])
         if name in natives.COMPARISONS and not issubclass(type_of(args[1]), natives.PURE_TYPES):

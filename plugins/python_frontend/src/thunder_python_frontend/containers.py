@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_python_frontend import polyfills
-from thunder_python_frontend.values import ABSENT, MAPPINGS, Shape, container_base, has_type, make_shape, type_of
+from thunder_python_frontend.values import (
+    ABSENT,
+    MAPPINGS,
+    Identity,
+    Shape,
+    container_base,
+    has_type,
+    make_shape,
+    type_of,
+)
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -232,6 +241,8 @@ def _set_method(tracing: Tracing, method: Any, container: Any, args: list[Any]) 
         return _write(tracing, method, container, *map(tracing.as_key, args), blind=name != "remove")
     if name == "__contains__":
         key, shadow = tracing.as_key(args[0]), tracing.shadows.of(container)
+        if shadow is not None and type(key) is Identity:
+            key = tracing.concrete(key)
         if shadow is not None and not shadow.is_written and tracing.outside.operand(key) is not ABSENT:
             return tracing.outside.ambient(method, (container, key), {})
         return _read(tracing, method, container, key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import Any
 
 import torch
 
@@ -20,3 +21,8 @@ def is_library_file(filename: str) -> bool:
 
 def is_installed_file(filename: str) -> bool:
     return "-packages" in filename or is_library_file(filename)
+
+
+def is_script_namespace(mapping: Any) -> bool:
+    """Whether it is the globals of one of the user's own modules, which change as often as a loop variable does."""
+    return "__builtins__" in mapping and not is_installed_file(str(mapping.get("__file__")))

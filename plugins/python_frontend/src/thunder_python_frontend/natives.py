@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_core.jit import jit
 from thunder_python_frontend import (
     arrays,
     attributes,
@@ -158,6 +159,12 @@ def _lazy_attribute(function: Any, tracing: Tracing, owner: Any, name: str) -> A
     return attributes.lazy_attribute(tracing, owner, name)
 
 
+def _current_exception(tracing: Tracing) -> Any:
+    if sys.exception() is not None and sys.exception() is tracing.callers_exception:
+        tracing.refuse("it looks at an exception that its caller is handling")
+    return sys.exc_info()
+
+
 def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A `functools.lru_cache`. Its answers are state, which the prologue reads by asking again."""
     key = (*args, *kwargs.values())
@@ -234,6 +241,8 @@ def _table() -> dict[int, tuple[Any, Model]]:
         type(functools.cache(len)).__call__: _cached_call,
         weakref.ref.__init__: lambda tracing, *args: None,
         sys.getrecursionlimit: functools.partial(_ambient, stack.recursion_limit),
+        sys.exc_info: _current_exception,
+        jit: lambda tracing, target, /, **options: target,  # it would be inlined in any case
         str.join: text.join,
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
@@ -264,6 +273,8 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("logging", "Logger.isEnabledFor"): _ambient,
     ("logging", "Logger._log"): deferred.log_record,
     ("functools", "singledispatch.<locals>.dispatch"): _ambient,
+    ("json", "dumps"): call_pure,
+    ("json", "loads"): call_pure,
     ("re", "_compile"): _ambient,
     ("typing", "_tp_cache.<locals>.decorator.<locals>.inner"): _ambient,
     ("importlib.util", "find_spec"): _ambient,

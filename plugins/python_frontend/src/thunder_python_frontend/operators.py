@@ -257,6 +257,7 @@ def as_key(tracing: Tracing, key: Any) -> Any:
         return key
     if kind is Identity:
         _rely_on_identity(tracing, key.owner)
+        tracing.outside.addresses.append(key)
         return key
     if kind is Text or has_type(key, RUN_TIME_NUMBERS):
         return tracing.concrete(key)

@@ -21,6 +21,7 @@ from thunder_python_frontend.values import (
     ABSENT,
     NAMED,
     SINGLETONS,
+    Identity,
     has_type,
     is_atom,
     is_constant,
@@ -31,6 +32,8 @@ from thunder_python_frontend.values import (
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
+
+_LOWEST_ADDRESS = 1 << 20
 
 
 @attrs.define(eq=False)
@@ -58,6 +61,8 @@ class Outside:
         self.type_checks: dict[Known, Line] = {}
         self._known: dict[int, Known] = {}
         self._distinct: dict[int, Known] = {}
+        self.addresses: list[Identity] = []  # the results of `id()` that were used as keys
+        self._has_read_an_address = False
         self._ambient: dict[Any, Any] = {}
 
     def known(self, value: Any) -> Known | None:
@@ -98,6 +103,7 @@ class Outside:
             self.note(path, repr(value))
             self._check_value("{0} is not {1}", source, value)
         elif kind is int or kind is float:
+            self._has_read_an_address |= kind is int and value >= _LOWEST_ADDRESS
             if not constant and self.tracing.history.is_symbolic(path, value):
                 return self.tracing.inputs.add_number(value, source, path)
             self._guard_atom(value, source, path)
@@ -109,7 +115,7 @@ class Outside:
             bounds = (value.start, value.stop, value.step)
             self._check_value("type({0}) is not slice", source)
             return slice(*self.fetch(bounds, path, "({0}.start, {0}.stop, {0}.step)", source, constant=constant))
-        elif kind in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
+        elif issubclass(kind, (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)):
             return self._adopt_method(value, source, path)
         elif value is ABSENT:
             self._check_value("{0} is not {1}", source, self.pin(ABSENT, "ABSENT").source)
@@ -245,6 +251,9 @@ class Outside:
         self._distinct[id(known.value)] = known
 
     def guard_distinctness(self) -> None:
+        for address in self.addresses if self._has_read_an_address else ():  # the two may have met in a dict
+            if (owner := self.known(address.owner)) is not None:
+                self.prologue.check("id({0}) != {1}", owner.source, int(address))
         by_type: dict[type, list[Known]] = {}
         for known in self._distinct.values():
             by_type.setdefault(type(known.value), []).append(known)

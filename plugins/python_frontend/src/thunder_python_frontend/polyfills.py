@@ -257,6 +257,10 @@ def call_partial(partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     return partial.func(*partial.args, *args, **{**partial.keywords, **kwargs})
 
 
+def call_on_none(function: Any, *args: Any) -> Any:
+    return function(None, *args)
+
+
 def attribute_getter(*paths: str) -> Callable[[Any], Any]:
     def get(owner: Any) -> Any:
         found = tuple(reduce(getattr, path.split("."), owner) for path in paths)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_python_frontend.files import is_installed_file
+from thunder_python_frontend.files import is_script_namespace
 from thunder_python_frontend.outside import Known
 from thunder_python_frontend.script import Pinned, Reads
 from thunder_python_frontend.values import ABSENT, MAPPINGS, Identity, container_base, has_type, is_constant
@@ -74,7 +74,7 @@ class Shadow:
             value, path = self.base.__getitem__(self.original, index), f"{self.known.path}[{index}]"
             template = self._access("{0}[{1}]", "__getitem__({0}, {1})")
             self.reads[index] = self.outside.fetch(value, path, template, *self._operands(index))
-        return self.reads[index]
+        return self.tracing.note_read(self.reads[index], self.known)
 
     def contents(self) -> Any:
         """A container of the built-in type that the program may read natively."""
@@ -138,7 +138,7 @@ class MappingShadow(Shadow):
         super().__init__(tracing, known)
         self.writes: dict[Any, Any] = {}
         self._presence: dict[Any, bool] = {}
-        if type(self.original) is self.base and not _is_script_namespace(self.original):
+        if type(self.original) is self.base and not is_script_namespace(self.original):
             self._watched = (known,)
 
     def _path(self, key: Any) -> str:
@@ -157,9 +157,13 @@ class MappingShadow(Shadow):
             return Pinned(key, "key")
         return operand
 
+    def _pinned(self, key: Any) -> Any:
+        """Once the keys are guarded as numbers, an address has to be guarded as one too."""
+        return self.tracing.concrete(key) if type(key) is Identity else key
+
     def has(self, key: Any) -> bool:
         if self.copy is not None:
-            return key in self.copy
+            return self._pinned(key) in self.copy
         if key in self.writes:
             return self.writes[key] is not ABSENT
         if key in self.reads:
@@ -179,8 +183,8 @@ class MappingShadow(Shadow):
 
     def get(self, key: Any) -> Any:
         if self.copy is not None:
-            return self.copy.get(key, ABSENT)
-        return self.writes[key] if key in self.writes else self._read(key)
+            return self.tracing.note_read(self.copy.get(self._pinned(key), ABSENT), self.known)
+        return self.tracing.note_read(self.writes[key] if key in self.writes else self._read(key), self.known)
 
     def _read(self, key: Any) -> Any:
         if key not in self.reads:
@@ -220,11 +224,6 @@ class MappingShadow(Shadow):
         looked_at = (self.reads.keys() | self._presence.keys()) if self._presence else self.reads.keys()
         sized = self.copy is not None or self._length is not None or _EMPTINESS in self.reads
         return sized or not looked_at.isdisjoint(keys)
-
-
-def _is_script_namespace(mapping: Any) -> bool:
-    """The globals of the user's own modules change all the time, as a script's loop variables do."""
-    return "__builtins__" in mapping and not is_installed_file(str(mapping.get("__file__")))
 
 
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
@@ -301,7 +300,7 @@ class Shadows:
                 reads = (known,) if is_watched else None
                 value = self.tracing.outside.fetch(value, path, template, known.source, *operands, reads=reads)
             slots[known] = value
-        return slots[known]
+        return self.tracing.note_read(slots[known], known)
 
     def write_slot(self, known: Known, name: str, value: Any, template: str, *operands: Any) -> None:
         """In the template, operand 0 is the slot's object and operand 1 the value."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core import CannotCompile
+from thunder_core import CannotCompile, Symbol
+from thunder_core.plugins import registry
 from thunder_core.pytree import tree_map
 from thunder_python_frontend import containers, private
 from thunder_python_frontend.inputs import PLAIN_TENSORS
@@ -32,6 +34,13 @@ _FAIL_ON_METADATA = frozenset(
     add sub mul truediv matmul mm bmm linear einsum view reshape expand cat stack permute transpose squeeze unsqueeze
     flatten unflatten broadcast_to broadcast_tensors broadcast_shapes size len iter to split chunk
     """.split()  # noqa: SIM905
+)
+_LEGACY_TYPES: tuple[Any, ...] = (
+    torch.FloatTensor,
+    torch.DoubleTensor,
+    torch.LongTensor,
+    torch.IntTensor,
+    torch.BoolTensor,
 )
 
 
@@ -121,6 +130,18 @@ def get_field(tracing: Tracing, tensor: torch.Tensor, name: str) -> Any:
     return make_shape(value) if name == "shape" else _presented(tracing, value)
 
 
+def attribute_in_language(tracing: Tracing, tensor: torch.Tensor, name: str) -> Any:
+    """With `langctx=`, a tensor has the methods and properties of that language before its own."""
+    if tracing.recorder.trace.language == "torch" or name.startswith("__"):
+        return ABSENT
+    language = registry().language(tracing.recorder.trace.language)
+    if isinstance(language.methods.get(name), Symbol):
+        return types.MethodType(tracing.outside.pin(language.methods[name]).value, tensor)
+    if isinstance(getter := language.properties.get(name), Symbol):
+        return call(tracing, getter, (tensor,), {})
+    return ABSENT if getter is None else getter(tracing.recorder.proxy_of(use(tracing, tensor)))
+
+
 def get_grad(tracing: Tracing, tensor: torch.Tensor) -> Any:
     known = tracing.outside.known(tensor)
     if known is None:
@@ -169,6 +190,31 @@ def _new_parameter(tracing: Tracing, cls: type, data: Any = None, requires_grad:
     return tracing.refuse("it makes a new Parameter")
 
 
+def _deep_copy(tracing: Tracing, tensor: torch.Tensor, memo: Any) -> Any:
+    is_simple = type(tensor) is torch.Tensor and not tracing.truth(tracing.instance_dict(tensor))
+    if not is_simple or get_field(tracing, tensor, "requires_grad"):
+        tracing.refuse("it deep-copies a tensor that has attributes or requires grad")
+    return call(tracing, torch.Tensor.clone, (tensor,), {})
+
+
+def _legacy_constructor(dtype: torch.dtype | None) -> Callable[..., Any]:
+    """`torch.FloatTensor(data)` and `torch.FloatTensor(*sizes)`."""
+
+    def construct(tracing: Tracing, *args: Any) -> Any:
+        options = {"dtype": dtype or torch.get_default_dtype()}
+        if len(args) == 1 and type_of(args[0]) in (list, tuple):
+            return call(tracing, torch.tensor, args, options)
+        if not all(type_of(arg) in (int, torch.Size) for arg in args):
+            tracing.refuse("it calls a legacy constructor of tensors on a tensor or an array")
+        return call(tracing, torch.empty, args or (0,), options)
+
+    return construct
+
+
+def _variable(tracing: Tracing, data: torch.Tensor, requires_grad: Any = False) -> Any:
+    return call(tracing, torch.Tensor.requires_grad_, (call(tracing, torch.detach, (data,), {}), requires_grad), {})
+
+
 def _has_override(tracing: Tracing, *values: Any) -> bool:
     found = []
     tree_map(found.append, [list(value) if has_type(value, (tuple, list)) else value for value in values])
@@ -190,6 +236,10 @@ def models() -> dict[Any, Callable[..., Any]]:
         torch.as_tensor: _from_array(torch.as_tensor, shares_memory=True),
         torch.tensor: _from_array(torch.tensor, shares_memory=False),
         torch.Size: lambda tracing, sizes=(): make_shape([_as_size(tracing, size) for size in tracing.iterate(sizes)]),
+        torch.Tensor.__deepcopy__: _deep_copy,
+        torch.Tensor: _legacy_constructor(None),
+        **{kind: _legacy_constructor(kind.dtype) for kind in _LEGACY_TYPES},
+        torch.autograd.Variable: _variable,
         torch.nn.Parameter.__new__: _new_parameter,
         private.parse_to: _parse_to,
         **dict.fromkeys(private.OVERRIDE_QUERIES, _has_override),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import decimal
-import enum
 import re
 import types
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from thunder_python_frontend import containers
 from thunder_python_frontend.values import (
     ABSENT,
     MAPPINGS,
+    NAMED,
     RUN_TIME_NUMBERS,
     Identity,
     Shape,
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
 
 _SELF_CONTAINED = (
-    type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.GenericAlias,
-    types.UnionType, enum.Enum, re.Pattern, re.Match, decimal.Decimal, str, bytes, int, float,
+    *NAMED, types.FunctionType, types.BuiltinFunctionType, types.GenericAlias, types.UnionType,
+    re.Pattern, re.Match, decimal.Decimal, str, bytes, int, float,
 )  # fmt: skip
 
 

@@ -26,7 +26,7 @@ from thunder_python_frontend import (
     variables,
 )
 from thunder_python_frontend.arrays import Arrays
-from thunder_python_frontend.files import is_installed_file, is_library_file
+from thunder_python_frontend.files import is_installed_file, is_library_file, is_script_namespace
 from thunder_python_frontend.history import History
 from thunder_python_frontend.inputs import Inputs
 from thunder_python_frontend.modes import Modes
@@ -91,6 +91,8 @@ class Tracing:
         self.obstacle: Obstacle | None = None
         self.obstacle_if_caught: Obstacle | None = None
 
+        self.callers_exception = sys.exception()
+        self.is_in_backward = False
         self.site: Site | None = None
         self.location: SourceLocation | None = None
         self.visited: list[tuple[Site, int]] | None = [] if data.flag("record_history") else None
@@ -188,6 +190,16 @@ class Tracing:
         if not (is_installed_file(filename) or has_type(value, NAMED)):
             if not callable(value) or has_type(value, torch.nn.Module):
                 self.sharp_edges.setdefault(f"reads the global {name}", self.location)
+
+    def note_read(self, value: Any, container: Known) -> Any:
+        """Eager runs a custom backward later than it is traced, and the user may change a setting in between."""
+        if self.is_in_backward and type_of(value) in (bool, int, float) and self.site is not None:
+            is_library_constant = has_type(container.value, dict) and container.is_pinned
+            if not is_installed_file(self.site.code.co_filename) and not (
+                is_library_constant and not is_script_namespace(container.value)
+            ):
+                self.refuse(f"a custom backward reads a number from {container.path}, which may change before it runs")
+        return value
 
     def first_time(self, *key: Any) -> bool:
         """Whether a guard that needs making only once has yet to be made."""
