@@ -44,6 +44,7 @@ PROGRAMS = {
     "transposed": (lambda x: x * 2 + x.T, lambda: (randn(301, 301),)),
     "stencil": (stencil, lambda: (randn(151, 203).double(),)),
     "halves": (lambda x: x + torch.cat([-x[..., 32:], x[..., :32]], -1), lambda: (randn(9, 101, 64),)),
+    "interleaved": (lambda x: x.slice_scatter(x[:, ::2] * 2, 1, 1, None, 2) + 1, lambda: (randn(301, 80),)),
     "pairs": (forces, lambda: (randn(203, 3),)),
     "distances": (lambda x, c: (x[:, None] - c).square().mean(-1), lambda: (randn(203, 24), randn(50, 24))),
     "pixels": (saturate, lambda: (torch.randint(256, (101, 203, 3), dtype=torch.uint8),)),

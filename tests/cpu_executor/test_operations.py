@@ -113,6 +113,18 @@ def test_doubles_agree_with_eager_to_a_few_ulps(name):
     check(lambda x: -getattr(torch, name)(x), x, rtol=4 * 2.0**-52, atol=2.0**-1073)
 
 
+@pytest.mark.parametrize("exponents", [(2.25, -1.5, 0.375, 7.75), (2, 3, 5, 12, -1, -2, -7, 13, 0)])
+def test_constant_powers(exponents):
+    x = torch.cat([torch.arange(-(2**31), 2**31, 40009).int().view(torch.float32), torch.tensor(FLOATS)])
+    check(lambda x: [x**exponent for exponent in exponents], x, rtol=1e-6, atol=1e-38)
+
+
+def test_integer_division_by_constants():
+    check(
+        lambda x: [(x // n, x % n, x.fmod(n)) for n in (1, 7, -3, 64)], torch.tensor([*INTEGERS, 2**63 - 1, -(2**63)])
+    )
+
+
 def test_philox_gives_the_same_bits_as_the_torch_executor():
     def program(seed):
         return prims.uniform_philox((33, 101), seed) * 2

@@ -59,6 +59,7 @@ def random_expression(random, name, value, other):
     size = value.shape[dim] if value.ndim else 1
     dims = sorted(random.sample(range(value.ndim), random.randint(min(value.ndim, 1), value.ndim)))
     start = random.randrange(max(size, 1))
+    step = random.choice((1, 1, 2, 3))
     total = f"({name}.float() % 4).sum({dims}, keepdim={random.random() < 0.7})"
     return random.choice(
         [
@@ -74,15 +75,16 @@ def random_expression(random, name, value, other):
             f"{name}.unsqueeze({dim})",
             f"{name}.flip({dims})",
             f"{name}.roll({start}, {dim})",
-            f"{name}[{':, ' * dim}{start}::{random.choice((1, 1, 2, 3))}]",
+            f"{name}[{':, ' * dim}{start}::{step}]",
             f"{name}[{':, ' * dim}:-1] + {name}[{':, ' * dim}1:]",
+            f"{name}.slice_scatter({name}[{':, ' * dim}{start}::{step}] + 1, {dim}, {start}, None, {step})",
             f"{name}.chunk(2, {dim})[-1]",
             f"torch.cat([{name}, {other}], {dim})",
             f"torch.stack([{name}, {name} + 1, {other}], {random.choice((dim, -1))})",
             f"F.pad({name}, {[random.randrange(3) for _ in range(random.choice((2, 4)))]}, value=1)",
             f"{name}.index_select({dim}, torch.arange({random.choice(SIZES[:9])}) * 5 % {name}.shape[{dim}])",
             f"{name}.gather({dim}, {other}.long().abs() % {name}.shape[{dim}])",
-            f"({name}.float() % 3) @ ({other}.float() % 3).mT % 5",
+            f"({name}.float() % 3) @ ({other}.float() % 3).transpose(-1, -2) % 5",
             f"({name}.float() % 3) @ ({other}.float() % 3) % 5",
         ]
     )

@@ -55,6 +55,7 @@ class Value:
     type: str
     lanes: int
     text: str
+    number: float | None = None  # in every lane, if it is a constant
 
     def __str__(self) -> str:
         return f"{spell_type(self.type, self.lanes)} {self.text}"
@@ -138,8 +139,8 @@ class Value:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, f"{self} does not have {lanes} lanes"
-        if not self.text.startswith("%"):
-            return Value(self.function, self.type, lanes, f"splat ({self})")
+        if self.number is not None:
+            return Value(self.function, self.type, lanes, f"splat ({self})", self.number)
         return self.function.undefined(self.type, lanes).with_lane(0, self).shuffle([0] * lanes)
 
     def lane(self, index: int) -> Value:
@@ -247,7 +248,7 @@ class Function:
         return self.parameters[key]
 
     def constant(self, number: float, type: str = "i64", lanes: int = 1) -> Value:
-        return Value(self, type, 1, _spell_number(number, type)).spread(lanes)
+        return Value(self, type, 1, _spell_number(number, type), number).spread(lanes)
 
     def undefined(self, type: str, lanes: int) -> Value:
         return Value(self, type, lanes, "poison")
@@ -277,6 +278,8 @@ class Function:
 
     def pure(self, type: str, lanes: int, instruction: str) -> Value:
         """An instruction that cannot trap. It is never repeated, and goes outside the loops that it can."""
+        if "%" not in instruction:  # LLVM folds constants only within the block that uses them
+            return self.assign(type, lanes, instruction)
         for scope in self._scopes:
             if instruction in scope.computed:
                 return scope.computed[instruction]

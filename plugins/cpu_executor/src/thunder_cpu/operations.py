@@ -97,6 +97,13 @@ def _erf(context: Context, a: Value) -> Value:
     return vector_math.erf(a) if a.type == "float" else _from_library("erf", context, a)
 
 
+def _float_power(context: Context, base: Value, exponent: Value) -> Value:
+    number = exponent.number
+    if base.type == "float" and context.target.fuses_multiply_add and number and abs(number) < 8 and number % 1:
+        return vector_math.fractional_power(base, number)
+    return _from_library("pow", context, base, exponent)
+
+
 def _trigonometric(name: str, context: Context, a: Value) -> Value:
     if a.type != "float" or not context.target.fuses_multiply_add:
         return _from_library(name, context, a)
@@ -106,6 +113,8 @@ def _trigonometric(name: str, context: Context, a: Value) -> Value:
 
 
 def _divide_integers(name: str, context: Context, a: Value, b: Value) -> Value:
+    if b.number not in (None, 0, -1) and abs(b.number or 0) < 2 ** (bits_of(b.type) - 1):
+        return a.binary(("s" if context.dtype.is_signed else "u") + name, b)  # which LLVM turns into a multiplication
     is_zero = b.equals(0)
     context.fail_if(is_zero, Status.ZERO_DIVISOR)
     if not context.dtype.is_signed:
@@ -157,7 +166,7 @@ _BITWISE: dict[str, Operation] = {
     "signbit": lambda context, a: _ordering("lt", context, a, a.like(0)),
 }
 _LIBRARY_FUNCTIONS = """exp2 expm1 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma
-    fmod pow atan2 nextafter"""
+    fmod atan2 nextafter"""
 _FOR_FLOATS: dict[str, Operation] = {
     **_FOR_ALL,
     **_ARITHMETIC,
@@ -170,6 +179,7 @@ _FOR_FLOATS: dict[str, Operation] = {
     "div": _plain(operator.truediv),
     "erf": _erf,
     "multiply_add": _plain(Value.times_plus),
+    "pow": _float_power,
     "reciprocal": lambda context, a: 1 / a,
     "remainder": _float_remainder,
     "round": _intrinsic("roundeven"),

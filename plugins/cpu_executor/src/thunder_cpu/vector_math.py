@@ -88,30 +88,56 @@ def tanh(x: Value) -> Value:
     return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
 
 
-def log(x: Value) -> Value:
+def _log_parts(x: Value, may_be_subnormal: bool = True) -> tuple[Value, Value, Value]:
+    """For a positive, finite `x`: three terms that add up to its logarithm. The first two are exact."""
     format = _FORMATS[x.type]
-    is_subnormal = x < 2.0 ** (1 - format.bias)
-    normal = is_subnormal.select(x * 2.0**format.mantissa_bits, x).bits()
+    bias = x.like(format.bias)
+    if may_be_subnormal:
+        is_subnormal = x < 2.0 ** (1 - format.bias)
+        x = is_subnormal.select(x * 2.0**format.mantissa_bits, x)
+        bias = is_subnormal.select(format.bias + format.mantissa_bits, bias)
     # x = 2**n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
     lowest, one = x.like(math.sqrt(0.5)).bits(), x.like(1).bits()
-    shifted = normal + (one - lowest)
+    shifted = x.bits() + (one - lowest)
     f = ((shifted & (2**format.mantissa_bits - 1)) + lowest).convert("bitcast", x.type) - 1
-    exponent = (shifted >> format.mantissa_bits).convert("trunc", "i32").convert("sitofp", x.type)
-    n = exponent - is_subnormal.select(x.like(format.bias + format.mantissa_bits), format.bias)
-    # log(1 + f) = 2 atanh(s), and its first term 2s equals f - sf, in which the larger part is exact.
+    n = (shifted >> format.mantissa_bits).convert("trunc", "i32").convert("sitofp", x.type) - bias
+    # log(1 + f) = 2 atanh(s), and its first term 2s equals f - sf.
     s = f / (f + 2)
     series = polynomial(s * s, [2 / (2 * k + 3) for k in range(format.log_terms)])
-    small = s.times_plus((s * s).times_plus(series, -f), n * format.ln2_low)
-    result = n.times_plus(format.ln2_high, f + small)
-    exceptional = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, exceptional)
+    return n * format.ln2_high, f, s.times_plus((s * s).times_plus(series, -f), n * format.ln2_low)
+
+
+def _is_ordinary(x: Value) -> Value:
+    return (x > 0) & (x < math.inf)
+
+
+def _exceptional_log(x: Value) -> Value:
+    return x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+
+
+def log(x: Value) -> Value:
+    whole, f, rest = _log_parts(x)
+    return _is_ordinary(x).select(whole + (f + rest), _exceptional_log(x))
 
 
 def log1p(x: Value) -> Value:
     rounded = x + 1
+    whole, f, rest = _log_parts(rounded, may_be_subnormal=False)
     lost = (x - (rounded - 1)) / rounded
-    result = log(rounded) + ((rounded > 0) & (rounded < math.inf)).select(lost, 0)
-    return rounded.equals(1).select(x, result)
+    result = _is_ordinary(rounded).select(whole + (f + (rest + lost)), _exceptional_log(rounded))
+    return x.equals(0).select(x, result)
+
+
+def fractional_power(x: Value, exponent: float) -> Value:
+    """`exp` magnifies the error of a large argument, so the logarithm is carried in two parts. That needs FMA."""
+    whole, f, rest = _log_parts(x)
+    fraction = f + rest
+    high = whole + fraction
+    low = ((whole - high) + fraction) + ((f - fraction) + rest)
+    scaled = high * exponent
+    error = low.times_plus(exponent, high.times_plus(exponent, -scaled))
+    exceptional = x.equals(-math.inf).select(math.inf, _exceptional_log(x)) * exponent
+    return exp(_is_ordinary(x).select(scaled, exceptional)) * _is_ordinary(x).select(error + 1, 1)
 
 
 def sine(x: Value, quarter_turns: int) -> Value:

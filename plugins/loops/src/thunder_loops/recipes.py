@@ -17,6 +17,7 @@ from thunder_loops.values import Joined, Pointwise, Rearranged, Reduced, Reshape
 
 Shape = tuple[Extent, ...]
 
+MAX_MULTIPLIED_POWER = 12  # each multiplication adds half an ulp of error
 PAIRWISE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _PREDICATES = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "signbit"))
 
@@ -52,13 +53,21 @@ def power(base: Value, exponent: bool | int | float) -> Value:
     is_float = base.dtype.is_floating_point
     if exponent == 0:
         return filled(base.shape, constant(1, base.dtype))
-    if exponent in (1, 2, 3):
-        return functools.reduce(functools.partial(apply, "mul"), [base] * int(exponent))
-    if is_float and exponent in (-1, -2):
-        return apply("reciprocal", power(base, -exponent))
+    if exponent in range(1, MAX_MULTIPLIED_POWER + 1):
+        return _whole_power(base, int(exponent))
+    if is_float and -exponent in range(1, MAX_MULTIPLIED_POWER + 1):
+        return apply("reciprocal", _whole_power(base, int(-exponent)))
     if is_float and exponent in (0.5, -0.5):
         return apply("sqrt" if exponent > 0 else "rsqrt", base)
     return apply("pow", base, constant(exponent, base.dtype))
+
+
+def _whole_power(base: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return base
+    root = _whole_power(base, exponent // 2)
+    square = apply("mul", root, root)
+    return apply("mul", square, base) if exponent % 2 else square
 
 
 def rearranged(value: Value, shape: Shape, walks: Sequence[Walk]) -> Value:
@@ -113,6 +122,24 @@ def padded(value: Value, padding: Sequence[tuple[Extent, Extent]], number: Value
         before, after = (filled(resized(value.shape, dim, count), number) for count in counts)
         value = joined([before, value, after], dim)
     return value
+
+
+def scattered(part: Value, source: Value, dim: int, start: Extent, step: Extent) -> Value:
+    """`part`, with `source` in place of a slice along one dimension."""
+    count, size = source.shape[dim], part.shape[dim]
+    if step != 1 and count not in (0, 1):
+        # Take the elements in groups of `step`, placed so that they end within the tensor.
+        place = max(estimate(start + step * count - size), 0)
+        if place > estimate(start):
+            part = scattered(part, narrowed(source, dim, 0, count - 1), dim, start, step)
+            return scattered(part, narrowed(source, dim, count - 1, 1), dim, start + step * (count - 1), 1)
+        start, grouped = start - place, (*part.shape[:dim], count, step, *part.shape[dim + 1 :])
+        groups = reshaped(narrowed(part, dim, start, count * step), grouped)
+        groups = scattered(groups, reshaped(source, resized(grouped, dim + 1, 1)), dim + 1, place, 1)
+        source, count = reshaped(groups, resized(part.shape, dim, count * step)), count * step
+    return joined(
+        [narrowed(part, dim, 0, start), source, narrowed(part, dim, start + count, size - start - count)], dim
+    )
 
 
 def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:

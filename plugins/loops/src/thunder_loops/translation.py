@@ -29,8 +29,11 @@ def can_lower(line: BoundSymbol) -> bool | Decline:
         return can_lower_window(line)
     if not str(line.sym.id).startswith("prims.") or not (line.sym.name in _RULES or Tag.POINTWISE in line.sym.tags):
         return Decline(f"it has no loop for {line.sym.name}")
-    if line.sym.name == "slice_scatter" and not all(known_equal(step, 1) for step in line.args[-1]):
-        return Decline("it scatters only into slices with a step of 1")
+    if line.sym.name == "slice_scatter":
+        a, source, starts, _, steps = line.args
+        for *numbers, step in zip(a.shape, source.shape, starts, steps):
+            if not known_equal(step, 1) and not all(isinstance(number, int) for number in (*numbers, step)):
+                return Decline("it scatters with a step only along axes of a known size")
     if any(isinstance(arg, complex) or getattr(arg, "python_type", None) is complex for arg in _numbers(line)):
         return Decline("it has no complex numbers")
     return True
@@ -174,10 +177,9 @@ class _Translator:
         def replaced(part: Value, dim: int) -> Value:
             if dim == len(starts):
                 return source
-            start, length = starts[dim], source.shape[dim]
-            before = recipes.narrowed(part, dim, 0, start)
-            after = recipes.narrowed(part, dim, start + length, part.shape[dim] - start - length)
-            return recipes.joined([before, replaced(recipes.narrowed(part, dim, start, length), dim + 1), after], dim)
+            walks = [Walk(d, steps[d], starts[d]) if d == dim else Walk(d) for d in range(len(starts))]
+            sliced = recipes.rearranged(part, recipes.resized(part.shape, dim, source.shape[dim]), walks)
+            return recipes.scattered(part, replaced(sliced, dim + 1), dim, starts[dim], steps[dim])
 
         return replaced(a, 0)
 
