@@ -1,5 +1,7 @@
 """One program for each kind of schedule, at each vector width, large enough for threads and with ragged edges."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import randn
 
 import thunder
 from thunder_cpu import linking
-from thunder_cpu.target import Target
+from thunder_cpu.target import Target, host
 
 
 def stencil(u):
@@ -164,3 +166,12 @@ def test_products_that_outgrow_their_kernel_go_to_blas():
         assert any("attention" in event.name for event in profile.events()) == is_outgrown
         assert_same_as_eager(compiled, program, randn(2, 3, rows, 24), weight)
     assert (thunder.cache_misses(compiled), len(fusions(compiled))) == (1, 1)
+
+
+@pytest.mark.skipif(not host().is_x86, reason="only x86 stores past the cache")
+@pytest.mark.usefixtures("guard_zones")
+@pytest.mark.parametrize(("width", "is_aligned"), [(336, True), (333, False)])
+def test_large_aligned_outputs_go_past_the_cache(width, is_aligned, monkeypatch):
+    monkeypatch.setattr("thunder_cpu.fusion.host", lambda: dataclasses.replace(host(), cache_bytes=1000))
+    (fusion,) = fusions(check(lambda x: F.layer_norm(x, (width,)), randn(501, width)))
+    assert ("nontemporal" in fusion.llvm_ir) == is_aligned

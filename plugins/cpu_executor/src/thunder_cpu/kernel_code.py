@@ -58,7 +58,7 @@ def _tile(plan: Plan, target: Target) -> list[Stage]:
     stages: list[Stage] = []
     for part, buffers in zip(plan.stages, touched):
         if isinstance(part, Nest):
-            stages += tile_nest(part, [b for b in buffers if b.is_temporary and users[b] == 1], target)
+            stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], target)
         else:
             stages += tile_product(part, target)
     return stages
@@ -202,4 +202,6 @@ def _write_worker(stage: Stage, routines: Routines) -> Callee:
     frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
     with frame.memory_for([[buffer] for buffer in stage.scratch]):
         function.loop(begin, end, run_task if stage.chunks is None else run_chunk)
+    if stage.needs_fence:
+        function.call("llvm.x86.sse.sfence", [], "void")
     return Callee(function.module.define(function, "worker"), frame.needs)

@@ -188,6 +188,8 @@ class _LoopWriter:
             stride = self._stride(access)
             if isinstance(stride, int) and stride == 0:
                 self._address(access).store(value.lane(0))
+            elif access in self.schedule.past_cache and lanes.active == self.schedule.lanes:
+                memory.store_past_cache(self._address(access), value.spread(lanes.width))
             else:
                 memory.store(self._address(access), value, stride, lanes)
 

@@ -68,6 +68,11 @@ def store(pointer: Value, value: Value, stride: int | Value, lanes: Lanes) -> No
             addresses[lane].store(value.lane(lane))
 
 
+def store_past_cache(pointer: Value, value: Value) -> None:
+    """Write whole, aligned cache lines without reading them first. Another thread sees them only after a fence."""
+    pointer.function.write(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
+
+
 def store_interleaved(pointer: Value, values: list[Value], lanes: Lanes) -> None:
     """Store lane 0 of every value, then lane 1 of every value, and so on."""
     assert isinstance(lanes.active, int)

@@ -257,15 +257,18 @@ class _OuterProducts(_Tiles):
             return sums
 
         sums = [function.constant(0, type, lanes.width)] * len(rows)
-        if isinstance(start, Value):
-            sums = function.update_if(
-                start > 0, sums, lambda: [memory.load(t, type, result_stride, lanes) for t in targets]
-            )
         if isinstance(start, Value) and len(rows) <= 3 and exact_quotient(self.step.extents[DEPTH], self.streams):
             for term in range(self.streams):  # too few for a loop
                 sums = add_outer_product(start + term, sums)
         else:
             sums = function.loop(start, stop, add_outer_product, sums)
+        if isinstance(start, Value):  # added last: since one long chain of additions drops its small terms
+            layer = sums
+            sums = function.update_if(
+                start > 0,
+                layer,
+                lambda: [s + memory.load(t, type, result_stride, lanes) for s, t in zip(layer, targets)],
+            )
         for target, total in zip(targets, sums):
             memory.store(target, total, result_stride, lanes)
 

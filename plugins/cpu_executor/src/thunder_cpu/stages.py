@@ -32,6 +32,7 @@ class Stage:
     chunks: int | None = None
     before_each_chunk: Sequence[Job] = ()
     scratch: Sequence[Buffer] = ()  # that each thread has its own of
+    needs_fence: bool = False  # because some stores go past the cache
 
 
 def block_length(extent: Extent, block: int) -> Extent:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -16,6 +17,7 @@ class Target:
     features: str
     vector_bytes: int
     vector_registers: int
+    cache_bytes: int = 32 << 20  # of the last level
 
     @property
     def is_x86(self) -> bool:
@@ -43,4 +45,19 @@ def host() -> Target:
     if limit not in ("128", "256", "512"):
         raise ValueError(f"THUNDER_CPU_VECTOR_BITS must be 128, 256 or 512, not {limit!r}")
     registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), min(bits, int(limit)) // 8, registers)
+    return Target(
+        triple,
+        llvm.get_host_cpu_name(),
+        features.flatten(),
+        min(bits, int(limit)) // 8,
+        registers,
+        *_cache_sizes()[-1:],
+    )
+
+
+def _cache_sizes() -> list[int]:
+    try:
+        files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return sorted(int(file.read_text().strip().removesuffix("K")) << 10 for file in files)
+    except (OSError, ValueError):
+        return []

@@ -12,17 +12,18 @@ import torch
 from thunder_cpu.llvm_ir import Module
 from thunder_cpu.loop_code import is_long_sum, write_loop
 from thunder_cpu.routines import Routine
-from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, block_length, differs_between_tasks, within_task
+from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, block_length, within_task
+from thunder_cpu.streaming import with_prefetches, with_stores_past_cache
 from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
 from thunder_loops.axes import coalesced, in_memory_order, reordered
 from thunder_loops.extents import dense_strides, estimate, extent_of, product
-from thunder_loops.ir import copy_loop, fill_loop, identity_of
+from thunder_loops.ir import copy_loop, cost_of, fill_loop, identity_of
 
 SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
 LONE_BLOCK_BYTES = 128 << 10  # for a loop alone: enough to hide the cost of starting a task
-CACHED_BYTES = 1 << 20
+PREFETCHED_BYTES = 1 << 20
 MIN_TASKS = 16
 MAX_CHUNKS = 32
 WIDE_SUM = "wide_sum"
@@ -48,14 +49,15 @@ class LoopJob:
         constants = tuple(repr(i.attribute) for i in loop.instructions if i.op == "constant")  # 0.0 == -0.0
         accumulates = tuple(store in self.accumulating for store in self.schedule.loop.stores)
         vectors = self.schedule.vector_axis, self.schedule.lanes, *map(describe, self.schedule.prefetches)
-        return loop.extents, loop.instructions, loop.stores, constants, accumulates, vectors
+        past_cache = tuple(map(describe, self.schedule.past_cache))
+        return loop.extents, loop.instructions, loop.stores, constants, accumulates, vectors, past_cache
 
     def write(self, module: Module) -> Routine:
         return write_loop(self.schedule, self.accumulating, module, self.target)
 
 
 def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[Stage]:
-    """`private` has the temporaries that no other stage touches."""
+    """`private` has the buffers that no other stage touches."""
     work = sum(product(loop.extents) * loop.cost for loop in nest.loops)
     if not nest.rows or (isinstance(work, int) and work < WORTH_THREADS):
         return [Stage([job for loop in nest.loops for job in _jobs(coalesced(loop), target)], work)]
@@ -64,7 +66,11 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
     grid = nest.rows[:depth]
     tasks = math.prod(map(estimate, grid[:-1])) * -(-estimate(grid[-1]) // block)
     length = block_length(grid[-1], block)
-    scratch = {buffer: small for buffer in private if (small := _scratch_for(buffer, nest, depth, block))}
+    scratch = {
+        buffer: small
+        for buffer in private
+        if buffer.is_temporary and (small := _scratch_for(buffer, nest, depth, block))
+    }
     shared = [(loop, store) for loop in nest.loops for store in loop.stores if _spans_tasks(store, depth)]
     chunks = _count_chunks(shared, tasks if isinstance(work, int) else MAX_CHUNKS) if shared else 1
     partials = {store.access: _Partials(loop, store, chunks) for loop, store in shared}
@@ -80,41 +86,28 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
         loop = loop.readdressed((length, *loop.extents[depth:]), in_task)
         loop = reordered(loop, [axis for axis, extent in enumerate(loop.extents) if extent != 1])
         jobs += _jobs(coalesced(loop), target, tasks, running_totals)
-    if _bytes_touched(nest, 0) > CACHED_BYTES:
-        jobs = _with_prefetches(jobs)
+    jobs = _streaming(jobs, nest, private, target)
+    needs_fence = any(job.schedule.past_cache for job in jobs)
     starts = [job for partial in partials.values() for job in _jobs(partial.start(), target)]
     wide_sums = dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
-    stages = [Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums])]
+    stages = [
+        Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums], needs_fence)
+    ]
     for partial in partials.values():
         loop = partial.finish()
         stages += tile_nest(Nest(loop.extents[:-1], (loop,)), (), target)
     return stages
 
 
-def _with_prefetches(jobs: list[LoopJob]) -> list[LoopJob]:
-    """Let the loops that compute on cached rows fetch what the others will need, so that memory is never idle."""
-    schedules = [job.schedule for job in jobs]
-    streams: dict[Buffer, tuple[int, Access]] = {}  # each with the first loop that touches it
-    for number, schedule in enumerate(schedules):
-        loop = schedule.loop
-        for access in loop.reads + loop.writes:
-            is_dense = not access.gathered and access.strides == dense_strides(loop.extents)
-            if is_dense and not access.buffer.is_temporary and differs_between_tasks(access):
-                streams.setdefault(access.buffer, (number, access))
-    for first, access in streams.values():
-        size = product(schedules[first].loop.extents)
-        helpers = [
-            number
-            for number, schedule in enumerate(schedules)
-            if number != first
-            and product(schedule.loop.extents) == size
-            and schedule.vector_axis == len(schedule.loop.extents) - 1
-        ]
-        if helpers:
-            number = max(helpers, key=lambda n: schedules[n].loop.cost / (1 + len(schedules[n].prefetches)))
-            helper = schedules[number]
-            ahead = Access(access.buffer, dense_strides(helper.loop.extents), access.offset + size * (number > first))
-            schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))
+def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], target: Target) -> list[LoopJob]:
+    schedules, size = [job.schedule for job in jobs], _bytes_touched(nest, 0)
+    waits_for_memory = all(cost_of(i.op) < cost_of("exp") for loop in nest.loops for i in loop.instructions)
+    if target.is_x86 and waits_for_memory and size > 1.5 * target.cache_bytes:
+        read = {access.buffer for access in nest.reads}
+        outputs = [buffer for buffer in private if buffer.role == "output" and buffer not in read]
+        schedules = [with_stores_past_cache(schedule, outputs) for schedule in schedules]
+    if size > PREFETCHED_BYTES:
+        schedules = with_prefetches(schedules)
     return [dataclasses.replace(job, schedule=schedule) for job, schedule in zip(jobs, schedules)]
 
 

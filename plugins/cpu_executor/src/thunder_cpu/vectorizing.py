@@ -28,6 +28,7 @@ class VectorLoop:
     vector_axis: int | None
     lanes: int
     prefetches: tuple[Access, ...] = ()  # memory that another loop will need
+    past_cache: tuple[Access, ...] = ()  # stores that go straight to memory
 
     def register_depth(self, store: Store) -> int:
         """How many axes lie outside the innermost ones that a store reduces over. Along those it stays in registers."""
