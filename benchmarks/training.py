@@ -42,18 +42,16 @@ def compare_steps(title: str, model: nn.Module, compiled: nn.Module, arguments: 
     steps = {"eager": step(model), "thunder": step(compiled)}
     assert largest_error(steps["thunder"](), steps["eager"]()) < 1e-4
     times = median_seconds(steps, rounds=25)
-    print(
-        f"{title}: eager {times['eager'] * 1e3:.1f} ms, thunder {times['thunder'] * 1e3:.1f} ms, {times['eager'] / times['thunder']:.2f} times as fast"
-    )
+    eager, ours = times["eager"] * 1e3, times["thunder"] * 1e3
+    print(f"{title}: eager {eager:.1f} ms, thunder {ours:.1f} ms, {eager / ours:.2f} times as fast")
 
 
 def saved() -> None:
     for name, workload in MODELS.items():
         model, arguments = workload()
         eager, compiled = saved_bytes(model, arguments), saved_bytes(thunder.jit(model, fallback="error"), arguments)
-        print(
-            f"{name}, saved for backward: eager {eager / 1e6:.1f} MB, thunder {compiled / 1e6:.1f} MB, {compiled / eager:.2f} of eager's"
-        )
+        sizes = f"eager {eager / 1e6:.1f} MB, thunder {compiled / 1e6:.1f} MB"
+        print(f"{name}, saved for backward: {sizes}, {compiled / eager:.2f} of eager's")
 
 
 def unfused() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from thunder_core.errors import SourceLocation
 from thunder_core.frontends import Program
 from thunder_core.pipeline import Pipeline, Stages
-from thunder_core.printing import Printer
+from thunder_core.printing import Printer, line_that_raised
 from thunder_core.symbol import UNREPEATABLE, Tag, tensors_among
 from thunder_core.trace import Trace
 
@@ -36,8 +35,7 @@ class Entry:
     computation: Callable[..., Any] | None = None  # none for a fallback
     epilogue: Callable[..., Any] | None = None
     pipeline: Pipeline | None = None
-    _code: Any = None
-    _lines: dict[int, int] = attrs.Factory(dict)
+    _generated: Callable[..., Any] | None = None  # the computation without its wrappers
 
     @staticmethod
     def of_fallback(program: Program) -> Entry:
@@ -47,9 +45,7 @@ class Entry:
     def compile(program: Program, pipeline: Pipeline) -> Entry:
         stages = pipeline.compile(program)
         trace = stages.computation[-1]
-        printer = Printer(trace, comments=_callback_file is not None)
-        function = printer.function()
-        code = function.__code__
+        function = generated = trace.python_callable()
         if _callback_file is not None:
             function = _through_file(function, trace, _callback_file)
         if trace.runner is not None:
@@ -58,15 +54,15 @@ class Entry:
         computation = _without_autocast(_rewinding_randomness(function, trace))
         prologue = program.faster_prologue if len(stages.prologue) == 1 else None
         prologue = prologue or stages.prologue[-1].python_callable()
-        return Entry(program, stages, prologue, computation, epilogue, pipeline, code, printer.lines)
+        return Entry(program, stages, prologue, computation, epilogue, pipeline, generated)
 
     def failure(self, error: BaseException) -> tuple[bool, SourceLocation | None]:
         """Whether the call can be run again after the computation raised `error`, and the user's line that did."""
-        frames = traceback.walk_tb(error.__traceback__)
-        index = next((self._lines.get(number) for frame, number in frames if frame.f_code is self._code), None)
-        if index is None:
+        failed = line_that_raised(error, self._generated)
+        if failed is None:
             return False, None
         lines = self.stages.computation[-1].bound_symbols
+        index = lines.index(failed)
         done = lines[:index] + [line for line in lines[index : index + 1] if Tag.MAY_RAISE not in line.tags]
         outside = {tensor.storage for tensor in tensors_among(self.stages.computation[-1].args)}
         has_written = any(tensor.storage in outside for line in done for tensor in line.written)

@@ -114,7 +114,9 @@ class Compiler:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             self._lock.release()
 
-    def _miss(self, tried: tuple[Entry, ...], retry: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _miss(
+        self, tried: tuple[Entry, ...], retry: Callable[..., Any], args: Any, kwargs: Any, is_retry: bool = False
+    ) -> Any:
         with self._lock:
             if not set(self.entries) <= set(tried):  # another thread has compiled in the meantime
                 entry = None
@@ -135,6 +137,11 @@ class Compiler:
         except Exception:
             logger.debug("The new prologue of %s raised", self.name, exc_info=True)
             inputs = None
+        if inputs is None and not is_retry:  # tracing itself has changed what it read, as a lazy import does
+            with self._lock:
+                self.entries = tuple(other for other in self.entries if other is not entry)
+                self.stats.cache_misses -= 1
+            return self._miss(self.entries, retry, args, kwargs, is_retry=True)
         try:
             if inputs is None:
                 raise CheckFailed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import math
+import traceback
 import types
 import weakref
 from collections.abc import Callable
@@ -36,9 +37,10 @@ class Printer:
     A symbol's `python_printer(line, printer)` returns the source of a line, which may be several lines long.
     """
 
-    def __init__(self, trace: Trace, *, comments: bool) -> None:
+    def __init__(self, trace: Trace, *, comments: bool, profiled: bool = False) -> None:
         self.trace = trace
         self.comments = comments
+        self.profiled = profiled  # whether each call reports its source line to `torch.profiler`
         self.globals: dict[str, Any] = {}
         self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
         self._references: dict[int, str] = {}
@@ -136,6 +138,14 @@ class Printer:
 
     def statement(self, line: BoundSymbol) -> str:
         text = line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
+        if (
+            self.profiled
+            and line.location is not None
+            and line.sym.executor is not None
+            and line.sym.python_printer is None
+        ):
+            label = self.value(f"{self.trace.name} of {line.location.place}")
+            return f"with {self.reference(torch.profiler.record_function, 'record_function')}({label}): {text}"
         if self.trace.in_order and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
             return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
         return text
@@ -187,9 +197,16 @@ class Printer:
         filename = f"<thunder {name} {next(_serial_numbers)}>"
         exec(compile(source, filename, "exec"), self.globals)
         function: Callable[..., Any] = self.globals.pop(name)  # left there, it would keep itself alive
+        function.bound_symbols = {n: self.trace.bound_symbols[i] for n, i in self.lines.items()}  # type: ignore[attr-defined]
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         weakref.finalize(function, linecache.cache.pop, filename, None)
         return function
+
+
+def line_that_raised(error: BaseException, function: Any) -> BoundSymbol | None:
+    """The line that was running in a trace's `python_callable()` when `error` was raised."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return next((function.bound_symbols.get(n) for frame, n in frames if frame.f_code is function.__code__), None)
 
 
 class _Namespace(types.ModuleType):

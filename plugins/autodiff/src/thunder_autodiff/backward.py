@@ -14,6 +14,7 @@ from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
 from thunder_core.eager import run_in_order
 from thunder_core.options import compiling, get_compile_data
 from thunder_core.pipeline import current_pipeline
+from thunder_core.printing import Printer
 from thunder_core.symbol import UNDROPPABLE, names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
 from thunder_torch_ops.autograd_symbols import register_hook
@@ -44,6 +45,8 @@ class BackwardPass:
         self.finish: Callable[[Trace], list[Trace]]
         self.compiled: dict[Pattern, Callable[..., Any]] = {}
         self.stages: list[Trace] = []
+        self._finished: dict[Callable[..., Any], Trace] = {}
+        self._profiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def _sweep(self, cotangents: Sequence[TensorProxy | None]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
         seeds = {out.name: grad for out, grad in zip(self.node.outputs, cotangents) if grad is not None}
@@ -86,7 +89,14 @@ class BackwardPass:
                 trace = self._trace_for(pattern)
             self.stages = [trace, *self.finish(trace)]
             self.compiled[pattern] = self.stages[-1].python_callable()
+            self._finished[self.compiled[pattern]] = self.stages[-1]
         return self.compiled[pattern]
+
+    def profiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the compiled functions, with each call labelled by the forward line that it comes from."""
+        if function not in self._profiled:
+            self._profiled[function] = Printer(self._finished[function], comments=False, profiled=True).function()
+        return self._profiled[function]
 
     def usual_pattern(self) -> Pattern:
         return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]

@@ -12,6 +12,7 @@ import torch
 from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass
 from thunder_core import Proxy, TensorProxy, Trace
+from thunder_core.printing import line_that_raised
 
 Finish = Callable[[Trace], list[Trace]]
 
@@ -71,10 +72,17 @@ class CompiledBackward(torch.autograd.Function):
             pattern = tuple([None if grad is None else grad.stride() for grad in cotangents])  # type: ignore[misc]
         function = backward_pass.compiled.get(pattern) or backward_pass.function_for(pattern)
         given = [grad for grad in cotangents if grad is not None]
-        if private.any_autocast_enabled():
+        if private.is_profiling():
+            function = backward_pass.profiled(function)
+        try:
+            if not private.any_autocast_enabled():
+                return None, *function(saved, given)
             with private.without_autocast():
                 return None, *function(saved, given)
-        return None, *function(saved, given)
+        except Exception as error:
+            if (line := line_that_raised(error, function)) is not None and line.location is not None:
+                error.add_note(f"In the backward of {line.location}")
+            raise
 
 
 def _zeros(like: TensorProxy) -> torch.Tensor:

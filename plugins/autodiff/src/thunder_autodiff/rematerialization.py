@@ -100,8 +100,12 @@ class Rematerializer:
     def _can_recompute(self, line: BoundSymbol) -> bool:
         if not _ONCE_ONLY.isdisjoint(line.tags):
             return False
-        if line.is_view or checkpoint_of(line) is not None:
+        if line.is_view:
             return True
+        if (region := checkpoint_of(line)) is not None:
+            # What leaves a checkpoint is where the next one starts from. A graph of PyTorch's must not be kept, though.
+            outs = line.flat_proxy_outs
+            return not all(self._leaves(out, region) for out in outs) or self.results.issuperset(names_in(outs))
         if line not in self.fused:  # the float32 copies within an operator on half types are not eager's to keep
             return line.sym is prims.convert_element_type and _bytes(line.args[0]) < _bytes(line.output)
         if not _EXPENSIVE.isdisjoint(line.tags) or (
@@ -119,6 +123,8 @@ class Rematerializer:
             region = checkpoint_of(maker)
             if maker.is_view or (region is not None and not self._leaves(value, region)):
                 return math.inf
+            if region is not None and value.name not in self.results:
+                return 0  # one result of several, which the next checkpoint starts from
         if isinstance(value, TensorProxy) and value.storage in self.must_copy:
             return 3 * _bytes(value) + 1
         return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else _bytes(value) + 1

@@ -14,7 +14,7 @@ from thunder_autodiff.rematerialization import free_values
 from thunder_autodiff.tape import Tape, needed_by
 from thunder_core import BoundSymbol, TensorProxy, Trace, current_trace, get_compile_data
 from thunder_core.eager import run_in_order
-from thunder_core.jit import compiler_of
+from thunder_core.jit import compiler_of, jit
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.symbol import proxies_in, tensors_among
 
@@ -60,7 +60,7 @@ def vjp(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
         primals = tuple(primals) if isinstance(primals, (tuple, list)) else (primals,)
         return _pull_back(fn, primals, kwargs, lambda results: tree_leaves(cotangents))
 
-    return pull_back
+    return jit(pull_back)  # so that our rules apply. Inside a jitted function it is inlined
 
 
 def value_and_grad(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
@@ -69,7 +69,7 @@ def value_and_grad(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
     def ones(results: list[Any]) -> list[Any]:
         return [torch.ones_like(result) if _is_differentiable(result) else None for result in results]
 
-    return lambda *args, **kwargs: _pull_back(fn, args, kwargs, ones)
+    return jit(lambda *args, **kwargs: _pull_back(fn, args, kwargs, ones))
 
 
 def _trainable(owner: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:

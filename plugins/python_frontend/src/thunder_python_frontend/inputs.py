@@ -13,6 +13,7 @@ from thunder_core import AnyProxy, Size
 from thunder_core.proxies import dtype_name
 from thunder_python_frontend import private
 from thunder_python_frontend.history import short_name
+from thunder_python_frontend.interpreter_log import STANDS_FOR
 from thunder_python_frontend.outside import Known
 from thunder_python_frontend.script import Pinned, Variable
 
@@ -44,7 +45,7 @@ class Inputs:
         self._shared: dict[Hashable, Dimension] = {}
 
     def add_number(self, value: int | float, source: Variable, path: str) -> Any:
-        self.tracing.outside.note(path, f"any {type(value).__name__}")
+        self.tracing.outside.note(path, f"{value!r}{STANDS_FOR}any {type(value).__name__}")
         self.prologue.check("type({0}) is not {1}", source, type(value))
         return self._number(value, source, short_name(path))
 

@@ -11,6 +11,8 @@ from thunder_core import SourceLocation
 from thunder_python_frontend.outside import Facts
 from thunder_python_frontend.rewriter import instructions_on_line
 
+STANDS_FOR = ", which stands for "  # between the example of a symbolic number and what is relied on
+
 
 @attrs.frozen
 class Step:
@@ -44,6 +46,6 @@ class InterpreterLog:
         """The first thing that this trace relied on and that has changed in the newer one."""
         for path, (old, location) in self.facts.items():
             new = newer.facts.get(path, (old,))[0]
-            if new != old:
+            if new.rpartition(STANDS_FOR)[2] != old.rpartition(STANDS_FOR)[2]:
                 return f"{path} was {old} and is now {new}" + (f"\n  {location}" if location else "")
         return None

@@ -250,6 +250,11 @@ def _table() -> dict[int, tuple[Any, Model]]:
     return {id(function): (function, model) for function, model in models.items()}
 
 
+def _inlined(target: Any) -> Any:
+    """What `jit` gives inside a traced function. Without a target it is a decorator."""
+    return _inlined if target is None else target
+
+
 # Python functions of libraries that may not be loaded, by module and qualified name. Each model gets the function.
 _BY_NAME: dict[tuple[str, str], Model] = {
     ("torch._compile", "_disable_dynamo.<locals>.inner"): _unwrapped,
@@ -260,6 +265,7 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("torch._higher_order_ops.wrap", "TagActivationCheckpoint.__call__"): (
         lambda _, tracing, operator, /, *args, **kwargs: autograd.checkpoint(tracing, *args, use_reentrant=False)
     ),
+    ("thunder_core.jit", "jit"): lambda _, tracing, target=None, /, **options: _inlined(target),
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): lambda *args: None,  # Dynamo patches Module.__init__
     ("torch.autograd.profiler", "record_function.__init__"): lambda *args, **kwargs: None,
     ("torch.autograd.profiler", "record_function.__enter__"): lambda _, tracing, scope: scope,

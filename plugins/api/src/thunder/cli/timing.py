@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import torch
 
-_ROUNDS = 9
 _SECONDS_PER_TURN = 0.05
 
 
@@ -21,10 +20,10 @@ def seconds(step: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-def median_seconds(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
+def median_seconds(steps: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
     repeats = {name: max(1, int(_SECONDS_PER_TURN / seconds(step, 2))) for name, step in steps.items()}
-    rounds = [{name: seconds(step, repeats[name]) for name, step in steps.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+    turns = [{name: seconds(step, repeats[name]) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: statistics.median(times[name] for times in turns) for name in steps}
 
 
 def largest_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
