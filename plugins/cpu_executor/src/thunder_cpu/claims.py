@@ -16,7 +16,6 @@ from thunder_cpu.target import host
 from thunder_loops import can_lower, is_window
 
 MAX_PRODUCT_ROWS = 128
-MAX_PRODUCT_DEPTH = 16_384
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
 FEW_WEIGHTS = 10_000
 SMALL_CONVOLUTION = 4_000_000  # multiply-adds
@@ -53,8 +52,6 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
     matrix = math.prod(map(example, right.shape[-2:]))
     if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
         return Decline("PyTorch uses this processor's instructions for 16-bit products")
-    if example(left.shape[-1]) > MAX_PRODUCT_DEPTH:
-        return Decline("PyTorch's BLAS sums so many terms more exactly")
     if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:
         return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
     return True

@@ -39,14 +39,15 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], target: Target) -> K
     workers = {number: _write_worker(stage, frame.routines) for number, stage in enumerate(stages) if stage.grid}
     context_size = max((len(worker.needs) for worker in workers.values()), default=0)
     context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
-    with frame.memory_for(_share_memory(_lifetimes(stages))), contextlib.ExitStack() as unless_failed:
+    may_have_failed = False
+    with frame.memory_for(_share_memory(_lifetimes(stages))):
         for number, stage in enumerate(stages):
-            if stage.grid:
-                _run_tasks(stage, workers[number], frame, context)
-            else:
-                frame.run(stage.jobs)
-            if stage.scratch or any(job.may_raise for job in stage.jobs):
-                unless_failed.enter_context(function.only_if(frame.slots.load("i64").equals(Status.DONE)))
+            with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
+                if stage.grid:
+                    _run_tasks(stage, workers[number], frame, context)
+                else:
+                    frame.run(stage.jobs)
+            may_have_failed |= bool(stage.scratch) or any(job.may_raise for job in stage.jobs)
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
     return KernelCode(str(function.module), runs_long)
@@ -114,6 +115,9 @@ class _Frame:
         for job in jobs:
             name, needs = self.routines.define(job)
             self.function.call_own(name, [self.lookup(*need) for need in needs.items()])
+
+    def unless_failed(self) -> contextlib.AbstractContextManager[None]:
+        return self.function.only_if(self.lookup(STATUS, "ptr").load("i64").equals(Status.DONE))
 
     def fail(self, status: Status) -> None:
         self.lookup(STATUS, "ptr").store(self.function.constant(status))

@@ -103,7 +103,7 @@ class _Lowering:
             strides = dense_strides(value.shape, dimension_order(self._natural_strides[value]))
             access = Access(Buffer("temporary", value.dtype, product(value.shape)), strides)
             self.compute(value, access)
-            self.memory[value] = access
+        self.memory[value] = access
         return access
 
     def find(self, value: Value) -> Access | None:

@@ -25,7 +25,7 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
         inlined = [operand for operand in value.operands if operand not in stored]
         costs[value] = min(_cost(value, [costs[operand] for operand in inlined]), 1000)
         depths[value] = 1 + max((depths[operand] for operand in inlined), default=0)
-        if depths[value] > MAX_DEPTH and isinstance(value, Pointwise):
+        if depths[value] > MAX_DEPTH:
             stored.add(value)
         stages[value] = max((stages[o] + isinstance(o, Reduced | Multiplied) for o in value.operands), default=0)
 
