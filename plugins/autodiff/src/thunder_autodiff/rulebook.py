@@ -87,7 +87,7 @@ def _joined(id: Any, forward: Rule, backward: Rule) -> Rule:
 
 def executor_rule(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
     for executor in executors:
-        implementation = executor.implementations.get(line.sym.id)
+        implementation = executor.implementation(line) if line.sym.id in executor.implementations else None
         if implementation is not None and implementation.grad_transform and implementation.accepts(line):
             return implementation.grad_transform
     return None

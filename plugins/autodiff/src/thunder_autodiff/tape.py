@@ -74,7 +74,8 @@ class Tape:
             if line.sym is autograd_symbols.require_grad:
                 return [Step(line, [line], lambda grads: put_grad(line.args[0], grads[0]))]
             return [Step(line, [line])]
-        rule = rule_for(line, self.executors)
+        # An executor's forward would come in addition to the line, and draw other random numbers.
+        rule = rule_for(line, () if self.nested and Tag.RANDOM in line.tags else self.executors)
         if isinstance(rule, Derivative):
             return [Step(line, [line], lambda grads: self._apply(rule, line, grads))]
         try:
