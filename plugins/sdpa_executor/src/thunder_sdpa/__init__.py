@@ -1,0 +1,1 @@
+"""PyTorch's flash and memory-efficient attention kernels for Thunder."""
