@@ -98,6 +98,8 @@ class Rematerializer:
         return depths
 
     def _can_recompute(self, line: BoundSymbol) -> bool:
+        if Tag.RECOMPUTE in line.tags:
+            return True
         if not _ONCE_ONLY.isdisjoint(line.tags):
             return False
         if line.is_view:
@@ -127,6 +129,8 @@ class Rematerializer:
                 return 0  # one result of several, which the next checkpoint starts from
         if isinstance(value, TensorProxy) and value.storage in self.must_copy:
             return 3 * _bytes(value) + 1
+        if value.name in self.results:
+            return 1  # forward writes it anyway
         return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else _bytes(value) + 1
 
     def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
@@ -147,13 +151,16 @@ class Rematerializer:
         self.must_copy = (self.exposed - eager_saves - self.parameters) | self.written
         values: dict[str, Proxy] = {}
         sources = {}
+        never_saved = {name for name, line in self.makers.items() if Tag.RECOMPUTE in line.tags}
+        needed = [value for value in needed if value.name not in never_saved]
         pending = list(needed)
         while pending:
             value = pending.pop()
             maker = self.makers.get(value.name)
             if value.name not in values and maker is not None and self._can_recompute(maker):
-                sources[value.name] = [arg.name for arg in maker.flat_proxy_args]
-                pending += maker.flat_proxy_args
+                args = [arg for arg in maker.flat_proxy_args if arg.name not in never_saved]
+                sources[value.name] = [arg.name for arg in args]
+                pending += args
             values[value.name] = value
         cut = cheapest_cut([v.name for v in needed], sources, {name: self._cost(v) for name, v in values.items()})
         return [value for name, value in values.items() if name in cut]
