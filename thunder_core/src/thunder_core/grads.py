@@ -23,8 +23,13 @@ class GradRule:
         return self.symbol.id if isinstance(self.symbol, Symbol) else self.symbol
 
 
-get_grad = Symbol("get_grad", lambda value: TensorProxy(like=value), "prims.get_grad", is_prim=True, module="prims")
-"""In a grad rule: the gradient of one of the rule's results."""
+get_grad = Symbol(
+    "get_grad", lambda value, *, optional=False: TensorProxy(like=value), "prims.get_grad", is_prim=True, module="prims"
+)
+"""In a grad rule: the gradient of one of the rule's results.
+
+Where there is none, the lines that read it get zeros, or with `optional` they get `None`.
+"""
 
 put_grad = Symbol(
     "put_grad", lambda value, grad: None, "prims.put_grad", is_prim=True, module="prims", tags={Tag.EFFECT}

@@ -10,7 +10,12 @@ import attrs
 
 @attrs.define(eq=False)
 class Language:
-    """`missing` makes a callable for a method name or a function that the tables lack, or returns `None`."""
+    """`missing` makes a callable for a method name or a function that the tables lack, or returns `None`.
+
+    The last three tables tell a frontend of Python about a library. It traces a function's stand-in in its place. It
+    calls a query, which only reads hidden state, and guards the answer. It guards an instance of one of the `handles`
+    by identity, and lets symbols take it as an argument.
+    """
 
     name: str
     methods: dict[str, Callable[..., Any]] = attrs.Factory(dict)
@@ -18,6 +23,9 @@ class Language:
     functions: dict[Any, Callable[..., Any]] = attrs.Factory(dict)
     symbols: dict[Any, Any] = attrs.Factory(dict)
     missing: Callable[[Any], Callable[..., Any] | None] = lambda name_or_function: None
+    stand_ins: dict[Any, Callable[..., Any]] = attrs.Factory(dict)
+    queries: tuple[Callable[..., Any], ...] = ()
+    handles: tuple[type, ...] = ()
 
     def method(self, name: str) -> Callable[..., Any]:
         found = self.methods.get(name) or self.missing(name)

@@ -31,6 +31,7 @@ class Tag(enum.StrEnum):
     OPAQUE = "opaque"  # PyTorch runs it, and nothing is known of what it computes
     NOT_DIFFERENTIABLE = "not differentiable"
     LEAF = "leaf"  # its result requires grad, whether or not an argument does
+    RECOMPUTE = "recompute"  # its results are never saved: a backward that needs one runs the line again
 
     WRITE = "write"  # to the arguments that `Symbol.writes` names
     RANDOM = "random"  # draws from a default generator

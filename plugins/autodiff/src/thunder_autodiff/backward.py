@@ -138,6 +138,8 @@ class BackwardPass:
         )
         args = free_values(lines, self.node.outputs, self.inputs)
         self.can_replay = not any(arg.name in own and arg.requires_grad for arg in tensors_among(args))
+        if not self.can_replay:  # so nothing is held for it
+            return self.trace.with_body([], (), name="replay", args=tuple(self.inputs))
         return self.trace.with_body(lines, tuple(self.node.outputs), name="replay", args=(*self.inputs, *args))
 
     @functools.cached_property

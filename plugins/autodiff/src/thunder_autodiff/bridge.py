@@ -94,7 +94,8 @@ def _differentiable_backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]
     backward_pass: BackwardPass = ctx.backward_pass
     if not backward_pass.can_replay:
         raise RuntimeError(
-            "create_graph=True cannot repeat a random operator that has a gradient. Take it inside the jitted function"
+            "create_graph=True cannot repeat a random operator or a collective that has a gradient."
+            " Take it inside the jitted function"
         )
     if ctx.versions != private.versions(ctx.replay_arguments):
         raise RuntimeError("create_graph=True needs an input that has been modified by an inplace operation")

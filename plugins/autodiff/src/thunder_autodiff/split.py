@@ -52,7 +52,9 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in core}
     forward = [new for some in steps.values() for step in some for new in step.forward]
     has_joint_transforms = bool(current_pipeline().stages["joint"])
-    nodes = (single_node if has_joint_transforms else plan_nodes)(tape.steps, differentiable)
+    # Each node would run such a line again, and how often a collective runs must not depend on the cut.
+    is_one_node = has_joint_transforms or any(Tag.RECOMPUTE in line.tags for line in core)
+    nodes = (single_node if is_one_node else plan_nodes)(tape.steps, differentiable)
     passes = [BackwardPass(trace, tape, node, core) for node in nodes]
     if has_joint_transforms and passes:
         forward, steps = passes[0].transform_jointly(forward, results), {}

@@ -128,7 +128,8 @@ class Tape:
                     self.trace.record(new if self.trace.grad_enabled else new.marked(Tag.NO_GRAD))
                     continue
                 grad = grads[positions[new.args[0].name]] if new.args[0].name in positions else None
-                known[new.output.name] = clang.zeros_like(new.output) if grad is None else grad
+                is_filled = grad is None and not new.kwargs.get("optional")
+                known[new.output.name] = clang.zeros_like(new.output) if is_filled else grad
 
         return Step(line, [line] if self.nested else forward, backward)
 

@@ -64,6 +64,8 @@ class Delegate:
         return functools.partial(make_twin(function, self._rewritten[id(code)][1]), *args, **kwargs)
 
     def prepare_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        if type(function) is functools.partial:
+            return self.prepare_call(function.func, (*function.args, *args), function.keywords | kwargs)
         if has_type(function, torch.nn.Module) and compiler_of(function) is None:
             return functools.partial(self._jitted(function, None), function, *args, **kwargs)
         owner, plain = (
@@ -99,6 +101,8 @@ class Delegate:
 def _only_passes_on(function: types.FunctionType) -> bool:
     """Whether it stands between a function that runs as Python and the real callees."""
     code = function.__code__
+    if "passes_on" in vars(function):
+        return True
     if not is_library_file(code.co_filename):
         return code.co_name in _COMPREHENSIONS
     is_decorator = "__wrapped__" in vars(function) and function.__closure__ is not None

@@ -35,6 +35,7 @@ from thunder_python_frontend import (
     builtin_models,
     deferred,
     fast_paths,
+    libraries,
     modes,
     operators,
     polyfills,
@@ -83,6 +84,7 @@ _POLYFILLS: dict[Any, Callable[..., Any]] = {
     math.prod: polyfills.product,
     functools.reduce: polyfills.reduce,
     functools.partial.__call__: polyfills.call_partial,
+    functools.cached_property.__get__: polyfills.get_cached_property,
     itertools.accumulate: polyfills.accumulate,
     itertools.compress: polyfills.compress,
     itertools.dropwhile: polyfills.drop_while,
@@ -222,6 +224,7 @@ def _table() -> dict[int, tuple[Any, Model]]:
     models: dict[Any, Model] = {
         **{function: functools.partial(call_pure, function) for function in _PURE_FUNCTIONS},
         **{function: functools.partial(_polyfilled, polyfill) for function, polyfill in _POLYFILLS.items()},
+        **{function: functools.partial(_polyfilled, new) for function, new in libraries.stand_ins().items()},
         **{kind: functools.partial(_make_iterator, kind) for kind in _ITERATORS},
         **{function: functools.partial(_ambient, function) for function in _AMBIENT},
         **{function: functools.partial(_constant, answer) for function, answer in private.CONSTANT_QUERIES.items()},
@@ -247,7 +250,8 @@ def _table() -> dict[int, tuple[Any, Model]]:
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
     }
-    return {id(function): (function, model) for function, model in models.items()}
+    queries = [(query, functools.partial(_ambient, query)) for query in libraries.queries()]  # some have no hash
+    return {id(function): (function, model) for function, model in (*models.items(), *queries)}
 
 
 def _inlined(target: Any) -> Any:

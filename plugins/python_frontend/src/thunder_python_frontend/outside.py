@@ -16,6 +16,7 @@ import attrs
 import torch
 
 from thunder_core import SourceLocation
+from thunder_python_frontend import libraries
 from thunder_python_frontend.script import Line, Pinned, Reads, Script, Variable
 from thunder_python_frontend.values import (
     ABSENT,
@@ -122,17 +123,17 @@ class Outside:
         elif id(value) in self._known:
             self.note(path, f"the same object as {self._known[id(value)].path}")
             self._check_value("{0} is not {1}", source, self._known[id(value)].source)
-        elif issubclass(kind, NAMED) or kind is re.Pattern or self._is_fixed_callable(value, constant):
+        elif issubclass(kind, NAMED) or kind is re.Pattern or self._is_fixed(value, constant):
             self.note(path, name_of(value))
             self._check_value("{0} is not {1}", source, self.pin(value).source)
         else:
             self._adopt_instance(value, source, path)
         return value
 
-    def _is_fixed_callable(self, value: Any, constant: bool) -> bool:
+    def _is_fixed(self, value: Any, constant: bool) -> bool:
         if type(value) is types.FunctionType and (constant or _is_module_level(value)):
             return True
-        return self.tracing.is_special_callable(value)
+        return has_type(value, libraries.handles()) or self.tracing.is_special_callable(value)
 
     def _guard_atom(self, value: Any, source: Variable, path: str) -> None:
         self.note(path, reprlib.repr(value))

@@ -1,4 +1,4 @@
-"""Context variables and locks: state that a program takes and gives back within the call."""
+"""Context variables, locks and lent items: state that a program takes and gives back within the call."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_core.lending import call_with_items, set_items
 from thunder_python_frontend.values import ABSENT, type_of
 
 if TYPE_CHECKING:
@@ -75,8 +76,20 @@ def _release(tracing: Tracing, lock: Any, *exception: Any) -> None:
     tracing.scopes.locks_held -= 1
 
 
+def _call_with_items(tracing: Tracing, places: Any, values: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """The writes go to the shadows alone, and leave nothing for the epilogue."""
+    shadowed = [(tracing.shadows.contents(table), key) for table, key in tracing.iterate(places)]
+    previous = [table[key] for table, key in shadowed]
+    try:
+        set_items(shadowed, tracing.as_list(values))
+        return tracing.prepare_starred_call(function, args, kwargs)()
+    finally:
+        set_items(shadowed, previous)
+
+
 def models() -> dict[Any, Callable[..., Any]]:
     found: dict[Any, Callable[..., Any]] = {
+        call_with_items: _call_with_items,
         contextvars.ContextVar.get: _get,
         contextvars.ContextVar.set: _set,
         contextvars.ContextVar.reset: _reset,

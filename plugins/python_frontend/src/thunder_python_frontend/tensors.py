@@ -11,7 +11,7 @@ import torch
 from thunder_core import CannotCompile, Symbol
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_map
-from thunder_python_frontend import containers, private
+from thunder_python_frontend import containers, libraries, private
 from thunder_python_frontend.inputs import PLAIN_TENSORS
 from thunder_python_frontend.values import (
     ABSENT,
@@ -66,7 +66,7 @@ def prepared(tracing: Tracing, function: Any, value: Any) -> Any:
         return use(tracing, value)
     if is_atom(value):
         return value.item() if kind.__module__ == "numpy" and hasattr(value, "item") else value
-    if issubclass(kind, (*RUN_TIME_NUMBERS, type)) or kind is torch.Size:
+    if issubclass(kind, (*RUN_TIME_NUMBERS, type, *libraries.handles())) or kind is torch.Size:
         return value
     if issubclass(kind, (tuple, list)):
         items = [prepared(tracing, function, item) for item in containers.items_of(tracing, value)]

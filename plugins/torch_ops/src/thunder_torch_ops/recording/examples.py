@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +55,7 @@ class Examples:
         self._arguments: dict[int, TensorProxy] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self._outside_memory: dict[int, list[torch.Tensor]] = {}
+        self._zeros: dict[torch.device, torch.Tensor] = {}
         self._undo = contextlib.ExitStack()
         self._saved_generators: set[torch.Generator] = set()
         self.unknown: set[Storage] = set()  # memory whose example values are placeholders
@@ -61,7 +63,7 @@ class Examples:
 
     def close(self) -> None:
         self._undo.close()
-        for table in (self._proxies, self._shadows, self._originals, self._outside_memory):
+        for table in (self._proxies, self._shadows, self._originals, self._outside_memory, self._zeros):
             table.clear()
 
     def add_outside(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
@@ -114,17 +116,31 @@ class Examples:
         """What Python gets for a leaf of a result."""
         return self._originals.get(id(value), value)
 
-    def placeholder(self, value: Any, parents: Sequence[torch.Tensor]) -> Any:
-        """Zeros for a leaf of a result that must not be computed twice."""
+    def placeholder(self, value: Any, parents: Sequence[torch.Tensor], is_transient: bool = False) -> Any:
+        """Zeros for a leaf of a result that must not be computed twice.
+
+        Transient results are never all in memory when the program runs, and may not fit. So they share their zeros.
+        """
         if not isinstance(value, TensorProxy):
             return value
         shape, strides = ([example(size) for size in sizes] for sizes in (value.shape, value.strides))
-        tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device).zero_()
+        if is_transient and value.is_contiguous():
+            zeros = self._shared_zeros(math.prod(shape) * value.dtype.itemsize, value.device)
+            tensor = torch.empty(0, dtype=value.dtype, device=value.device).set_(zeros, 0, shape, strides)
+        else:
+            tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device).zero_()
         if is_inexact(value.dtype):
             (tensor,) = with_history([tensor], parents)
         self.unknown.add(value.storage)
         self.bind(tensor, value)
         return tensor
+
+    def _shared_zeros(self, count: int, device: torch.device) -> torch.UntypedStorage:
+        """A storage of its own, so that no two placeholders are taken for views of each other."""
+        if device not in self._zeros or len(self._zeros[device]) < count:
+            self._zeros[device] = torch.zeros(count, dtype=torch.uint8, device=device)
+        zeros: torch.UntypedStorage = self._zeros[device].untyped_storage()[:count]
+        return zeros
 
     def parameters(self) -> frozenset[str]:
         """The names of the outside tensors that only an optimizer overwrites."""

@@ -238,7 +238,8 @@ class Recorder:
                 return self._run(lambda *a, **k: call_eagerly(symbol, a, k), args, kwargs, lines, traced)
         self.trace.scope += lines
         parents = [self.examples.real(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        return tree_map(lambda leaf: self.examples.placeholder(leaf, parents), traced)
+        is_transient = any(Tag.RECOMPUTE in leaf.tags for leaf in leaves)
+        return tree_map(lambda leaf: self.examples.placeholder(leaf, parents, is_transient), traced)
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any], lines: list[BoundSymbol], traced: Any) -> Any:
         examples = self.examples
