@@ -1,0 +1,13 @@
+"""The collectives as primitives."""
+
+from thunder_distributed.prims import (
+    DistributedReduceOps,
+    FutureProxy,
+    all_gather,
+    all_reduce,
+    broadcast,
+    reduce_scatter,
+    wait,
+)
+
+__all__ = ["DistributedReduceOps", "FutureProxy", "all_gather", "all_reduce", "broadcast", "reduce_scatter", "wait"]

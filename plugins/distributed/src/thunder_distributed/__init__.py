@@ -1,0 +1,1 @@
+"""Distributed training as transforms of traces, on `torch.distributed`."""

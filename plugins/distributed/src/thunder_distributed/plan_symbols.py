@@ -1,0 +1,82 @@
+"""The lines by which a plan takes part in a trace.
+
+The first few stand for all of a module's parameters at once, which is how autodiff sees them. Bucketing then turns
+them into the lines for one bucket, around the ordinary collectives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import Tag, TensorProxy
+from thunder_distributed import uncompiled
+from thunder_distributed.buckets import Bucket, ShardedBucket
+from thunder_distributed.plan import Plan
+from thunder_distributed.prims import primitive
+from thunder_prims.prims.views import view_of
+
+Proxies = Sequence[TensorProxy]
+
+
+def _like(tensor: torch.Tensor | TensorProxy, shape: Sequence[int]) -> TensorProxy:
+    return TensorProxy(shape=tuple(shape), dtype=tensor.dtype, device=tensor.device)
+
+
+def _nothing(*args: Any) -> None:
+    return None
+
+
+def _replicate_meta(plan: Plan, parameters: Proxies) -> Proxies:
+    return tuple(view_of(parameter, parameter.shape, parameter.strides) for parameter in parameters)
+
+
+def _unshard_meta(plan: Plan, shards: Proxies, syncs: bool) -> Proxies:
+    return tuple(_like(shard, plan.full_shape(index)) for index, shard in enumerate(shards))
+
+
+def _reduce_gradients_meta(plan: Plan, members: Sequence[int], grads: Any) -> Proxies:
+    return tuple(_like(plan.parameters[index], plan.parameters[index].shape) for index in members)
+
+
+def _pack_gradients_meta(plan: Plan, bucket: Bucket, grads: Any) -> TensorProxy:
+    return _like(bucket.parameters[0], (bucket.rows, bucket.width))
+
+
+def _unpack_gradients_meta(bucket: Bucket, row: TensorProxy, doubtful: Sequence[int]) -> Proxies:
+    return tuple(_like(row, parameter.shape) for parameter in bucket.parameters)
+
+
+def _pack_shards_meta(bucket: ShardedBucket, shards: Proxies) -> TensorProxy:
+    return _like(shards[0], (1, sum(bucket.widths)))
+
+
+def _unpack_parameters_meta(bucket: ShardedBucket, rows: TensorProxy) -> Proxies:
+    return tuple(_like(rows, shape) for shape in bucket.shapes)
+
+
+def _own_shards(bucket: ShardedBucket) -> torch.Tensor:
+    return bucket.pack_shards(bucket.parameters)
+
+
+track = primitive("track", _nothing, _nothing, Tag.MAY_RAISE)
+"""(plan, parameters): the gradients of their later uses are to be reduced. Its tag only keeps it in the trace."""
+
+replicate = primitive("replicate", _replicate_meta, uncompiled.lend, Tag.VIEW)
+unshard = primitive("unshard", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE)
+unshard_unsaved = primitive("unshard_unsaved", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE, Tag.RECOMPUTE)
+UNSHARDING = (unshard, unshard_unsaved)
+
+reduce_gradients = primitive("reduce_gradients", _reduce_gradients_meta, Plan.reduce, Tag.COLLECTIVE)
+keep_gradients = primitive("keep_gradients", _nothing, Plan.keep_gradients, Tag.EFFECT)
+
+pack_gradients = primitive("pack_gradients", _pack_gradients_meta, Plan.pack_gradients, Tag.EFFECT)
+unpack_gradients = primitive("unpack_gradients", _unpack_gradients_meta, Bucket.unpack_gradients)
+pack_shards = primitive("pack_shards", _pack_shards_meta, ShardedBucket.pack_shards)
+pack_own_shards = primitive("pack_own_shards", lambda bucket: _pack_shards_meta(bucket, bucket.parameters), _own_shards)
+unpack_parameters = primitive("unpack_parameters", _unpack_parameters_meta, ShardedBucket.unpack_parameters)
+
+after = primitive("after", _nothing, _nothing, Tag.BARRIER)
+"""No later line runs before its arguments exist. A fuser would otherwise touch every weight at the start."""

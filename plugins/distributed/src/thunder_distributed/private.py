@@ -1,0 +1,52 @@
+"""Every use of PyTorch's private API in this package."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.utils import _pytree
+
+all_leaves = _pytree.tree_leaves  # it knows the containers that libraries register, such as a model's output
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module's attributes find its parameters. Unlike `setattr`, it takes any tensor."""
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def timeout_of(group: ProcessGroup) -> datetime.timedelta:
+    backend: Any = group._get_backend(group._device_types[0])
+    timeout: datetime.timedelta = backend.options._timeout
+    return timeout
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(parameter: torch.Tensor) -> bool:
+    """Whether the backward pass that is running adds to `parameter.grad`. `torch.autograd.grad` does not."""
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its way of saying that `torch.autograd.grad` captures this gradient
+        return False

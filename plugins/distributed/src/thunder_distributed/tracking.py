@@ -1,0 +1,51 @@
+"""Prepares a data-parallel module's parameters for autodiff."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thunder_core import CannotCompile, Tag, Trace, transform
+from thunder_core.symbol import names_in
+from thunder_distributed.plan_symbols import UNSHARDING, replicate, track
+from thunder_distributed.uncompiled import refuse_write
+from thunder_prims import prims
+from thunder_torch_ops.autograd_symbols import autograd_grad
+
+
+@transform(stage="functionalize", before=["functionalize"])
+def check_parameter_uses(trace: Trace) -> Trace:
+    gathered: dict[Any, tuple[Any, int]] = {}
+    managed: set[str] = set()
+    for line in trace.bound_symbols:
+        if line.sym is track or line.sym in UNSHARDING:
+            managed |= names_in(line.args[1])
+            gathered.update((out.storage, (line.args[0], index)) for index, out in enumerate(line.output or ()))
+        elif line.sym is autograd_grad and not managed.isdisjoint(names_in(line.args[1])):
+            # Which of them exist is known only once the ranks have spoken, and Python would branch on that.
+            raise CannotCompile("it takes the gradients of a data-parallel module's parameters", line.location)
+        for tensor in line.written if gathered else ():
+            if tensor.storage in gathered:
+                refuse_write(*gathered[tensor.storage])
+    return trace
+
+
+@transform(stage="autodiff", before=["inner_gradients"])
+def replicate_parameters(trace: Trace) -> Trace:
+    """Lead each use of a tracked parameter through `replicate`, however the program got hold of it."""
+    if not any(line.sym is track for line in trace.bound_symbols):
+        return trace
+    replicas: dict[str, Any] = {}
+    with trace.recording() as lines:
+        for line in trace.body:
+            if line.sym is track:
+                with trace.recording(like=line) as replicating:
+                    pairs = zip(line.args[1], replicate(*line.args))
+                lines += replicating
+                replicas.update((parameter.name, replica) for parameter, replica in pairs if parameter.requires_grad)
+            else:
+                is_store = line.sym is prims.copy_ or Tag.TAIL in line.marks
+                lines.append(line if is_store else line.swap(replicas))
+    return trace.with_body(lines)
+
+
+TRANSFORMS = [check_parameter_uses, replicate_parameters]
