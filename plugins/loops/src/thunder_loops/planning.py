@@ -40,11 +40,18 @@ class Plan:
         return "\n\n".join(map(describe, self.stages))
 
 
-def plan_region(region: Region, arguments: Sequence[Any] | None = None) -> Plan:
-    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
+def plan_region(region: Region, arguments: Sequence[Any] | None = None, *, for_vectors: bool = True) -> Plan:
+    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say.
+
+    Without `for_vectors`, short axes and strided loads stay as they are: a GPU's threads need not share an axis.
+    """
     signature = Signature(region, arguments)
-    steps = [part for step in lower(translate(region, signature)) for part in _tidied(step)]
-    steps = [part for step in merge_loops(steps) for part in _packed(step)]
+    steps = lower(translate(region, signature))
+    if for_vectors:
+        steps = [part for step in steps for part in _tidied(step)]
+        steps = [part for step in merge_loops(steps) for part in _packed(step)]
+    else:
+        steps = merge_loops([in_memory_order(step) if isinstance(step, Loop) else step for step in steps])
     plan = Plan(signature, tuple(group_into_nests(steps)))
     for number, buffer in enumerate(buffer for buffer in plan.buffers if buffer.is_temporary):
         buffer.name = f"t{number}"
