@@ -1,0 +1,1 @@
+"""Fused CUDA kernels through Triton for Thunder."""

@@ -1,0 +1,34 @@
+"""Which primitives and regions the executor takes."""
+
+from __future__ import annotations
+
+from thunder_core import BoundSymbol, Decline, Region, Tag
+from thunder_core.sizes import example
+from thunder_core.symbol import tensors_among
+from thunder_loops import can_lower, is_window
+from thunder_triton.library import why_not_on
+from thunder_triton.operations import DTYPES, supports
+
+
+def can_fuse(line: BoundSymbol) -> bool | Decline:
+    name = line.sym.name
+    if Tag.MATMUL in line.sym.tags or is_window(line):
+        return Decline(f"it leaves {name} to PyTorch's tuned kernels")
+    if not (verdict := can_lower(line)):
+        return verdict
+    for tensor in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)):
+        if problem := why_not_on(tensor.device):
+            return Decline(problem)
+        if tensor.dtype not in DTYPES:
+            return Decline(f"it has no code for {tensor.dtype}")
+    if Tag.POINTWISE in line.sym.tags and name != "convert_element_type":
+        dtype = tensors_among(line.args)[-1].dtype
+        return supports(name, dtype) or Decline(f"it has no {name} for {dtype}")
+    if name in ("take", "take_along_axis") and any(example(size) == 0 for size in line.args[0].shape):
+        return Decline("it does not index empty tensors")
+    return True
+
+
+def why_not_worth_compiling(region: Region) -> str | None:
+    """One step has nothing to fuse with, and PyTorch launches its own kernel for it in less time."""
+    return "its region is a single operation" if sum(not line.is_view for line in region.primitives) <= 1 else None

@@ -1,0 +1,36 @@
+"""Finds Triton, and turns generated source into its kernels."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import linecache
+from typing import Any
+
+import torch
+
+_OLDEST_CAPABILITY = (8, 0)
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return "there is no CUDA device: it needs an NVIDIA GPU, its driver and a CUDA build of PyTorch"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is missing: a CUDA build of PyTorch for Linux brings it, or pip install triton"
+    return None
+
+
+def why_not_on(device: torch.device) -> str | None:
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY
+    return "Triton needs compute capability 8.0" if is_old else None
+
+
+def load(source: str) -> dict[str, Any]:
+    """The names that a module of kernels defines."""
+    filename = f"<thunder triton {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # Triton reads it
+    namespace: dict[str, Any] = {"__name__": "thunder_triton.kernels"}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace

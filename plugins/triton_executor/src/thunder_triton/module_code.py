@@ -1,0 +1,121 @@
+"""A region as two texts: a module of Triton kernels, and the Python that allocates memory and launches them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_core import NumberProxy, Region
+from thunder_loops import Buffer, Extent, Plan, plan_region
+from thunder_loops.extents import estimate, product
+from thunder_triton.kernel_code import KernelWriter
+from thunder_triton.operations import HELPERS, PREAMBLE
+from thunder_triton.scheduling import Kernel, schedule
+
+NARROW_LIMIT = 2**30  # of counts and addresses in 32 bits, with room for the lanes past the end of a block
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    parameters: tuple[str, ...]
+    options: dict[str, Any]
+    grid: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """`examples` has a dtype for each buffer and a value for each number, which is enough to compile the kernels."""
+
+    kernels: str
+    python: str
+    launches: tuple[Launch, ...]
+    examples: dict[str, Any]
+
+
+def write_code(region: Region, lossy_casts: bool) -> Code:
+    plan = plan_region(region, for_vectors=False)
+    kernels = schedule(plan, lossy_casts)
+    loops = [loop for kernel in kernels for loop in kernel.loops]
+    buffers = list(dict.fromkeys(access.buffer for loop in loops for access in (*loop.reads, *loop.writes)))
+    for number, buffer in enumerate(buffer for buffer in buffers if buffer.is_temporary):
+        buffer.name = f"t{number}"
+    counts = list(dict.fromkeys([*(buffer.size for buffer in buffers), *(product(loop.extents) for loop in loops)]))
+    is_wide = any(estimate(count) >= NARROW_LIMIT // (1 if isinstance(count, int) else 4) for count in counts)
+
+    floats = {number.name for number in plan.signature.numbers.values() if number.is_float}
+    writers = [KernelWriter(kernel, is_wide, floats) for kernel in kernels]
+    loaded = set().union(*(writer.loaded for writer in writers))
+    buffers = [buffer for buffer in buffers if buffer in loaded or not buffer.is_temporary]
+    numbers = [number.name for number in plan.signature.numbers.values()]
+    functions, launches = [], []
+    for position, writer in enumerate(writers):
+        text, parameters = writer.source(f"kernel_{position}", buffers, numbers)
+        # Triton drops assertions unless it debugs, and would then also assert that no integer overflows.
+        checking = {"debug": True, "sanitize_overflow": False} if writer.checks_indices else {}
+        options = {"num_warps": writer.kernel.warps, **checking}
+        functions.append(text)
+        launches.append(Launch(f"kernel_{position}", tuple(parameters), options, _grid(writer.kernel)))
+
+    helpers = (text.lstrip() for name, text in HELPERS.items() if re.search(rf"[ (]{name}\b", "".join(functions)))
+    limited = [] if is_wide else [count for count in counts if not isinstance(count, int)]
+    written = {access.buffer for loop in loops for access in loop.writes}
+    python = _write_launches(plan, len(region.inputs), buffers, written, launches, limited)
+    examples = {buffer.name: buffer.dtype for buffer in buffers} | _example_numbers(region, plan)
+    return Code("\n\n".join([PREAMBLE, *helpers, *functions]), python, tuple(launches), examples)
+
+
+def _example_numbers(region: Region, plan: Plan) -> dict[str, Any]:
+    """Triton specializes a kernel on whether an integer is 1 or a multiple of 16."""
+    values = {
+        f"a{position}": proxy.value for position, proxy in enumerate(region.inputs) if isinstance(proxy, NumberProxy)
+    }
+    numbers = plan.signature.numbers.values()
+    return {each.name: (float if each.is_float else int)(eval(each.expression, values)) for each in numbers}
+
+
+def _grid(kernel: Kernel) -> str:
+    if kernel.programs is not None:
+        return str(kernel.programs)
+    rows, block = product(kernel.rows), kernel.row_block
+    if isinstance(rows, int):
+        return str(-(-rows // block) * kernel.splits)
+    return f"({rows} + {block - 1}) // {block}" + f" * {kernel.splits}" * (kernel.splits > 1)
+
+
+def _write_launches(
+    plan: Plan, count: int, buffers: Sequence[Buffer], written: set[Buffer], launches: Sequence[Launch],
+    limited: Sequence[Extent],
+) -> str:  # fmt: skip
+    signature = plan.signature
+    parameters = ", ".join(f"a{position}" for position in range(count))
+    give_up = f"    return handover.function({parameters})"
+    lines = [f"{n.name} = {n.expression if n.is_float else f'int({n.expression})'}" for n in signature.numbers.values()]
+    unusual = [*(f"{size} < 1" for size in signature.positive), *(f"{size} >= {NARROW_LIMIT}" for size in limited)]
+    lines += [f"if {' or '.join(unusual)}:", give_up] if unusual else []
+    inputs = [tensor for tensor in signature.inputs.values() if tensor.buffer in buffers]
+    for tensor in inputs:
+        name, shape, strides = tensor.buffer.name, _tuple(tensor.shape), _tuple(tensor.strides)
+        lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.is_neg():")
+        may_copy = not any(other.storage == tensor.buffer.storage for other in written)
+        lines.append(f"    if (fitting := fitted({name}, {shape}, {strides}, may_copy={may_copy})) is None:")
+        lines += [f"    {give_up}", f"    {name} = fitting"]
+    for tensor in signature.outputs:
+        layout = f"{_tuple(tensor.shape)}, {_tuple(tensor.strides)}, dtype={tensor.buffer.dtype}, device=device"
+        lines.append(f"{tensor.buffer.name} = torch.empty_strided({layout})")
+    for buffer in (buffer for buffer in buffers if buffer.is_temporary):
+        lines.append(f"{buffer.name} = torch.empty({buffer.size}, dtype={buffer.dtype}, device=device)")
+    for launch in launches:
+        arguments = [*launch.parameters, *(f"{key}={value}" for key, value in launch.options.items())]
+        lines.append(f"{launch.name}[({launch.grid},)]({', '.join(arguments)})")
+    if changed := [tensor.buffer.name for tensor in inputs if tensor.buffer in written]:
+        lines.append(f"torch.autograd.graph.increment_version({_tuple(changed)})")
+    lines.append(f"return {_tuple(tensor.buffer.name for tensor in signature.outputs)}")
+    return "\n    ".join([f"def fusion({parameters}):", *lines])
+
+
+def _tuple(items: Iterable[object]) -> str:
+    parts = list(map(str, items))
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
