@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from thunder_core import statements
+from thunder_core.errors import CannotCompile
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Condition, Size, substitute, variables_in
-from thunder_core.symbol import BoundSymbol, tensors_among
+from thunder_core.symbol import UNREPEATABLE, BoundSymbol, names_in, tensors_among
 from thunder_core.trace import Trace
 
 
@@ -39,9 +40,34 @@ def settle_sizes(trace: Trace) -> Trace:
 
 
 def with_assumptions_checked(trace: Trace) -> Trace:
-    """Start the trace with a check of all that was assumed about its arguments."""
+    """Check all that was assumed: about the arguments at the start, and about data as soon as it is known."""
     conditions = trace.assumptions.conditions
-    if not conditions:
+    if not conditions and not trace.assumptions.on_data:
         return trace
-    everything = Condition(" and ".join(conditions), variables_in(conditions.values()))
-    return trace.with_body([BoundSymbol(statements.check, (everything, True), {}, None), *trace.body])
+    body = _with_missing_checks(trace)
+    if conditions:
+        body.insert(0, _check(Condition(" and ".join(conditions), variables_in(conditions.values()))))
+    return trace.with_body(body)
+
+
+def _check(condition: Condition) -> BoundSymbol:
+    return BoundSymbol(statements.check, (condition, True), {}, None)
+
+
+def _with_missing_checks(trace: Trace) -> list[BoundSymbol]:
+    """A condition is recorded once, where it is first assumed. That may be in backward, or in a dropped line."""
+    checked = {getattr(line.args[0], "text", None) for line in trace.body if line.sym is statements.check}
+    missing = [condition for text, condition in trace.assumptions.on_data.items() if text not in checked]
+    defined, body, effect = names_in(trace.args), [], None
+    for line in trace.body:
+        body.append(line)
+        defined.update(out.name for out in line.flat_proxy_outs)
+        effect = line if line.tags & UNREPEATABLE else effect
+        ready = [condition for condition in missing if names_in(condition) <= defined]
+        if ready and effect is not None:
+            raise CannotCompile(
+                f"a size depends on data after {effect.sym.name}, which cannot be repeated", line.location
+            )
+        body += map(_check, ready)
+        missing = [condition for condition in missing if not any(condition is done for done in ready)]
+    return body

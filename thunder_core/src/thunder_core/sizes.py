@@ -346,7 +346,7 @@ class Assumptions:
 
     conditions: dict[str, Condition] = attrs.Factory(dict)
     replacements: dict[str, Int] = attrs.Factory(dict)
-    checked_in_place: set[str] = attrs.Factory(set)
+    on_data: dict[str, Condition] = attrs.Factory(dict)  # about sizes that only the computation finds out
 
     def solve(self, zero: Size) -> None:
         """Eliminate a variable with the equation `zero == 0`, so that equal sizes also look equal."""

@@ -86,9 +86,10 @@ class Symbol:
             output = self.meta(*args, **kwargs)
         finally:
             trace.scope, trace.language = outer_scope, outer_language
+        if checks := _outer_checks(subsymbols, self.is_prim):
+            outer_scope += checks
+            subsymbols = [line for line in subsymbols if line not in checks]
         if self.is_prim:
-            # What a meta assumed about run-time sizes has to be checked before the line itself.
-            outer_scope.extend(line for line in subsymbols if Tag.CHECK in line.tags)
             subsymbols = []
         line = self.bind(*args, output=output, subsymbols=subsymbols, **kwargs)
         if subsymbols or self.is_prim or self.executor or line.flat_proxy_outs:
@@ -107,6 +108,15 @@ class Symbol:
 
     def __repr__(self) -> str:
         return f"<symbol {self.id}>"
+
+
+def _outer_checks(subsymbols: list[BoundSymbol], is_prim: bool) -> list[BoundSymbol]:
+    """What a meta assumed about sizes. Later lines rely on that too, whoever runs this one, so it goes first."""
+    checks = [
+        line for line in subsymbols if Tag.CHECK in line.sym.tags and (is_prim or isinstance(line.args[0], Expression))
+    ]
+    inner = {out.name for line in subsymbols for out in line.flat_proxy_outs} if checks else set()
+    return [line for line in checks if inner.isdisjoint(arg.name for arg in line.flat_proxy_args)]
 
 
 _NO_GRAD = frozenset({Tag.NO_GRAD})

@@ -115,14 +115,14 @@ class Trace:
     def assume(self, condition: Condition, zero: Int | None = None) -> None:
         """Rely on a fact about symbolic sizes; `zero` is the difference of the two sides of an equality."""
         known = self.assumptions
-        if condition.text in known.conditions or condition.text in known.checked_in_place:
+        if condition.text in known.conditions or condition.text in known.on_data:
             return
         if names_in(condition) <= names_in(self.args):
             known.conditions[condition.text] = condition
             if isinstance(zero, Size):
                 known.solve(zero)
         else:  # it depends on data, so it cannot be checked before the computation starts
-            known.checked_in_place.add(condition.text)
+            known.on_data[condition.text] = condition
             self.check(condition, True)
 
     def set_provenance(self, provenance: Any) -> None:

@@ -39,6 +39,7 @@ class BackwardPass:
         self.is_symbolic = any(isinstance(size, Size) for out in node.outputs for size in out.shape)
         self.can_specialize = True
         self.cotangents = [TensorProxy(f"grad_{out.name}", like=out) for out in node.outputs]
+        self.checks: list[BoundSymbol] = []
         self.lines, self.grads = self._sweep(self.cotangents)
         self.replay = self._replay_trace(primal)
         self.saved: list[Proxy] = []
@@ -53,7 +54,10 @@ class BackwardPass:
         lines, grads = self.tape.backward(self.node.steps, seeds)
         unfilled = {line.output.name: line.args[0] for line in lines if line.sym is or_zeros}
         output = swap_proxies(tuple(grads.get(input.name) for input in self.inputs), unfilled)
-        return needed_by(lines, output), output
+        # Backward cannot go to another entry, so forward checks what the rules have assumed about numbers.
+        leaves = [leaf for line in lines for leaf in line.leaves()]
+        self.checks = prune(leaves, (), keep=lambda leaf: Tag.CHECK in leaf.tags)
+        return needed_by((line for line in lines if Tag.CHECK not in line.sym.tags), output), output
 
     @property
     def needs(self) -> list[Proxy]:

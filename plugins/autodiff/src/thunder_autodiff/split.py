@@ -66,7 +66,9 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
         each.settle(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])
     held = proxies_in([each.replay.args[len(each.inputs) :] for each in passes])
-    lines = _regrouped(steps, forward, names_in([saved, held, results]))
+    checks = [line for each in passes for line in each.checks]
+    lines = _regrouped(steps, forward, names_in([saved, held, results, free_values(checks, ())]))
+    lines = _before_stores(lines, checks)
     lines, copies = _with_copies(
         trace, lines, [v for v in tensors_among(saved) if v.storage in rematerializer.must_copy]
     )
@@ -101,8 +103,12 @@ def _regrouped(steps: dict[BoundSymbol, list[Step]], forward: list[BoundSymbol],
 def _with_copies(
     trace: Trace, lines: list[BoundSymbol], values: list[TensorProxy]
 ) -> tuple[list[BoundSymbol], dict[str, Any]]:
-    """Copy the saved values whose memory may be overwritten. Stores to the arguments come last, so before those."""
+    """Copy the saved values whose memory may be overwritten."""
     with trace.recording() as copying:
         copies: dict[str, Proxy] = {value.name: clang.clone(value) for value in values}
+    return _before_stores(lines, copying), copies
+
+
+def _before_stores(lines: list[BoundSymbol], extra: list[BoundSymbol]) -> list[BoundSymbol]:
     first_store = next((index for index, line in enumerate(lines) if Tag.WRITE in line.tags), len(lines))
-    return [*lines[:first_store], *copying, *lines[first_store:]], copies
+    return [*lines[:first_store], *extra, *lines[first_store:]]

@@ -18,27 +18,32 @@ from thunder_torch_ops import private
 from thunder_torch_ops.autocast import AutocastState
 from thunder_torch_ops.definition import path_of
 
+Positions = tuple[tuple[int, ...], ...]
+
 
 @attrs.frozen
 class OpaqueCall:
     """Calls `function` as the user's program did, but on copies of the tensors that it writes.
 
-    `written` are their positions among the leaves of the arguments. The copies follow the function's own result.
+    `written` has each one's positions among the leaves of the arguments. Identity cannot tell, since CSE may have
+    merged two equal tensors. The copies follow the function's own result.
     """
 
     function: Callable[..., Any]
     autocast: AutocastState
-    written: tuple[int, ...] = ()
+    written: Positions = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = tree_leaves((args, kwargs))
-        copies = {id(leaves[position]): leaves[position].clone() for position in self.written}
-        args, kwargs = tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
+        copies = [leaves[positions[0]].clone() for positions in self.written]
+        by_position = {position: copy for positions, copy in zip(self.written, copies) for position in positions}
+        replaced = (by_position.get(position, leaf) for position, leaf in enumerate(leaves))
+        args, kwargs = tree_map(lambda _: next(replaced), (args, kwargs))
         with contextlib.ExitStack() as contexts:
             for device_type, dtype in self.autocast:
                 contexts.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
             result = self.function(*args, **kwargs)
-        return (result, *copies.values()) if self.written else result
+        return (result, *copies) if self.written else result
 
 
 def name_of(function: Any) -> str:
@@ -49,7 +54,7 @@ def opaque_symbol(
     function: Callable[..., Any],
     tags: frozenset[Tag] = frozenset(),
     autocast: AutocastState = (),
-    written: tuple[int, ...] = (),
+    written: Positions = (),
 ) -> Symbol:
     path = name_of(function)
     run = OpaqueCall(function, autocast, written) if autocast or written else function

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_core import Size, Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.sizes import Int, known_equal
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import torch_symbol, unless, write
 
@@ -57,7 +57,10 @@ def _basic(input: TensorProxy, index: Any) -> tuple[TensorProxy, list[TensorProx
             start = part + size if part < 0 else part
             unless(not 0 <= start < size, "out of range")
             bounds.append((start, start + 1, 1))
-    if any(start != 0 or end is not size or step != 1 for (start, end, step), size in zip(bounds, input.shape)):
+    whole = (
+        end is size and known_equal(start, 0) and step == 1 for (start, end, step), size in zip(bounds, input.shape)
+    )
+    if not all(whole):
         input = prims.slice(input, *zip(*bounds))
     return clang.reshape(input, shape), tensors
 

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import CannotCompile, Proxy, Size, Symbol, Tag, TensorProxy, Trace
+from thunder_core import CannotCompile, NumberProxy, Proxy, Size, Symbol, Tag, TensorProxy, Trace
 from thunder_core.proxies import IntegerProxy, number_proxy
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Condition, Int
@@ -103,6 +103,7 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     for leaf in leaves:
         if isinstance(leaf, torch.Generator):
             examples.before_random(leaf)
+    histories = {id(tensor): tensor.grad_fn for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()}
     seen = Observation(examples)
     with private.AtenWatcher(seen.watch):
         result = function(*real_args, **real_kwargs)
@@ -113,13 +114,16 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
         raise CannotCompile(f"the result of {name} cannot be replayed")
 
     written = _written_positions(seen, leaves, name)
+    if any(histories.get(id(leaves[position]), ...) is leaves[position].grad_fn for position in written):
+        raise CannotCompile(f"{name} writes to a tensor that requires grad, and hides that from autograd")
     proxy_args, proxy_kwargs = tree_map(examples.proxy, (args, kwargs))
     describer = _Describer(trace, examples, seen, tensors, [leaves[position] for position in written])
-    describer.symbolic = _sizes_in((proxy_args, proxy_kwargs))
+    describer.symbolic = _run_time_numbers((proxy_args, proxy_kwargs))
     output = tree_map(describer.describe, result)
     outputs = (output, *describer.copies.values()) if written else output
     tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
-    symbol = opaque_symbol(function, tags, autocast_state(), written)
+    positions = tuple(tuple(i for i, leaf in enumerate(leaves) if leaf is leaves[last]) for last in written)
+    symbol = opaque_symbol(function, tags, autocast_state(), positions)
     line = symbol.bind(*proxy_args, output=outputs, **proxy_kwargs)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         for tensor in describer.written:
@@ -146,9 +150,10 @@ def _metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), private.storage_identity(tensor)
 
 
-def _sizes_in(arguments: Any) -> list[Size]:
-    sizes = (leaf.shape if isinstance(leaf, TensorProxy) else [leaf] for leaf in tree_leaves(arguments))
-    return [size for some in sizes for size in some if isinstance(size, Size)]
+def _run_time_numbers(arguments: Any) -> list[Size | NumberProxy]:
+    """What a result's shape may depend on, and may change. A float counts too: it may be a step or a scale."""
+    numbers = (leaf.shape if isinstance(leaf, TensorProxy) else [leaf] for leaf in tree_leaves(arguments))
+    return [number for some in numbers for number in some if isinstance(number, (Size, NumberProxy))]
 
 
 def _written_positions(seen: Observation, leaves: list[Any], name: str) -> tuple[int, ...]:
@@ -176,7 +181,7 @@ class _Describer:
     seen: Observation
     arguments: list[torch.Tensor]
     written: list[torch.Tensor]
-    symbolic: list[Size] = attrs.Factory(list)
+    symbolic: list[Size | NumberProxy] = attrs.Factory(list)
     copies: dict[int, TensorProxy] = attrs.field(init=False)
     fresh: dict[int, tuple[torch.Tensor, TensorProxy]] = attrs.Factory(dict)
     numbers: list[Any] = attrs.Factory(list)
@@ -213,12 +218,18 @@ class _Describer:
                 base_proxy = self.examples.proxy(base)
                 if self.seen.reads_data or self.written:
                     raise CannotCompile("it makes a view that depends on data")
-                specialize(self.symbolic)  # no rule is known for this view's strides
+                self._specialize()  # no rule is known for this view's strides
                 self.makes_views = True
                 proxy.storage = base_proxy.storage
                 proxy.offset = base_proxy.offset + real.storage_offset() - base.storage_offset()
                 break
         return proxy
+
+    def _specialize(self) -> None:
+        specialize(number for number in self.symbolic if isinstance(number, Size))
+        for number in self.symbolic:
+            if not isinstance(number, Size):
+                number.specialize()
 
     def check_sizes(self) -> None:
         """Guess each size that may change from one call to the next, and have every call check the guess."""
@@ -228,9 +239,9 @@ class _Describer:
         if not depends_on_data and (self.makes_views or not self.symbolic):
             return
         if not depends_on_data and any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in self.trace.scope):
-            specialize(self.symbolic)  # a check here would come too late
+            self._specialize()  # a check here would come too late
             return
-        guesses = {size.example: size for size in reversed(self.symbolic)}
+        guesses = {size.example: size for size in reversed(self.symbolic) if isinstance(size, Size)}
         variables: dict[int, Size] = {}
         for real, proxy in self.fresh.values():
             shape: list[Int] = [guesses.get(size, size) if size > 1 else size for size in real.shape]

@@ -15,6 +15,7 @@ from thunder_core import (
     AnyProxy,
     BoundSymbol,
     CannotCompile,
+    FloatProxy,
     Proxy,
     Size,
     SourceLocation,
@@ -33,7 +34,7 @@ from thunder_core.sizes import Int
 from thunder_core.symbol import tensors_among
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
-from thunder_torch_ops.definition import Undecomposed, language, resolve, spellings, with_out
+from thunder_torch_ops.definition import Undecomposed, language, path_of, resolve, spellings, unless, with_out
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.recording import autograd
 from thunder_torch_ops.recording.adoption import adopt
@@ -213,14 +214,17 @@ class Recorder:
         return record_opaque(self.trace, self.examples, function, args, kwargs)
 
     def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))):
+            # A layer's settings have a valid range and special values, which only PyTorch knows.
+            unless(path_of(function).startswith("torch.nn.functional."), "a setting that changes")
         try:
             with self.trace.recording() as lines:
                 traced = _call_symbol(symbol, *tree_map(self.examples.proxy, (args, kwargs)))
         except CannotCompile:
             raise
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
-            self.trace.assumptions.checked_in_place.clear()  # such checks are lost with the lines
             raise Undecomposed(str(error)) from error
+        unless(any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes")
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
