@@ -58,7 +58,7 @@ def test_explain_says_who_runs_what_and_why_it_compiled_again(monkeypatch):
     explanation = thunder.explain(jitted)
     text = str(explanation)
     assert re.search(r"SCALE was 2.0 and is now 3.0.*\s+test_inspection.py:\d+, in program:  y = \(x \* SCALE\)", text)
-    assert re.search(r"torch +linalg_inv\w* \(opaque\).*\n +not cpu: ", text)
+    assert re.search(r"torch +inv\w* \(opaque\).*\n +not cpu: ", text)
     assert explanation.forward[0].executor == "cpu" and "sin" in explanation.forward[0].code
     assert explanation.backward
 

@@ -238,6 +238,24 @@ assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_batched_cotangents():
+    def program(x):
+        return x.softmax(-1) * x.tanh()
+
+    x, jitted = leaf(2, 3, dtype=torch.float64), strict(program)
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(jitted, x, vectorize=True), jacobian(program, x))
+    assert torch.autograd.gradcheck(jitted, (x,), check_batched_grad=True)
+
+
+def test_an_operator_that_writes_to_a_parameter_behind_autograd():
+    table, rows = torch.nn.Embedding(5, 3, max_norm=0.5), torch.tensor([1, 2, 2])
+    found = thunder.jit(table)(rows)
+    found.sum().backward()
+    torch.testing.assert_close(found.norm(dim=1), torch.full((3,), 0.5))
+    assert table.weight.grad[:, 0].tolist() == [0, 1, 2, 0, 0]
+
+
 def test_private_api_behaves_as_assumed():
     x = leaf(3)
     (slope,) = private.run_backward([x * 2], [torch.ones(3)], [x], create_graph=False)
@@ -245,6 +263,7 @@ def test_private_api_behaves_as_assumed():
     y = torch.zeros(4)
     assert private.without_base(y[1:]).add_(1).data_ptr() == y[1:].data_ptr()
     assert private.versions([y, 3]) == [1]
+    assert private.has_storage(y) and not private.has_storage(y.to_sparse())
     with torch.autocast("cpu"):
         assert private.any_autocast_enabled()
         with private.without_autocast():

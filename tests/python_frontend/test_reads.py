@@ -6,6 +6,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import decimal
 import enum
 import functools
 import inspect
@@ -381,3 +382,11 @@ def test_an_error_on_data_that_the_program_catches(compile):
 
     f = compile(fn)
     return f(X, torch.tensor([7])), f(X, torch.tensor([1]))
+
+
+@compiles_like_eager
+def test_immutable_objects_that_c_code_reads(compile):
+    f = compile(lambda x, amount, match: x * float(amount) + int(match.group()))
+    start = (decimal.Decimal(1), re.match(r"\d", "1"))
+    changed = (decimal.Decimal(2), re.match(r"\d", "5"))
+    return [f(X, *start), *(f(X, *start[:i], changed[i], *start[i + 1 :]) for i in range(2))]

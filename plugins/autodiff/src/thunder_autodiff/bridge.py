@@ -57,21 +57,20 @@ class CompiledBackward(torch.autograd.Function):
         saved = [*ctx.saved_tensors, *ctx.others]
         if ctx.replay_arguments is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")
-        if torch.is_grad_enabled():
-            return None, *_differentiable_backward(ctx, cotangents)
+        given = [grad for grad in cotangents if grad is not None]
+        if torch.is_grad_enabled() or not all(map(private.has_storage, given)):
+            return None, *_replayed_backward(ctx, cotangents)
         if not private.graph_is_retained():
             private.release_saved_tensors(ctx)
             ctx.others, ctx.replay_arguments = (), None if saved else ctx.replay_arguments
         if not backward_pass.can_specialize:
-            cotangents = tuple(
-                _zeros(like) if grad is None else grad for grad, like in zip(cotangents, backward_pass.cotangents)
-            )
+            given = [_zeros(like) if grad is None else grad for grad, like in zip(cotangents, backward_pass.cotangents)]
+            cotangents = tuple(given)
         if backward_pass.is_symbolic:
             pattern = tuple([None if grad is None else () for grad in cotangents])
         else:
             pattern = tuple([None if grad is None else grad.stride() for grad in cotangents])  # type: ignore[misc]
         function = backward_pass.compiled.get(pattern) or backward_pass.function_for(pattern)
-        given = [grad for grad in cotangents if grad is not None]
         if private.is_profiling():
             function = backward_pass.profiled(function)
         try:
@@ -89,25 +88,31 @@ def _zeros(like: TensorProxy) -> torch.Tensor:
     return torch.zeros([int(size) for size in like.shape], dtype=like.dtype, device=like.device)
 
 
-def _differentiable_backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-    """A compiled backward knows nothing of how what it saved depends on the inputs, so PyTorch does the whole again."""
+def _replayed_backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    """Have PyTorch do the whole again.
+
+    A compiled backward knows nothing of how what it saved depends on the inputs, which `create_graph` needs, and its
+    kernels cannot read the batched cotangents of `vmap`.
+    """
     backward_pass: BackwardPass = ctx.backward_pass
+    create_graph = torch.is_grad_enabled()
+    need = "create_graph=True" if create_graph else "A batched or sparse cotangent"
     if not backward_pass.can_replay:
         raise RuntimeError(
-            "create_graph=True cannot repeat a random operator or a collective that has a gradient."
+            f"{need} cannot repeat a random operator or a collective that has a gradient."
             " Take it inside the jitted function"
         )
     if ctx.versions != private.versions(ctx.replay_arguments):
-        raise RuntimeError("create_graph=True needs an input that has been modified by an inplace operation")
+        raise RuntimeError(f"{need} needs an input that has been modified by an inplace operation")
     count = len(backward_pass.inputs)
-    # Aliases, because one input may descend from another, and that path is not this node's to follow.
-    inputs = [tensor.view_as(tensor) for tensor in ctx.replay_arguments[:count]]
-    with private.without_autocast():
+    with private.without_autocast(), torch.enable_grad():
+        # Aliases, because one input may descend from another, and that path is not this node's to follow.
+        inputs = [tensor.view_as(tensor) for tensor in ctx.replay_arguments[:count]]
         outputs = backward_pass.replay_function(*inputs, *ctx.replay_arguments[count:])
     pairs = [(out, grad) for out, grad in zip(outputs, cotangents) if grad is not None and out.requires_grad]
     if not pairs or not inputs:
         return [None] * count
-    return private.run_backward([out for out, _ in pairs], [grad for _, grad in pairs], inputs, create_graph=True)
+    return private.run_backward([out for out, _ in pairs], [grad for _, grad in pairs], inputs, create_graph)
 
 
 @attrs.define

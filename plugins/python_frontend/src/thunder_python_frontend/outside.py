@@ -6,6 +6,7 @@ call, so every way out of an outside object has to pass what it yields through `
 
 from __future__ import annotations
 
+import decimal
 import re
 import reprlib
 import types
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
 
 _LOWEST_ADDRESS = 1 << 20
+
+# C code reads all of these while tracing, so their type says too little. Some are guarded by identity, some by value.
+_SEALED = (re.Pattern, re.Match, types.GenericAlias, types.UnionType)
+_VALUES = (int, float, str, bytes, decimal.Decimal)
 
 
 @attrs.define(eq=False)
@@ -123,7 +128,7 @@ class Outside:
         elif id(value) in self._known:
             self.note(path, f"the same object as {self._known[id(value)].path}")
             self._check_value("{0} is not {1}", source, self._known[id(value)].source)
-        elif issubclass(kind, NAMED) or kind is re.Pattern or self._is_fixed(value, constant):
+        elif issubclass(kind, NAMED) or kind in _SEALED or self._is_fixed(value, constant):
             self.note(path, name_of(value))
             self._check_value("{0} is not {1}", source, self.pin(value).source)
         else:
@@ -152,7 +157,7 @@ class Outside:
         self.type_checks[known] = check
         if not is_immutable_class(kind):  # so `__class__` can be assigned
             check.reads = (known,)
-        for base in (int, float, str, bytes):
+        for base in _VALUES:
             if issubclass(kind, base):
                 self._check_value("{1}.__repr__({0}) != {2}", source, base, base.__repr__(value))  # type: ignore[arg-type]
 

@@ -324,6 +324,16 @@ def reduce_namespace(namespace: Any) -> Any:
     return type(namespace), (), dict(namespace.__dict__)
 
 
+def get_cached_property(descriptor: Any, instance: Any, owner: Any = None) -> Any:
+    """Without the lock that Python 3.11 takes. Later versions have dropped it."""
+    if instance is None:
+        return descriptor
+    cache = instance.__dict__
+    if descriptor.attrname not in cache:
+        cache[descriptor.attrname] = descriptor.func(instance)
+    return cache[descriptor.attrname]
+
+
 def group_tensors(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
     """Sorts parallel lists of tensors by device and dtype, for the `foreach` operators."""
     groups: dict[Any, Any] = {}
