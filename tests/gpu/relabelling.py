@@ -8,6 +8,9 @@ from unittest import mock
 
 import attrs
 import torch
+from cudnn_executor import without_a_device
+from nvfuser_executor import stand_in
+from triton_executor import without_a_gpu
 
 import thunder
 from thunder_core import Tag, Trace, transform
@@ -38,8 +41,13 @@ def move_to_cuda(prologue, computation, epilogue):
 
 @contextlib.contextmanager
 def pretended_gpu(capability=(9, 0)):
-    """The GPU executors say that they are available, and the device has this compute capability."""
+    """The GPU executors say that they are available, and the device has this compute capability.
+
+    A library that is installed does all that it can do with no device. One that is not accepts everything.
+    """
     with contextlib.ExitStack() as stack:
+        for library in (stand_in.standing_in, without_a_gpu.compiling_if_installed, without_a_device.building_graphs):
+            stack.enter_context(library())
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda device=None: capability))
         for name, executor in installed_executors().items():
             if name in GPU_EXECUTORS:
@@ -92,3 +100,17 @@ def compile_for_cuda(program, *args, capability=(9, 0), fallback="error", **opti
                 now for now, then in zip(stages, [*stages[1:], None]) if not then or then.provenance == "autodiff"
             ]
     return Compiled(forward, backward, pipeline.declines)
+
+
+def on_cpu(compiled, args, cotangent):
+    """The result and the gradients of a program with no fusion, whose kernels the caller has replaced."""
+
+    def moved(line):
+        args, kwargs = tree_map(lambda x: "cpu" if isinstance(x, torch.device) else x, (line.args, line.kwargs))
+        return line.replace(args=args, kwargs=kwargs)
+
+    forward, backward = (trace.with_body(map(moved, trace.body)) for trace in (compiled.forward, *compiled.backward))
+    with torch.no_grad():
+        results, saved, _ = forward.python_callable()(*args)
+        by_name = {proxy.name: value for proxy, value in zip(forward.output[1], saved)}
+        return results[0], *backward.python_callable()([by_name[p.name] for p in backward.args[0]], [cotangent])

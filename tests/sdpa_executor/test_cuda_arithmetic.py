@@ -6,10 +6,9 @@ The kernels themselves are replaced by attention written out, which insists on t
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu.relabelling import compile_for_cuda
+from gpu.relabelling import compile_for_cuda, on_cpu
 from support import leaf
 
-from thunder_core.pytree import tree_map
 from thunder_sdpa.executor import sdpea_bwd, sdpea_gradfwd, sdpfa_bwd, sdpfa_gradfwd
 from thunder_sdpa.layouts import with_strides
 
@@ -31,14 +30,6 @@ def backward(grad, query, key, value, mask, out, logsumexp, seed, offset, dropou
     inputs[: len(strides)] = leaves = [tensor.detach().requires_grad_() for tensor in inputs[: len(strides)]]
     with torch.enable_grad():
         return torch.autograd.grad(written_out(*inputs, is_causal, scale), leaves, grad)
-
-
-def on_cpu(trace):
-    def moved(line):
-        args, kwargs = tree_map(lambda x: "cpu" if isinstance(x, torch.device) else x, (line.args, line.kwargs))
-        return line.replace(args=args, kwargs=kwargs)
-
-    return trace.with_body(map(moved, trace.body)).python_callable()
 
 
 @pytest.mark.parametrize(
@@ -63,13 +54,8 @@ def test_values_and_gradients(monkeypatch, dtype, key_heads, value_size, mask):
     tensors += [] if mask is None else [mask]
     want = program(*tensors[:3], mask)
     cotangent = torch.randn_like(want)
-    with torch.no_grad():
-        results, saved, _ = on_cpu(compiled.forward)(*tensors)
-        by_name = {proxy.name: value for proxy, value in zip(compiled.forward.output[1], saved)}
-        grads = on_cpu(compiled.backward[0])([by_name[p.name] for p in compiled.backward[0].args[0]], [cotangent])
+    got = on_cpu(compiled, tensors, cotangent)
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
     tolerances = {"atol": 4e-3, "rtol": 4e-3} if dtype is torch.float16 else {}
-    torch.testing.assert_close(
-        (results[0], *grads), (want, *torch.autograd.grad(want, leaves, cotangent)), **tolerances
-    )
+    torch.testing.assert_close(got, (want, *torch.autograd.grad(want, leaves, cotangent)), **tolerances)
     assert len(compiled.run_by("sdpa")) == 2

@@ -3,6 +3,7 @@
 With TRITON_INTERPRET=1 its interpreter runs them on CPU tensors. Otherwise they are compiled for sm_90, and not run.
 """
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -10,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from thunder_triton import fusion
+from thunder_triton import fusion, library
 from thunder_triton.executor import TritonExecutor
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -137,3 +138,13 @@ def compiling_for_sm_90():
         mock.patch.object(fusion, "make_fusion", make_fusion),
     ):
         yield OnTheCpu()
+
+
+@contextlib.contextmanager
+def compiling_if_installed():
+    if HAS_TRITON and not INTERPRETS:
+        with compiling_for_sm_90():
+            yield
+    else:
+        with mock.patch.object(library, "load", lambda source: collections.defaultdict(mock.Mock)):
+            yield

@@ -1,4 +1,4 @@
-"""Attention inside a fusion, for `nv_enable_sdpa`. nvFuser calls PyTorch's flash kernel, so it has that one's limits."""
+"""Attention in a fusion, for `nv_enable_sdpa`. nvFuser calls PyTorch's flash kernel, so it has that one's limits."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Replay of finished traces as CUDA graphs for Thunder."""

@@ -1,0 +1,105 @@
+"""The attention executors on a device, against attention written out in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu.fusers import available
+from support import strict
+
+import thunder
+from thunder_core.testing import claimed_lines
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def inputs(dtype=torch.bfloat16, size=64, keys=128, key_heads=4):
+    """Laid out as a model's projections give them."""
+    shapes = (2, 128, 4, size), *[(2, keys, key_heads, size)] * 2
+    return [torch.randn(shape, dtype=dtype, device="cuda").transpose(1, 2).requires_grad_() for shape in shapes]
+
+
+def idle_first_row(keys=128):
+    return torch.ones(128, keys, dtype=torch.bool, device="cuda").tril(-1)
+
+
+def learned_mask():
+    return torch.randn(4, 128, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+
+CASES = {
+    "plain": ("cudnn sdpa nvfuser", inputs, {}),
+    "causal": ("cudnn sdpa nvfuser", lambda: inputs(torch.float16), {"is_causal": True, "scale": 0.1}),
+    "causal, with more keys": ("cudnn sdpa", lambda: inputs(keys=192), {"is_causal": True}),
+    "grouped": ("cudnn sdpa", lambda: inputs(key_heads=2), {"enable_gqa": True}),
+    "mask": ("cudnn sdpa", lambda: [*inputs(), idle_first_row()], {}),
+    "mask of odd width": ("sdpa", lambda: [*inputs(keys=77, key_heads=2), idle_first_row(77)], {"enable_gqa": True}),
+    "learned mask": ("sdpa", lambda: [*inputs(), learned_mask()], {}),
+    "padded heads": ("sdpa", lambda: inputs(size=27), {}),
+    "float32": ("sdpa", lambda: inputs(torch.float32, size=30), {}),
+    "misaligned": ("cudnn sdpa", lambda: [t.detach()[..., 1:65].requires_grad_() for t in inputs(size=72)], {}),
+}
+
+
+def jitted_for(executor, program, **options):
+    return strict(program, executors=[available(executor)], nv_enable_sdpa=True, **options)
+
+
+@pytest.mark.parametrize(("executor", "name"), [(ex, name) for name, case in CASES.items() for ex in case[0].split()])
+def test_values_and_gradients(executor, name):
+    _, make_arguments, options = CASES[name]
+
+    def program(*tensors):
+        return F.scaled_dot_product_attention(*tensors, **options)
+
+    def observed(function, args):
+        out = function(*args)
+        return out, *torch.autograd.grad(out, [arg for arg in args if arg.requires_grad], cotangent.to(out.dtype))
+
+    args, jitted = make_arguments(), jitted_for(executor, program)
+    cotangent, tolerance = torch.randn_like(args[0]), TOLERANCES[args[0].dtype]
+    exact = [arg.detach().double().requires_grad_() if arg.requires_grad else arg for arg in args]
+    got = observed(jitted, args)
+    torch.testing.assert_close(got, observed(program, exact), rtol=tolerance, atol=tolerance, check_dtype=False)
+    assert got[0].stride() == program(*args).stride()
+    assert len(claimed_lines(jitted, executor)) == 2
+    assert not any(line.sym.name.endswith("with_graph") for line in claimed_lines(jitted, "torch"))
+
+
+@pytest.mark.parametrize("use_cudagraphs", [False, True])
+@pytest.mark.parametrize(
+    ("executor", "dtype"),
+    [("cudnn", torch.float16), ("sdpa", torch.float16), ("sdpa", torch.float32), ("nvfuser", torch.float16)],
+)
+def test_dropout_has_one_mask_in_both_directions(executor, dtype, use_cudagraphs):
+    """With the identity for values, the result is the matrix of weights, and so is the gradient of the values."""
+
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(q / 8, k, v, dropout_p=0.25) * 1
+
+    jitted, results = jitted_for(executor, program, use_cudagraphs=use_cudagraphs), []
+    q, k, _ = inputs(dtype, size=128)
+    identity = torch.eye(128, dtype=dtype, device="cuda").repeat(2, 4, 1, 1).requires_grad_()
+    for _ in range(4):
+        results.append(jitted(q, k, identity))
+        (grad,) = torch.autograd.grad(results[-1], identity, identity.detach())
+        assert torch.equal(grad.mT == 0, results[-1] == 0)
+        assert abs((results[-1] == 0).float().mean() - 0.25) < 0.01
+    assert len(torch.stack(results).detach().unique(dim=0)) == 4
+    assert claimed_lines(jitted, executor)
+
+
+def test_cudnn_runs_on_the_current_stream():
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    jitted, (q, k, v), stream = jitted_for("cudnn", program), (t.detach() for t in inputs()), torch.cuda.Stream()
+    want, late, busy = jitted(q, k, v), torch.zeros_like(q), torch.randn(8192, 8192, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        busy @ busy @ busy  # on another stream, attention would read the query before it is there
+        got = jitted(late.copy_(q), k, v)
+    torch.cuda.synchronize()
+    assert torch.equal(got, want)
+    assert (thunder.cache_misses(jitted), len(claimed_lines(jitted, "cudnn"))) == (1, 1)
