@@ -85,7 +85,7 @@ class Tape:
         except UseDecomposition:
             decomposes = True
         except UsePyTorch:
-            decomposes = self.nested and Tag.RANDOM not in line.tags
+            decomposes = self.nested and bool(line.subsymbols) and Tag.RANDOM not in line.tags
         if decomposes:
             return [step for part in line.subsymbols for step in self._steps(part)]
         if self.nested:

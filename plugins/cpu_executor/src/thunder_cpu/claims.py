@@ -14,6 +14,7 @@ from thunder_cpu.operations import supports
 from thunder_cpu.runtime import DTYPE_CODES
 from thunder_cpu.target import host
 from thunder_loops import can_lower, is_window
+from thunder_loops.translation import TINY_MATRIX
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
@@ -50,6 +51,8 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
         return Decline("it multiplies only matrices of floats")
     rows = math.prod(map(example, left.shape[:-1] if right.ndim <= 2 else left.shape[-2:-1]))
     matrix = math.prod(map(example, right.shape[-2:]))
+    if all(isinstance(size, int) and size <= TINY_MATRIX for size in right.shape[-2:]):
+        return True
     if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
         return Decline("PyTorch uses this processor's instructions for 16-bit products")
     if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:

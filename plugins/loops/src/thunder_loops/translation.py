@@ -16,6 +16,8 @@ from thunder_loops.signature import Signature
 from thunder_loops.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
 from thunder_loops.windows import WINDOW_RULES, can_lower_window
 
+TINY_MATRIX = 4  # a product with one, such as a change of colour space or a rotation, is written out
+
 _RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -263,4 +265,10 @@ def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
     batch = shape[: max(len(a.shape), len(b.shape)) - 2]
     rank = len(batch) + 2
     a, b = (recipes.broadcast(x, (*batch, *x.shape[-2:]), range(rank - len(x.shape), rank)) for x in (a, b))
-    return recipes.reshaped(Multiplied((*batch, a.shape[-2], b.shape[-1]), a.dtype, (a, b)), shape)
+    product_shape = (*batch, a.shape[-2], b.shape[-1])
+    if all(isinstance(size, int) and size <= TINY_MATRIX for size in b.shape[-2:]):
+        terms = (*product_shape, depth)
+        a = recipes.broadcast(a, terms, [*range(rank - 1), rank])
+        b = recipes.rearranged(cast(b, a.dtype), terms, [*map(Walk, range(rank - 2)), Walk(rank), Walk(rank - 1)])
+        return recipes.reshaped(recipes.reduced("sum", apply("mul", a, b), [rank]), shape)
+    return recipes.reshaped(Multiplied(product_shape, a.dtype, (a, b)), shape)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_autodiff.rulebook import Derivative
-from thunder_core import GradRule, Symbol, TensorProxy, put_grad
+from thunder_core import FusionExecutor, GradRule, Symbol, TensorProxy, current_trace, get_compile_data, put_grad
+from thunder_core.claiming import can_fuse
 from thunder_prims import clang
 
 RULES: list[GradRule] = []
@@ -36,6 +37,12 @@ def derivative(*symbols: Symbol) -> Callable[[Function], Function]:
 
 def wants(value: Any) -> bool:
     return isinstance(value, TensorProxy) and value.requires_grad
+
+
+def last_line_fuses() -> bool:
+    """Whether a fuser can take what was just recorded. Some rules are worth having only then."""
+    data, line = get_compile_data(), current_trace().scope[-1]
+    return data is not None and any(isinstance(ex, FusionExecutor) and can_fuse(ex, line) for ex in data.executors_list)
 
 
 def slopes(symbol: Symbol, *formulas: Function | None) -> None:

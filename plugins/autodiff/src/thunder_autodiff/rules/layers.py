@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
-from thunder_autodiff.rules.definition import derivative, grad_rule, wants
-from thunder_core import FusionExecutor, TensorProxy, current_trace, get_compile_data, get_grad, put_grad
-from thunder_core.claiming import can_fuse
+from thunder_autodiff.rules.definition import derivative, grad_rule, last_line_fuses, wants
+from thunder_core import TensorProxy, current_trace, get_grad, put_grad
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 from thunder_torch_ops.definition import widened
@@ -68,11 +67,6 @@ def batch_norm(grads: Any, out: Any, input: T, weight: Any, bias: Any, eps: floa
         put_grad(input, clang.reshape(-for_rstd * rstd**3 / count, shape) * (input - clang.reshape(mean, shape)))
 
 
-def _last_line_fuses() -> bool:
-    data, line = get_compile_data(), current_trace().scope[-1]
-    return data is not None and any(isinstance(ex, FusionExecutor) and can_fuse(ex, line) for ex in data.executors_list)
-
-
 @grad_rule(ops.cross_entropy)
 def cross_entropy(
     input: T, target: T, weight: Any = None, size_average: Any = None, ignore_index: int = -100, reduce: Any = None,
@@ -82,7 +76,7 @@ def cross_entropy(
         raise UseDecomposition
     axis = class_axis(input)
     loss, largest, log_total = ops.cross_entropy_with_statistics(input, target, weight, ignore_index, reduction)
-    if not _last_line_fuses():
+    if not last_line_fuses():
         current_trace().scope.pop()
         log_odds = ops.log_softmax(input, axis)
         loss = ops.nll_loss(log_odds, target, weight, None, ignore_index, None, reduction)

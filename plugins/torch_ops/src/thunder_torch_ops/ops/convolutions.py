@@ -15,7 +15,7 @@ from thunder_prims.prims.copies import suggested_order
 from thunder_torch_ops.definition import composite, torch_symbol, unless
 
 
-def _each(value: Any, rank: int) -> tuple[Any, ...]:
+def for_each_axis(value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return values * rank if len(values) == 1 else values
 
@@ -36,7 +36,7 @@ def convolution(
     transposed: bool, output_padding: Any, groups: int,
 ) -> TensorProxy:  # fmt: skip
     unless(input.dtype.is_complex or input.ndim != weight.ndim, "complex numbers, or no batch")
-    options = (_each(option, input.ndim - 2) for option in (stride, padding, dilation, output_padding))
+    options = (for_each_axis(option, input.ndim - 2) for option in (stride, padding, dilation, output_padding))
     axes = list(zip(input.shape[2:], weight.shape[2:], *options))
     if transposed:
         sizes = [(n - 1) * s - 2 * p + d * (k - 1) + extra + 1 for n, k, s, p, d, extra in axes]
@@ -61,10 +61,14 @@ def _convolve(input: TensorProxy, weight: TensorProxy, bias: Any, *options: Any)
     stride, padding, dilation, transposed, output_padding, groups = options
     rank = weight.ndim - 2
     if isinstance(padding, str):
-        spans = [d * (k - 1) if padding == "same" else 0 for k, d in zip(weight.shape[2:], _each(dilation, rank))]
+        spans = [
+            d * (k - 1) if padding == "same" else 0 for k, d in zip(weight.shape[2:], for_each_axis(dilation, rank))
+        ]
         unless(any(span % 2 for span in spans), "padding that differs between the sides")
         padding = [span // 2 for span in spans]
-    stride, padding, dilation, output_padding = (_each(o, rank) for o in (stride, padding, dilation, output_padding))
+    stride, padding, dilation, output_padding = (
+        for_each_axis(o, rank) for o in (stride, padding, dilation, output_padding)
+    )
     batch = input if input.ndim == weight.ndim else clang.unsqueeze(input, 0)
     result = convolution(batch, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     return result if batch is input else clang.squeeze(result, 0)
@@ -93,7 +97,7 @@ conv3d, conv_transpose3d = _convolutions(3)
 
 
 def _pooled(input: TensorProxy, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    options = (_each(option, rank) for option in (kernel, stride or kernel, padding, dilation))
+    options = (for_each_axis(option, rank) for option in (kernel, stride or kernel, padding, dilation))
     return (
         *input.shape[:-rank],
         *(_windows(n, k, s, p, d, ceil) for n, k, s, p, d in zip(input.shape[-rank:], *options)),
@@ -115,7 +119,9 @@ def _pools(rank: int) -> tuple[Symbol, ...]:
         return _image(input, _pooled(input, rank, kernel_size, stride, padding, 1, ceil_mode))
 
     def adaptive(input: TensorProxy, output_size: Any) -> TensorProxy:
-        sizes = [n if wanted is None else wanted for n, wanted in zip(input.shape[-rank:], _each(output_size, rank))]
+        sizes = [
+            n if wanted is None else wanted for n, wanted in zip(input.shape[-rank:], for_each_axis(output_size, rank))
+        ]
         if all(size == 1 for size in sizes):
             return clang.mean(input, tuple(range(-rank, 0)), True)
         return adaptive_average(input, sizes)
@@ -142,7 +148,7 @@ def interpolate(
 ) -> TensorProxy:
     rank = input.ndim - 2
     if size is None:
-        pairs = zip(input.shape[2:], _each(scale_factor, rank))
+        pairs = zip(input.shape[2:], for_each_axis(scale_factor, rank))
         size = [n * int(scale) if scale == int(scale) else math.floor(int(n) * float(scale)) for n, scale in pairs]
-    unless(any(isinstance(n, TensorProxy) for n in _each(size, rank)), "sizes in tensors")
-    return _image(input, (*input.shape[:2], *_each(size, rank)))
+    unless(any(isinstance(n, TensorProxy) for n in for_each_axis(size, rank)), "sizes in tensors")
+    return _image(input, (*input.shape[:2], *for_each_axis(size, rank)))
