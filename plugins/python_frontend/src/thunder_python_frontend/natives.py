@@ -122,7 +122,7 @@ _AMBIENT = (
     importlib.import_module, gc.isenabled, torch.get_num_threads, torch.is_anomaly_enabled, torch.cuda.is_available,
     torch.cuda.is_initialized, torch.cuda.current_device, torch.cuda.device_count, torch.cuda.get_device_capability,
     torch.cuda.is_bf16_supported, torch.get_float32_matmul_precision, torch.accelerator.is_available,
-    torch.accelerator.current_accelerator, re.compile, *private.AMBIENT_QUERIES,
+    torch.accelerator.current_accelerator, torch.cuda.is_current_stream_capturing, re.compile, *private.AMBIENT_QUERIES,
 )  # fmt: skip
 
 
