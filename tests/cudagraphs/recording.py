@@ -1,4 +1,4 @@
-"""Takes CUDA's place on the CPU: a capture records operators with their very tensors, and a replay runs no other Python.
+"""Takes CUDA's place on the CPU: a capture records operators with their tensors, and a replay repeats just those.
 
 It checks our own logic of regions, keys and copies. It proves nothing about CUDA graphs.
 """

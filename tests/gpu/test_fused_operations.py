@@ -37,7 +37,8 @@ def dtypes_of(fuser, dtypes):
 def test_floats(fuser, dtype):
     fuser.check(applying(UNARY), torch.tensor(FLOATS).to(dtype))
     fuser.check(applying(f"{ON_ANY} sub div fmod remainder pow atan2"), *pairs(FLOATS, dtype))
-    bases = torch.tensor([x for x in FLOATS if x != -inf])  # whose root in eager depends on the device and the dtype
+    # In float16, eager's roots of -0.0 and -inf differ between devices.
+    bases = torch.tensor([x for x in FLOATS if dtype is not torch.float16 or str(x) not in ("-0.0", "-inf")])
     fuser.check(lambda x: [x**n for n in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.5)] + [2**x], bases.to(dtype))
 
 

@@ -163,7 +163,8 @@ def test_nvfuser_itself_reads_the_options(standing_in, monkeypatch, name, is_kno
     )
     with pytest.raises(thunder.FallbackError) as raised:
         standing_in.jit(lambda x: x.sin() + 1, nv_enable_options=[name], nv_disable_options=["fma"])(randn(3))
-    assert ("enable_option" in str(raised.value)) != is_known, raised.value
+    nvfusers_own = str(raised.value.__cause__.__cause__)
+    assert ("Unrecognized enable_option" in nvfusers_own) != is_known, nvfusers_own
 
 
 @pytest.mark.parametrize("stage", ["define", "execute"])

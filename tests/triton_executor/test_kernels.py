@@ -49,6 +49,15 @@ def test_a_total_is_shared_among_programs():
     assert [int(launch.grid) for launch in fusion.kernels.code.launches] == [2 * scheduling.ENOUGH_PROGRAMS, 1]
 
 
+def test_independent_kernels_share_a_launch_and_dependent_ones_do_not():
+    def launches(program):
+        (fusion,) = fusions(program, randn(5, 7), randn(300), randn(2, 3))
+        return len(fusion.kernels.code.launches)
+
+    assert launches(lambda x, y, z: (x.softmax(1), y.bfloat16(), z.sum(0) + 1)) == 1
+    assert launches(lambda x, y, z: (x.softmax(1), y * z.exp().sum())) == 2
+
+
 def test_layers_share_their_kernels():
     first, second = fusions(lambda x, w: (((x @ w).sin() * 2) @ w).sin() * 2, randn(4, 4), randn(4, 4))
     assert first.kernels is second.kernels
@@ -80,6 +89,7 @@ SCHEDULED = {
     "sums across many rows": (lambda x: (x.softmax(1), x.softmax(1).sum(0), x.amax(1).sum()), (333, 20)),
     "sums across long rows": (lambda x: (x.softmax(1), x.softmax(1).sum(0)), (40, 150)),
     "a write behind a sum": (lambda x: (x.sum(0), x.sub_(x.mean(1, True)))[:1], (40, 150)),
+    "writes beside their readers": (lambda x: (x.T.sin().sum(1), x[0].exp(), x.mul_(2))[:2], (40, 150)),
     "tiles": (lambda x: x.permute(2, 0, 1).contiguous() * 2, (5, 21, 19)),
 }
 
@@ -88,6 +98,7 @@ SCHEDULED = {
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_schedules_of_large_tensors_at_small_sizes(fuser, monkeypatch, name, is_wide):
     sizes = {"BLOCK": 64, "LONGEST_HELD_ROW": 64, "COALESCED_RUN": 8, "ENOUGH_PROGRAMS": 8, "POINTWISE_BLOCK": 64}
+    sizes |= {"FEW_STEPS": 3}
     for constant, value in sizes.items():
         monkeypatch.setattr(scheduling, constant, value)
     monkeypatch.setattr(module_code, "NARROW_LIMIT", 1 if is_wide else module_code.NARROW_LIMIT)

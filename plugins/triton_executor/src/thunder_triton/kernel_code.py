@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,15 +45,16 @@ class _Axes(NamedTuple):
 class KernelWriter:
     """With `is_wide`, addresses are computed in 64 bits."""
 
-    def __init__(self, kernel: Kernel, is_wide: bool, float_names: Iterable[str]) -> None:
+    def __init__(self, kernel: Kernel, is_wide: bool) -> None:
         self.kernel, self.loaded = kernel, set[Buffer]()
         self.checks_indices = False
-        self._is_wide, self._float_names = is_wide, frozenset(float_names)
+        self._is_wide = is_wide
         self._serial = itertools.count()
         self._before: list[Line] = []  # the loop over blocks of rows, if there is one
         self._lines: list[Line] = []
         self._after: list[Line] = []
         self._held: dict[tuple[Buffer, Hashable], _Value] = {}  # the elements that are in registers, by address
+        self._computed: dict[str, _Value] = {}  # the values that later loops can use, by expression
         self._held_columns: dict[tuple[Extent, ...], _Axes] = {}
         self._unflushed: set[Hashable] = set()  # the memory that has been written since the last barrier
         self._is_flat = not any(map(kernel.columns, kernel.loops))
@@ -61,21 +62,13 @@ class KernelWriter:
         for loop, block in zip(kernel.loops, kernel.column_blocks):
             self._write_loop(loop, block)
 
-    def source(self, name: str, buffers: Sequence[Buffer], numbers: Sequence[str]) -> tuple[str, list[str]]:
-        """The function, and the names of its parameters. Stores to buffers that are not listed are left out."""
+    def body(self, buffers: Collection[Buffer]) -> list[str]:
+        """It reads the variable `program`. Stores to buffers that are not listed are left out."""
         inner = [Line(_INDENT * (self.kernel.programs is not None) + text, buffer) for text, buffer in self._lines]
-        lines = [text for text, buffer in (*self._before, *inner, *self._after) if buffer is None or buffer in buffers]
-        words = set(re.findall(r"\w+", "\n".join(lines)))
-        parameters = [each for each in (*(buffer.name for buffer in buffers), *numbers) if each in words]
-        integers = [each for each in numbers if each in words and each not in self._float_names]
-        widening = [f"{each} = tl.cast({each}, tl.int64)" for each in integers if self._is_wide]
-        declared = (f"{each}: tl.float64" if each in self._float_names else each for each in parameters)
-        header = f"@triton.jit\ndef {name}({', '.join(declared)}):"
-        return f"\n{_INDENT}".join([header, *widening, *lines]) + "\n", parameters
+        return [text for text, buffer in (*self._before, *inner, *self._after) if buffer is None or buffer in buffers]
 
     def _start(self) -> None:
         kernel, count = self.kernel, product(self.kernel.rows)
-        self._before.append(Line(f"program = tl.program_id(0){'.to(tl.int64)' * self._is_wide}"))
         first = f"program * {kernel.row_block}"
         if kernel.splits > 1:
             self._before.append(Line(f"split = program % {kernel.splits}"))
@@ -146,9 +139,13 @@ class KernelWriter:
         self._before[place:place] = lines
 
     def _assign(self, expression: str, by_row: bool = False, by_column: bool = False) -> _Value:
-        name = f"v{next(self._serial)}"
-        (self._body if by_column else self._lines).append(Line(f"{name} = {expression}"))
-        return _Value(name, by_row, by_column)
+        if expression in self._computed:
+            return self._computed[expression]
+        value = _Value(f"v{next(self._serial)}", by_row, by_column)
+        (self._body if by_column else self._lines).append(Line(f"{value.text} = {expression}"))
+        if (self._is_held or not by_column) and not expression.startswith("tl.load"):  # memory may change
+            self._computed[expression] = value
+        return value
 
     def _instruction(self, instruction: Instruction, operands: list[_Value], loop: Loop) -> _Value:
         op, dtype, numbers, attribute = instruction

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunder_core import NumberProxy, Region
-from thunder_loops import Buffer, Extent, Plan, plan_region
+from thunder_loops import Buffer, Extent, Plan, Signature, plan_region
 from thunder_loops.extents import estimate, product
+from thunder_triton.grouping import group_into_launches
 from thunder_triton.kernel_code import KernelWriter
 from thunder_triton.operations import HELPERS, PREAMBLE
 from thunder_triton.scheduling import Kernel, schedule
@@ -45,19 +46,19 @@ def write_code(region: Region, lossy_casts: bool) -> Code:
     counts = list(dict.fromkeys([*(buffer.size for buffer in buffers), *(product(loop.extents) for loop in loops)]))
     is_wide = any(estimate(count) >= NARROW_LIMIT // (1 if isinstance(count, int) else 4) for count in counts)
 
-    floats = {number.name for number in plan.signature.numbers.values() if number.is_float}
-    writers = [KernelWriter(kernel, is_wide, floats) for kernel in kernels]
+    writers = [KernelWriter(kernel, is_wide) for kernel in kernels]
     loaded = set().union(*(writer.loaded for writer in writers))
     buffers = [buffer for buffer in buffers if buffer in loaded or not buffer.is_temporary]
-    numbers = [number.name for number in plan.signature.numbers.values()]
     functions, launches = [], []
-    for position, writer in enumerate(writers):
-        text, parameters = writer.source(f"kernel_{position}", buffers, numbers)
-        # Triton drops assertions unless it debugs, and would then also assert that no integer overflows.
-        checking = {"debug": True, "sanitize_overflow": False} if writer.checks_indices else {}
-        options = {"num_warps": writer.kernel.warps, **checking}
-        functions.append(text)
-        launches.append(Launch(f"kernel_{position}", tuple(parameters), options, _grid(writer.kernel)))
+    for number, positions in enumerate(group_into_launches(kernels)):
+        group = [writers[position] for position in positions]
+        texts, parameters = _write_functions(f"kernel_{number}", group, buffers, plan.signature, is_wide)
+        options: dict[str, Any] = {"num_warps": max(writer.kernel.warps for writer in group)}
+        if any(writer.checks_indices for writer in group):
+            # Triton drops assertions unless it debugs, and would then also assert that no integer overflows.
+            options |= {"debug": True, "sanitize_overflow": False}
+        functions += texts
+        launches.append(Launch(f"kernel_{number}", parameters, options, _grid([writer.kernel for writer in group])))
 
     helpers = (text.lstrip() for name, text in HELPERS.items() if re.search(rf"[ (]{name}\b", "".join(functions)))
     limited = [] if is_wide else [count for count in counts if not isinstance(count, int)]
@@ -76,13 +77,40 @@ def _example_numbers(region: Region, plan: Plan) -> dict[str, Any]:
     return {each.name: (float if each.is_float else int)(eval(each.expression, values)) for each in numbers}
 
 
-def _grid(kernel: Kernel) -> str:
-    if kernel.programs is not None:
-        return str(kernel.programs)
-    rows, block = product(kernel.rows), kernel.row_block
-    if isinstance(rows, int):
-        return str(-(-rows // block) * kernel.splits)
-    return f"({rows} + {block - 1}) // {block}" + f" * {kernel.splits}" * (kernel.splits > 1)
+def _write_functions(
+    name: str, group: Sequence[KernelWriter], buffers: Sequence[Buffer], signature: Signature, is_wide: bool
+) -> tuple[list[str], tuple[str, ...]]:
+    """The last function is the one to launch, with these parameters. Several kernels each get a range of programs."""
+    is_float = {number.name: number.is_float for number in signature.numbers.values()}
+
+    def read_in(lines: Sequence[str]) -> tuple[str, ...]:
+        words = set(re.findall(r"\w+", "\n".join(lines)))
+        return tuple(each for each in (*(buffer.name for buffer in buffers), *is_float) if each in words)
+
+    def function(name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:
+        return "\n    ".join([f"@triton.jit\ndef {name}({', '.join(parameters)}):", *lines]) + "\n"
+
+    parts, lines, first = [], group[0].body(buffers) if len(group) == 1 else [], 0
+    for number, writer in enumerate(group if len(group) > 1 else ()):
+        body, end = writer.body(buffers), first + (writer.kernel.grid or 0)
+        parts.append(function(f"{name}_part_{number}", ("program", *read_in(body)), body))
+        call = f"{name}_part_{number}({', '.join((f'program - {first}', *read_in(body)))})"
+        lines += [f"{'elif' if number else 'if'} program < {end}:", f"    {call}"]
+        first = end
+    parameters = read_in(lines)
+    integers = [each for each in parameters if is_float.get(each) is False]
+    start = [f"program = tl.program_id(0){'.to(tl.int64)' * is_wide}"]
+    start += [f"{each} = tl.cast({each}, tl.int64)" for each in integers if is_wide]
+    declared = (f"{each}: tl.float64" if is_float.get(each) else each for each in parameters)
+    return [*parts, function(name, declared, start + lines)], parameters
+
+
+def _grid(kernels: Sequence[Kernel]) -> str:
+    if kernels[0].grid is not None:
+        return str(sum(kernel.grid or 0 for kernel in kernels))
+    (kernel,) = kernels
+    blocks = f"({product(kernel.rows)} + {kernel.row_block - 1}) // {kernel.row_block}"
+    return blocks + f" * {kernel.splits}" * (kernel.splits > 1)
 
 
 def _write_launches(

@@ -25,6 +25,7 @@ LONGEST_HELD_ROW = 8192  # that stays in registers from one loop to the next
 COALESCED_RUN = 64  # neighbouring elements, which are enough to read memory at full speed
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 ENOUGH_ROWS = 32  # for loops to share a kernel, in which a long row cannot be split among programs
+FEW_STEPS = 16  # over the blocks of a row, which take less time than another launch
 ROWS_A_PARTIAL = 16  # so that partial sums of columns are small beside what is summed
 
 
@@ -39,6 +40,12 @@ class Kernel:
 
     def columns(self, loop: Loop) -> tuple[Extent, ...]:
         return loop.extents[len(self.rows) :]
+
+    @property
+    def grid(self) -> int | None:
+        """The number of programs, if it is the same on every call."""
+        count = product(self.rows)
+        return self.programs or (_blocks_in(count, self.row_block) * self.splits if isinstance(count, int) else None)
 
     @property
     def warps(self) -> int:
@@ -98,8 +105,9 @@ def _reducing(loop: Loop) -> list[Kernel]:
     rows = loop.extents[: len(loop.extents) - len(reduced_axes(loop.stores[0]))]
     row_block, (column_block,) = _blocks(rows, [loop])
     wanted = _blocks_in(2 * ENOUGH_PROGRAMS, _blocks_in(_count(rows), row_block))
-    splits = min(wanted, _count(loop.extents[len(rows) :]) // (2 * column_block))
-    if wanted <= 2 or splits < 2:
+    steps = _count(loop.extents[len(rows) :]) // column_block
+    splits = min(wanted, steps // 2)
+    if wanted <= 2 or steps <= FEW_STEPS:
         return [Kernel(rows, (loop,), row_block, (column_block,))]
     loop, finishing = _with_partials(loop, [store for store in loop.stores if store.combine], splits)
     return [Kernel(rows, (loop,), row_block, (column_block,), splits), *_each_alone(finishing)]
@@ -111,7 +119,9 @@ def _sharing_rows(rows: tuple[Extent, ...], loops: Sequence[Loop]) -> list[Kerne
     if count < ENOUGH_ROWS and max(loop.iterations for loop in loops) > 2 * LONGEST_HELD_ROW * count:
         return None
     row_block, column_blocks = _blocks(rows, loops)
-    programs = min(_blocks_in(count, row_block), max(count // ROWS_A_PARTIAL, ENOUGH_PROGRAMS // 2))
+    programs = _blocks_in(count, row_block)
+    if any(reduced_axes(store) == row_axes for loop in loops if loop.extents != rows for store in loop.stores):
+        programs = min(programs, max(count // ROWS_A_PARTIAL, ENOUGH_PROGRAMS))
     inside, finishing, detached = [], [], []
     for loop, column_block in zip(loops, column_blocks):
         columns = product(loop.extents[len(rows) :])
