@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from opinfo.judge import ENTRIES, judge
+from opinfo.variations import differences
 
 # Under `fallback="error"` these raise. By default they run as ordinary Python, with eager's result.
 REFUSED = {
@@ -39,6 +40,12 @@ def test_entry(name):
 @pytest.mark.parametrize("name", [name for name, op in ENTRIES.items() if op.supports_dtype(torch.complex128, "cpu")])
 def test_complex_entry(name):
     assert judge(ENTRIES[name], dtypes=(torch.complex128,), samples=4, other_forms=1).wrong == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in SLICE[:15] else pytest.mark.sweep) for n in ENTRIES])
+def test_an_entry_is_never_stale(name):
+    assert list(differences(ENTRIES[name])) == []
 
 
 @pytest.mark.sweep

@@ -59,3 +59,8 @@ def test_an_opaque_operator_writes_to_two_equal_tensors(compile):
         layer(torch.randn(2, 4)).square().sum().backward()
         step()
     return layer.state_dict()
+
+
+def test_an_operator_that_had_nothing_to_do_for_one_value():
+    drop = strict(lambda x, p: F.dropout(x, p).mean(), cache="symbolic values")
+    assert [drop(torch.ones(3), p).item() for p in (0.0, 1.0, 0.0)] == [1, 0, 1]

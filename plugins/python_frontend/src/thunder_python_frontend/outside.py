@@ -299,10 +299,10 @@ def _descriptor_of(method: Any) -> Any:
     return None
 
 
-_LAST_WORDS = re.compile(r"(?:\w*[A-Za-z]\w*)(?:\W+\d+)*(?=\W*$)")
+_LAST_WORDS = re.compile(r"\W*+((?:\d++\W++)*+\w++)")  # backwards, so that the match takes linear time
 
 
 def _hint(path: str) -> str:
     """A short name for the variable that holds what `path` leads to."""
-    found = _LAST_WORDS.search(path[-40:])
-    return found.group() if found else "value"
+    found = _LAST_WORDS.match(path[:-41:-1])
+    return found[1][::-1] if found and not found[1].isdigit() else "value"

@@ -130,6 +130,7 @@ def xlogy(input: Any, other: Any) -> TensorProxy:
 @torch_symbol()
 def isclose(input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> TensorProxy:
     real_only(input)
+    unless(rtol < 0 or atol < 0, "a negative tolerance")
     a, b = (clang.convert(operand, to_float(operand.dtype)) for operand in (input, other))
     error = (a - b).abs()
     close = (input == other) | ((error < math.inf) & (error <= atol + (rtol * b).abs()))

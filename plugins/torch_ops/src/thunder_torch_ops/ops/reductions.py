@@ -56,6 +56,7 @@ def nanmean(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype
 @torch_symbol("Tensor.sum_to_size")
 def sum_to_size(input: TensorProxy, size: Any) -> TensorProxy:
     unless(not is_inexact(input.dtype), "integers")
+    unless(any(new != 1 and new != old for new, old in zip(size[::-1], input.shape[::-1])), "sizes that do not expand")
     return clang.sum_to(input, size)
 
 

@@ -87,6 +87,7 @@ def permute(input: TensorProxy, *axes: Any, dims: Any = None) -> TensorProxy:
 
 @view_symbol("transpose", "swapdims", "swapaxes")
 def transpose(input: TensorProxy, dim0: int, dim1: int) -> TensorProxy:
+    unless(not input.ndim and not {dim0, dim1} <= {0, -1}, "an axis out of range")
     return clang.swap_axes(input, dim0, dim1) if input.ndim else input
 
 

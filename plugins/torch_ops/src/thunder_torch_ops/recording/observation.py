@@ -120,6 +120,9 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     describer = _Describer(trace, examples, seen, tensors, [leaves[position] for position in written])
     describer.symbolic = _run_time_numbers((proxy_args, proxy_kwargs))
     output = tree_map(describer.describe, result)
+    numbers = (isinstance(leaf, (Size, NumberProxy)) for leaf in tree_leaves((args, kwargs)))
+    if describer.returns_an_argument and any(numbers):  # with other numbers it may have work to do
+        describer.specialize()
     outputs = (output, *describer.copies.values()) if written else output
     tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
     positions = tuple(tuple(i for i, leaf in enumerate(leaves) if leaf is leaves[last]) for last in written)
@@ -186,6 +189,7 @@ class _Describer:
     fresh: dict[int, tuple[torch.Tensor, TensorProxy]] = attrs.Factory(dict)
     numbers: list[Any] = attrs.Factory(list)
     makes_views: bool = False
+    returns_an_argument: bool = False
 
     def __attrs_post_init__(self) -> None:
         self.copies = {id(tensor): TensorProxy(like=self.examples.proxy(tensor)) for tensor in self.written}
@@ -204,6 +208,7 @@ class _Describer:
             return None
         require_ordinary(value)
         if any(value is argument for argument in self.arguments):
+            self.returns_an_argument = not self.written
             return None if self.written else self.examples.proxy(value)
         if id(value) not in self.fresh:
             self.fresh[id(value)] = value, self._tensor(value)
@@ -218,14 +223,14 @@ class _Describer:
                 base_proxy = self.examples.proxy(base)
                 if self.seen.reads_data or self.written:
                     raise CannotCompile("it makes a view that depends on data")
-                self._specialize()  # no rule is known for this view's strides
+                self.specialize()  # no rule is known for this view's strides
                 self.makes_views = True
                 proxy.storage = base_proxy.storage
                 proxy.offset = base_proxy.offset + real.storage_offset() - base.storage_offset()
                 break
         return proxy
 
-    def _specialize(self) -> None:
+    def specialize(self) -> None:
         specialize(number for number in self.symbolic if isinstance(number, Size))
         for number in self.symbolic:
             if not isinstance(number, Size):
@@ -239,7 +244,7 @@ class _Describer:
         if not depends_on_data and (self.makes_views or not self.symbolic):
             return
         if not depends_on_data and any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in self.trace.scope):
-            self._specialize()  # a check here would come too late
+            self.specialize()  # a check here would come too late
             return
         guesses = {size.example: size for size in reversed(self.symbolic) if isinstance(size, Size)}
         variables: dict[int, Size] = {}
