@@ -1,4 +1,4 @@
-"""Local fallback: a function that cannot be traced runs as Python, and the modules and functions it calls are jitted."""
+"""Local fallback: a function that cannot be traced runs as Python, and what it calls is jitted."""
 
 from __future__ import annotations
 
@@ -107,6 +107,8 @@ def _only_passes_on(function: types.FunctionType) -> bool:
         return code.co_name in _COMPREHENSIONS
     is_decorator = "__wrapped__" in vars(function) and function.__closure__ is not None
     module = function.__globals__.get("__name__", "")
+    if module == "torch.nn.parallel.distributed":
+        return code.co_name in ("forward", "_run_ddp_forward")
     if module.startswith("torch.nn.modules."):
         return code.co_name == "forward" or "_call_impl" in code.co_qualname
     return is_decorator and module in ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode")

@@ -47,7 +47,10 @@ class ThunderModule(torch.nn.Module):
         return getattr(self._model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._model, name, value)
+        if name == "__class__" and issubclass(value, ThunderModule):  # `fully_shard` mixes a class of its own in
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._model, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._model, name)
@@ -61,7 +64,7 @@ class ThunderModule(torch.nn.Module):
 
 
 def _options_of(module: ThunderModule) -> dict[str, Any]:
-    options = dict(module._thunder_compiler.data.arguments)  # type: ignore[union-attr,arg-type]
+    options = dict(module._thunder_compiler.data.arguments)
     if options.get("executors") is not None:
         options["executors"] = tuple(getattr(executor, "name", executor) for executor in options["executors"])
     return options
