@@ -42,6 +42,14 @@ def no_sync(plan: Plan) -> Iterator[None]:
         yield
     finally:
         _unsynced.reset(token)
+        plan.unreduced.update(plan.trainable)
+
+
+def reduce_now(plan: Plan) -> None:
+    """Reduce what `no_sync` has left, for a reader of the gradients."""
+    plan.reduce_unreduced()
+    if not syncs(plan):  # the block goes on
+        plan.unreduced.update(plan.trainable)
 
 
 @functools.cache
@@ -55,4 +63,4 @@ def _reduce_before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
         if plan is None or not plan.unreduced:
             _accumulating.remove(reference)
         elif not set(plan.parameters).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
-            plan.reduce_unreduced()
+            reduce_now(plan)

@@ -92,8 +92,9 @@ class _Spreader:
                 own = tuple(shards[index] for index in bucket.members if shards)
                 future = plan.start_gather(symbols.pack_shards(bucket, own) if own else symbols.pack_own_shards(bucket))
             with self._before(arrival, line) as lines:
-                if line.sym is symbols.unshard_unsaved and arrival > departure:
-                    symbols.after(*_last_product(self.lines[departure:arrival]))
+                meanwhile = self.lines[max(departure, position + 1) : arrival]
+                if line.sym is symbols.unshard_unsaved and meanwhile:
+                    symbols.after(*_last_product(meanwhile))
                 rows = prims.wait(future)
                 if shards:
                     outputs = tuple(line.output[index] for index in bucket.members)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from thunder_distributed import prims
+from thunder_distributed.accumulation import reduce_now
 from thunder_distributed.data_parallel import plans_in
 from thunder_distributed.sharding import shardings_in
 
@@ -17,7 +18,7 @@ def clip_grad_norm_(module: torch.nn.Module, max_norm: float, norm_type: float =
     if not norm_type > 0:
         raise ValueError(f"norm_type is a positive number or math.inf, not {norm_type!r}")
     for plan in plans_in(module):
-        plan.reduce_unreduced()
+        reduce_now(plan)
     shardings = shardings_in(module)
     norms: dict[Any, list[torch.Tensor]] = {}  # by the group that shares the gradient
     for parameter in module.parameters():

@@ -50,7 +50,9 @@ def fsdp(
     original, group = _checked(module, "fsdp", bucket_size_in_mb, process_group, sharding_strategy)
     if shardings_in(original):
         raise ValueError("fsdp cannot shard a module that has tensor-parallel layers. Use ddp across their replicas")
-    shapes = {p: tuple(p.shape) for p in original.parameters() if not torch.nn.parameter.is_lazy(p) and p.ndim}
+    shapes: dict[torch.Tensor, tuple[int, ...]] = {
+        p: tuple(p.shape) for p in original.parameters() if not torch.nn.parameter.is_lazy(p) and p.ndim
+    }
     shardings = {parameter: Sharding(shape, _first_long_axis(shape), group) for parameter, shape in shapes.items()}
     distribute(original, group, shardings, None if device is None else torch.device(device), initialize)
     _install(original, Plan(original, Groups(group, twin_of(group)), sharding_strategy, bucket_size_in_mb * 2**20))

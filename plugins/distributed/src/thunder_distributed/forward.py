@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from thunder_core import CannotCompile
 from thunder_core.lending import call_with_items, passes_on
 from thunder_distributed import accumulation, plan_symbols, private, uncompiled
 from thunder_distributed.plan import FSDPType, Plan
@@ -36,17 +35,22 @@ def _has_work(plan: Plan, syncs: bool) -> bool:
 
 @passes_on
 def run_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not private.is_in_backward():  # one that raised has not cleaned up
-        uncompiled.take_back(plan)
     syncs = accumulation.syncs(plan)
     if not _has_work(plan, syncs):
         return forward(*args, **kwargs)
     return uncompiled.call_with_parameters(plan, syncs, forward, args, kwargs)
 
 
+def _visit_parameters(module: torch.nn.Module | None) -> None:
+    """A trace names a tensor after the way in which it was first reached."""
+    if module is not None:
+        list(private.parameters_of(module).values())
+        for child in private.children_of(module).values():
+            _visit_parameters(child)
+
+
 def trace_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if plan.is_lent_to_backward:
-        raise CannotCompile("its parameters are lent to a backward pass that runs as Python")
+    _visit_parameters(plan.module)
     syncs = accumulation.syncs(plan)
     if not _has_work(plan, syncs):
         return forward(*args, **kwargs)

@@ -44,7 +44,7 @@ class Plan:
     """
 
     def __init__(self, module: torch.nn.Module, groups: Groups, strategy: FSDPType | None, capacity: float) -> None:
-        self.groups, self.strategy, self.capacity = groups, strategy, capacity
+        self.module, self.groups, self.strategy, self.capacity = module, groups, strategy, capacity
         self.names = tuple(name for name, _ in module.named_parameters())
         self.parameters = tuple(module.parameters())
         tables = map(private.parameters_of, module.modules())
@@ -112,7 +112,8 @@ class Plan:
 
     def reduce(self, members: Sequence[int], grads: Grads) -> list[torch.Tensor | None]:
         """The mean over the ranks of each gradient, or this rank's shard of it."""
-        local, reduced = dict(zip(members, grads)), {}
+        local = dict(zip(members, grads))
+        reduced: dict[int, torch.Tensor | None] = {}
         started = [
             (bucket, bucket.start_reduction(self.pack_gradients(bucket, [local[index] for index in bucket.members])))
             for bucket in self.reductions(members)

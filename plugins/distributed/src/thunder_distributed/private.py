@@ -23,6 +23,10 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the writes to a tensor."""
     return 0 if tensor.is_inference() else tensor._version

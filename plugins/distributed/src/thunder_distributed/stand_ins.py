@@ -62,7 +62,7 @@ def wait(future: Any) -> Any:
 
 
 def _name(op: Any) -> str:
-    if isinstance(op, dist.ReduceOp) and not isinstance(op, dist.ReduceOp.RedOpType):
+    if type(op) is dist.ReduceOp:
         raise CannotCompile("it reduces with a ReduceOp that has arguments")
     return reduction_name(op)
 

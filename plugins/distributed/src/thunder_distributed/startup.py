@@ -47,7 +47,7 @@ def distribute(
     for owner in _children_first(module):
         tensors = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
         if any(tensor.is_meta for tensor in tensors):
-            _materialize(owner, device or device_for(group), initialize)
+            _materialize(owner, shardings, device or device_for(group), initialize or _reset)
         for tensor in tensors:
             if tensor not in done:
                 done.add(tensor)
@@ -75,35 +75,33 @@ def _children_first(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     yield module
 
 
-def _materialize(owner: torch.nn.Module, device: torch.device, initialize: Initializer | None) -> None:
+def _reset(owner: torch.nn.Module) -> None:
     reset = getattr(owner, "reset_parameters", None) or getattr(owner, "_reset_parameters", None)
-    if initialize is None and reset is None:
+    if reset is None:
         raise ValueError(
             f"{type(owner).__name__} has tensors on the meta device and no reset_parameters()."
             " Pass fsdp an initialize= that fills one module's own parameters and buffers"
         )
+    reset()
+
+
+@torch.no_grad()
+def _materialize(
+    owner: torch.nn.Module, shardings: dict[torch.Tensor, Sharding], device: torch.device, initialize: Initializer
+) -> None:
+    """The initializer fills new tensors. So one that has values already, as a tied weight may, keeps them."""
     tables = (private.parameters_of(owner), private.buffers_of(owner))
     places = [(table, name) for table in tables for name in table if table[name] is not None]
-    shardings = shardings_in(owner)
-    fresh: dict[torch.Tensor, torch.Tensor] = {}  # what has values already, as a tied weight may, must keep them
-    for tensor in (table[name] for table, name in places):
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
         empty = torch.empty(shardings.get(tensor, tensor).shape, dtype=tensor.dtype, device=device)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        fresh[tensor] = torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-    with torch.no_grad():
-        filled = call_with_items(
-            places,
-            [fresh[table[name]] for table, name in places],
-            _fill,
-            (owner, initialize or (lambda _: reset()), places),
-            {},
-        )
+        return torch.nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else empty
+
+    def fill() -> list[torch.Tensor]:
+        initialize(owner)
+        return [table[name] for table, name in places]  # it may assign as well as write
+
+    filled = call_with_items(places, [whole(table[name]) for table, name in places], fill, (), {})
     for (table, name), value in zip(places, filled):
         if table[name].is_meta:
             torch.utils.swap_tensors(table[name], value)
-
-
-def _fill(owner: torch.nn.Module, initialize: Initializer, places: Any) -> list[torch.Tensor]:
-    """What the places hold afterwards: an initializer may assign as well as write."""
-    initialize(owner)
-    return [table[name] for table, name in places]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,9 @@ class _Call:
         if self.gathers is not None:
             return
         self.gathers = []
-        private.after_backward(self.end_backward)
+        ending = self.end_backward
+        private.after_backward(ending)
+        weakref.finalize(ending, self.clean_up)  # a backward pass that raises only drops its callbacks
         plan = self.plan
         buckets = plan.gathers(for_backward=True) if plan.strategy is FSDPType.ZERO3 else []
         scratch: dict[Any, torch.Tensor] = {}  # no one reads what arrives
@@ -39,10 +42,15 @@ class _Call:
             self.gathers.append(communication.all_gather_single(ignored, row, plan.groups.gathering, async_op=True))
 
     def end_backward(self) -> None:
-        gathers, self.gathers = self.gathers or [], None
-        take_back(self.plan)
-        for work in gathers:
+        for work in self.gathers or ():
             work.wait()
+        self.clean_up()
+
+    def clean_up(self) -> None:
+        self.gathers = None
+        if self.plan.is_lent_to_backward:
+            set_items(self.plan.places, [self.plan.parameters[index] for index in self.plan.holders])
+            self.plan.is_lent_to_backward = False
 
 
 class _Lent(torch.autograd.Function):
@@ -71,13 +79,6 @@ def lend(plan: Plan, parameters: Sequence[torch.Tensor], syncs: bool = True) -> 
     """The whole parameters, as tensors whose gradients are reduced on their way back."""
     values: tuple[torch.Tensor, ...] = _Lent.apply(_Call(plan, syncs), *parameters)
     return values
-
-
-def take_back(plan: Plan) -> None:
-    """Let the modules hold their own parameters again."""
-    if plan.is_lent_to_backward:
-        set_items(plan.places, [plan.parameters[index] for index in plan.holders])
-        plan.is_lent_to_backward = False
 
 
 def refuse_write(plan: Plan, index: int) -> None:
