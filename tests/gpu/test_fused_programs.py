@@ -44,6 +44,7 @@ PROGRAMS = {
     "no axes": (lambda x, y: (x * y).sin(), lambda: (leaf(), leaf())),
     "axes of size 1": (lambda x, y: (x * y).sum(0, True).exp(), lambda: (leaf(1, 7, 1), leaf(1, 1, 5))),
     "rows": (lambda x: (x * 2).softmax(-1), lambda: (leaf(3, 13, 37),)),
+    "a single row": (lambda x: x.softmax(-1) + x.exp().roll(3) * x.amax(), lambda: (leaf(1, 37),)),
     "long rows": (lambda x: x / x.square().sum(-1, True).sqrt(), lambda: (leaf(3, 9001),)),
     "one long row": (lambda x: (x - x.mean()).abs(), lambda: (leaf(40_001),)),
     "layer norm": (lambda x, w, b: F.layer_norm(x, (70,), w, b), lambda: (leaf(301, 70), leaf(70), leaf(70))),
@@ -193,8 +194,15 @@ def test_a_narrowing_cast_is_dropped_only_as_documented(fuser, lossy_casts):
 
 
 def test_the_gradient_of_a_maximum_survives_dropped_casts(fuser):
-    x, y = leaf(9, 33, dtype=torch.bfloat16), leaf(9, 33, dtype=torch.bfloat16)
-    fuser.check(lambda x, y: (x * y).amax(1), x, y, tolerance=2e-2)
+    def program(x, y):
+        return ((x * y + x) * y + y).amax(1)
+
+    x, y = fuser.moved((leaf(90, 33, dtype=torch.bfloat16), torch.rand(90, 33).bfloat16() + 0.5))
+    jitted = fuser.jit(program)
+    got, want = jitted(x, y), program(x, y)
+    assert torch.equal(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in (got, want)), rtol=2e-2, atol=0)
+    assert len(fuser.fusions(jitted)) == 2
 
 
 def test_fuel_limits_the_fusions(fuser):

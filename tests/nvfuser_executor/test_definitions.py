@@ -150,6 +150,8 @@ def test_options_reach_execute(standing_in, monkeypatch):
     monkeypatch.setattr(stand_in.Definition, "execute", lambda *args, **kw: seen.append(kw) or execute(*args, **kw))
     standing_in.check(lambda x: x.sin() + 1, randn(3), nv_enable_options=["fast_math"], nv_disable_options=["fma"])
     assert seen == [{"device": torch.device("cpu"), "_enable_options": ["fast_math"], "_disable_options": ["fma"]}]
+    standing_in.check(lambda x: (x * x + 1).amax(), randn(3))
+    assert seen[-1]["_disable_options"] == ["fma"]
     with pytest.raises(thunder.FallbackError, match="nv_enable_options takes a list of names"):
         standing_in.jit(lambda x: x.sin() + 1, nv_enable_options="fast_math")(randn(3))
 

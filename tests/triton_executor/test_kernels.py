@@ -37,6 +37,11 @@ def test_a_row_stays_in_registers_through_a_softmax():
     assert counts(fusion) == (1, 1, 1)
 
 
+def test_a_single_row_needs_a_single_kernel():
+    (fusion,) = fusions(lambda x, w: F.rms_norm(x, (4096,), w).softmax(-1), randn(1, 4096), randn(4096))
+    assert counts(fusion) == (1, 2, 1)
+
+
 def test_the_gradients_of_a_norms_weights_share_its_pass_over_the_data():
     _, backward = fusions(lambda x, w, b: F.layer_norm(x, (768,), w, b), leaf(2048, 768), leaf(768), leaf(768))
     first, *finishing = backward.kernels.code.launches
@@ -51,11 +56,11 @@ def test_a_total_is_shared_among_programs():
 
 def test_independent_kernels_share_a_launch_and_dependent_ones_do_not():
     def launches(program):
-        (fusion,) = fusions(program, randn(5, 7), randn(300), randn(2, 3))
+        (fusion,) = fusions(program, randn(50, 7), randn(30_000), randn(2, 3))
         return len(fusion.kernels.code.launches)
 
     assert launches(lambda x, y, z: (x.softmax(1), y.bfloat16(), z.sum(0) + 1)) == 1
-    assert launches(lambda x, y, z: (x.softmax(1), y * z.exp().sum())) == 2
+    assert launches(lambda x, y, z: (x.softmax(1), y * x.exp().sum())) == 2
 
 
 def test_layers_share_their_kernels():
@@ -131,6 +136,7 @@ def test_the_ptx_has_what_the_interpreter_cannot_show():
         return "".join(kernel.asm["ptx"] for kernel in fusion.kernels.compiled)
 
     assert "max.NaN.f32" in ptx(lambda x: x.amax(1) + 1, randn(64, 64))
+    assert "fma." not in ptx(lambda x, y: x * y + x, randn(64), randn(64))
     assert "div.rn.f32" in ptx(lambda x, y: (x / y).floor(), randn(64), randn(64))
     assert "__assertfail" in ptx(lambda w, i: w[i] * 2, randn(9, 64), torch.arange(5))
     assert re.search(r"cvt\.rn\.bf16(x2)?\.f32", ptx(lambda x: (x * 3).bfloat16(), randn(64)))

@@ -89,8 +89,8 @@ def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
     shares_memory = len(set(storages)) < len(storages) or any(tensor.storage in storages for tensor in inputs)
     if shares_memory and not line.is_view:  # copies of its results would not
         return None
-    first, *others = {tensor.device for tensor in (*inputs, *outputs)} or {None}
-    return first if first is not None and first.type == device.DEVICE_TYPE and not others else None
+    devices = [*{tensor.device for tensor in (*inputs, *outputs)}]
+    return devices[0] if len(devices) == 1 and devices[0].type == device.DEVICE_TYPE else None
 
 
 def _as_graph(

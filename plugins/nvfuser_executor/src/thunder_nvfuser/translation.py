@@ -9,7 +9,7 @@ import torch
 
 from thunder_core import BoundSymbol, IntegerProxy, NumberProxy, Region, Size, TensorProxy, layout
 from thunder_core.sizes import Int, known_equal, known_same_shape
-from thunder_core.symbol import tensors_among
+from thunder_core.symbol import names_in, tensors_among
 from thunder_nvfuser import philox, pointwise
 from thunder_nvfuser.program import SYMBOLIC, Builder, Input, Value
 from thunder_prims.dtypes import accumulation_dtype, can_skip_cast
@@ -18,6 +18,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
+_COMPARING = pointwise.PREDICATES | {"amax", "amin"}
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -30,6 +31,18 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
+def _leading_to_comparisons(lines: Sequence[BoundSymbol]) -> set[BoundSymbol]:
+    """These keep every rounding: `x == x.amax()` must be true somewhere, though backward computes `x` again."""
+    found: set[BoundSymbol] = set()
+    compared: set[str] = set()
+    for line in reversed(lines):
+        floats = [tensor.name for tensor in tensors_among(line.flat_proxy_args) if tensor.dtype.is_floating_point]
+        if floats and (line.sym.name in _COMPARING or not compared.isdisjoint(names_in(line.flat_proxy_outs))):
+            found.add(line)
+            compared.update(floats)
+    return found
+
+
 class Translation:
     line: BoundSymbol  # the one being translated
 
@@ -38,7 +51,7 @@ class Translation:
         self.values: dict[str, Value] = {}
         self.writes: list[tuple[Value, TensorProxy]] = []
         self.index_checks: dict[Value, None] = {}  # each is 0 if an index was out of range
-        self._lossy_casts = lossy_casts
+        self.exact_lines = _leading_to_comparisons(region.primitives)
         self._scalars: dict[str, Value] = {}
         self._axes: dict[str, tuple[Value, int]] = {}  # where an input has each symbolic size
         for tensor in tensors_among(region.inputs):
@@ -48,6 +61,7 @@ class Translation:
             for axis, size in enumerate(tensor.shape):
                 self._axes.setdefault(str(size), (value, axis))
         for self.line in region.primitives:
+            self._lossy_casts = lossy_casts and self.line not in self.exact_lines
             result = RULES.get(self.line.sym.name, Translation.pointwise)(self, *self.line.args, **self.line.kwargs)
             names = (out.name for out in tensors_among(self.line.flat_outs))
             self.values.update(zip(names, result if isinstance(result, tuple) else [result], strict=True))
@@ -97,12 +111,11 @@ class Translation:
     def pointwise(self, *operands: Any) -> Value:
         name, dtype = self.line.sym.name, tensors_among(operands)[-1].dtype
         wide = accumulation_dtype(dtype)
-        # A comparison sees rounded values whatever lossy_casts says: `x == x.amax()` must be true somewhere.
         compares = name in pointwise.PREDICATES
 
         def prepared(operand: Any) -> Any:
             if isinstance(operand, TensorProxy):
-                return self.tensor(operand, wide if operand.dtype == dtype else None, exact=compares)
+                return self.tensor(operand, wide if operand.dtype == dtype else None)
             if isinstance(operand, (Size, NumberProxy)):
                 return self.builder.cast(self.number(operand, dtype if compares else wide), wide)
             return torch.tensor(operand, dtype=dtype, device="cpu").item() if compares and wide != dtype else operand
@@ -264,7 +277,7 @@ class Translation:
         if not dims:
             return self.values[a.name]
         name, wide = self.line.sym.name, accumulation_dtype(a.dtype) if a.dtype.is_floating_point else torch.int64
-        operand = self.tensor(a, wide, exact=name in ("amax", "amin"))
+        operand = self.tensor(a, wide)
         reduced = self.builder.call(_REDUCTIONS[name], wide, self.line.output.ndim, operand, sorted(dims))
         return self.builder.cast(reduced, a.dtype)
 

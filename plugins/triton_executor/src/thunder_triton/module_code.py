@@ -17,6 +17,10 @@ from thunder_triton.scheduling import Kernel, schedule
 
 NARROW_LIMIT = 2**30  # of counts and addresses in 32 bits, with room for the lanes past the end of a block
 
+# A value that backward computes again must have the same bits, or it would not be equal to the maximum that was saved.
+# So products are rounded before they are added. And libdevice is not to take subnormal numbers for zero.
+_AS_IN_EAGER = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -53,7 +57,7 @@ def write_code(region: Region, lossy_casts: bool) -> Code:
     for number, positions in enumerate(group_into_launches(kernels)):
         group = [writers[position] for position in positions]
         texts, parameters = _write_functions(f"kernel_{number}", group, buffers, plan.signature, is_wide)
-        options: dict[str, Any] = {"num_warps": max(writer.kernel.warps for writer in group)}
+        options: dict[str, Any] = {"num_warps": max(writer.kernel.warps for writer in group), **_AS_IN_EAGER}
         if any(writer.checks_indices for writer in group):
             # Triton drops assertions unless it debugs, and would then also assert that no integer overflows.
             options |= {"debug": True, "sanitize_overflow": False}

@@ -26,6 +26,7 @@ COALESCED_RUN = 64  # neighbouring elements, which are enough to read memory at 
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 ENOUGH_ROWS = 32  # for loops to share a kernel, in which a long row cannot be split among programs
 FEW_STEPS = 16  # over the blocks of a row, which take less time than another launch
+MAX_LOOPS = 12  # of single rows in one kernel
 ROWS_A_PARTIAL = 16  # so that partial sums of columns are small beside what is summed
 
 
@@ -55,12 +56,32 @@ class Kernel:
 
 def schedule(plan: Plan, lossy_casts: bool) -> list[Kernel]:
     kernels: list[Kernel] = []
-    for nest in plan.stages:
-        assert isinstance(nest, Nest), "the executor takes no products"
-        loops = [with_short_casts(loop, lossy_casts) for loop in nest.loops]
-        shared = _sharing_rows(nest.rows, loops) if len(loops) > 1 else None
+    for rows, nest in _with_single_rows_joined(plan):
+        loops = [with_short_casts(loop, lossy_casts) for loop in nest]
+        shared = _sharing_rows(rows, loops) if len(loops) > 1 else None
         kernels += shared or _each_alone(loops)
     return kernels
+
+
+def _with_single_rows_joined(plan: Plan) -> list[tuple[tuple[Extent, ...], tuple[Loop, ...]]]:
+    """The rows and the loops of each nest. Loops that one program can hold, as a token's are, take turns in it."""
+    nests: list[tuple[tuple[Extent, ...], tuple[Loop, ...]]] = []
+    is_open = False
+    for nest in plan.stages:
+        assert isinstance(nest, Nest), "the executor takes no products"
+        is_small = all(map(_is_one_row, nest.loops))
+        if is_small and is_open and len(nests[-1][1]) + len(nest.loops) <= MAX_LOOPS:
+            nests[-1] = (), nests[-1][1] + nest.loops
+        else:
+            nests.append((nest.rows, nest.loops))
+        is_open = is_small
+    return nests
+
+
+def _is_one_row(loop: Loop) -> bool:
+    count = product(loop.extents)
+    is_short = isinstance(count, int) and count <= LONGEST_HELD_ROW
+    return is_short and all(len(reduced_axes(store)) in (0, len(loop.extents)) for store in loop.stores)
 
 
 def reduced_axes(store: Store) -> tuple[int, ...]:

@@ -16,7 +16,8 @@ def with_stores(loop: Loop, stores: Iterable[Store], keep_checks: bool = True) -
     for number, instruction in reversed(list(enumerate(loop.instructions))):
         if number in needed or (keep_checks and instruction.op == "checked_index"):
             needed.update((number, *instruction.operands))
-    body, numbers = Body(), {}
+    body = Body()
+    numbers: dict[int, int] = {}
     for number in sorted(needed):
         op, dtype, operands, attribute = loop.instructions[number]
         numbers[number] = body.add(op, dtype, [numbers[operand] for operand in operands], attribute)
