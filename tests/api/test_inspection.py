@@ -118,6 +118,13 @@ def test_the_interpreter_log():
     assert any(line.endswith("y = (x * SCALE).sin()") for line in lines) and "\x1b" not in "".join(lines)
 
 
+@pytest.mark.parametrize(("record_history", "count"), [(False, 1), (True, 2)])
+def test_the_full_log_has_each_visit(record_history, count):
+    jitted = strict(lambda x: program(x) + program(x), record_history=record_history)
+    jitted(matrix())
+    assert sum("SCALE" in step.location.text for step in thunder.last_interpreter_log(jitted)) == count
+
+
 def test_used_and_unused_options(capsys):
     with pytest.warns(UserWarning, match="no_such_option"):
         jitted = strict(program, use_rematerialization=False, no_such_option=1)

@@ -133,3 +133,27 @@ def test_a_shape_error_has_eagers_type_and_the_users_line():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as caught:
         strict(mlp)(torch.randn(4, 3), torch.randn(5, 2))
     assert "up = torch.nn.functional.linear" in str(caught.traceback[-1].statement)
+
+
+def test_a_traced_call_keeps_its_signature():
+    def program(unused, pair, scale, *, named):
+        return pair[1] * scale - pair[0]["x"] + named
+
+    def arguments():
+        return torch.randn(2), [{"x": torch.randn(2)}, torch.randn(2)], 3
+
+    trace = thunder.trace()(program, *arguments(), named=torch.randn(2))
+    assert [line.sym.name for line in trace.bound_symbols].count("unpack_trivial") == 4
+    args, named = arguments(), torch.randn(2)
+    for again in (trace.python_callable(), strict(trace.python_callable())):
+        torch.testing.assert_close(again(*args, named=named), program(*args, named=named))
+
+
+def test_primitives_take_numbers():
+    prims = thunder.prims
+    program = strict(lambda a, b: (prims.div(a, b), prims.add(a, 0.1), prims.convert_element_type(2.5, int)))
+    assert program(-7, 2) == (-3, -7 + 0.1, 2)
+
+
+def test_a_jitted_function_knows_that_it_is_traced():
+    assert strict(lambda: thunder.core.trace.is_tracing())() and not thunder.core.trace.is_tracing()

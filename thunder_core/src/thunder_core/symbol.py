@@ -92,7 +92,8 @@ class Symbol:
         if self.is_prim:
             subsymbols = []
         line = self.bind(*args, output=output, subsymbols=subsymbols, **kwargs)
-        if subsymbols or self.is_prim or self.executor or line.flat_proxy_outs:
+        acts = self.is_prim and (line.flat_proxy_args or line.has_effect)  # on constants alone, it has its result
+        if subsymbols or acts or self.executor or line.flat_proxy_outs:
             outer_scope.append(line)
         if not subsymbols:
             propagate_requires_grad(line)

@@ -30,6 +30,10 @@ class Runner(Protocol):
     def backward_traces(self) -> list[Trace]: ...
 
 
+def _name_of(name_or_function: Any) -> str:
+    return str(getattr(name_or_function, "__name__", name_or_function or "computation"))
+
+
 @attrs.define(eq=False, repr=False)
 class Trace:
     """Transforms leave a trace as it is and make a new one, with `with_body` or `from_trace`.
@@ -38,7 +42,7 @@ class Trace:
     cannot be functionalized.
     """
 
-    name: str = "computation"
+    name: str = attrs.field(default="computation", converter=_name_of)
     args: tuple[Any, ...] = ()
     bound_symbols: list[BoundSymbol] = attrs.Factory(list)
     provenance: str = ""

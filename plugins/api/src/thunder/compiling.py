@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_core import FallbackError, Trace
+import torch
+
+from thunder_core import AnyProxy, FallbackError, Trace
 from thunder_core.jit import compiler_of, jit
 from thunder_core.options import compiling
+from thunder_core.proxies import proxy_like
+from thunder_core.symbol import names_in
 
 
 def compile(
@@ -37,17 +41,39 @@ def compile(
     return jit(fn, **{name: value for name, value in renamed.items() if value is not None} | options)
 
 
+def acquire(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> tuple[Trace, Sequence[Any]]:
+    """The computation of a call, and its arguments in that call. The call leaves no sign of having been made."""
+    compiler = compiler_of(jit(fn, **options))
+    if compiler is None:
+        raise RuntimeError("Nothing can be traced while THUNDER_JIT=0")
+    with compiling(compiler.data):
+        program = compiler.tracer.acquire(args, kwargs)
+    if program.computation is None:
+        raise FallbackError(str(program.fallback))
+    inputs = program.prologue.python_callable()(args, kwargs)
+    return program.computation, () if inputs is None else inputs[0]
+
+
 def trace(**options: Any) -> Callable[..., Trace]:
-    """`trace()(fn, *args, **kwargs)` is the computation of that call. The call leaves no sign of having been made."""
+    """`trace()(fn, *args, **kwargs)` is the computation of that call, as a function of the same arguments."""
 
-    def acquire(fn: Any, /, *args: Any, **kwargs: Any) -> Trace:
-        compiler = compiler_of(jit(fn, **options))
-        if compiler is None:
-            raise RuntimeError("Nothing can be traced while THUNDER_JIT=0")
-        with compiling(compiler.data):
-            program = compiler.tracer.acquire(args, kwargs)
-        if program.computation is None:
-            raise FallbackError(str(program.fallback))
-        return program.computation
+    def traced(fn: Any, /, *args: Any, **kwargs: Any) -> Trace:
+        computation, inputs = acquire(fn, args, kwargs, **options)
+        used = {id(value): proxy for value, proxy in zip(inputs, computation.args)}
 
-    return acquire
+        def parameter(value: Any, name: str | None = None) -> Any:
+            if isinstance(value, (tuple, list)):  # as a tuple, because a trace empties a list that it is passed
+                return tuple(map(parameter, value))
+            if type(value) is dict:
+                return {key: parameter(item) for key, item in value.items()}
+            if id(value) in used:
+                return used.pop(id(value))
+            return proxy_like(value, name) if isinstance(value, torch.Tensor) else AnyProxy(value, name=name)
+
+        with computation.recording():
+            given = (*map(parameter, args), *map(parameter, kwargs.values(), kwargs))
+        names = names_in(given)
+        others = (proxy for proxy in computation.args if proxy.name not in names)
+        return computation.with_body(computation.body, args=(*given, *others))
+
+    return traced

@@ -87,8 +87,8 @@ def last_compile_options(fn: Any) -> None:
 def _log(fn: Any) -> Any:
     entry = compiler(fn, called=True).stats.last_entry
     log = None if entry is None else entry.program.log
-    if log is None or log.steps is None:
-        raise TypeError("The frontend keeps its log only with thunder.jit(fn, record_history=True)")
+    if log is None:
+        raise TypeError("The last call ran as Python without being traced, so it has no log")
     return log
 
 

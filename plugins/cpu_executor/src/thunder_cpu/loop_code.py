@@ -119,7 +119,8 @@ class _LoopWriter:
         """For lane 0. The constant part of the offset comes last, so that neighbours in a stencil share the rest."""
         constant = dict(terms_of(access.offset)).get((), 0)
         pointer = self.function.start_of(access._replace(offset=access.offset - constant))
-        for step in (*self._steps(access), constant):
+        steps: list[Value | int] = [*self._steps(access), constant]
+        for step in steps:
             pointer = pointer.offset(step, dtypes.memory_type(access.buffer.dtype))
         return pointer
 

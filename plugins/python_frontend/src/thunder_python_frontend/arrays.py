@@ -51,9 +51,9 @@ class Arrays:
         numpy, known = sys.modules["numpy"], self.tracing.outside.known(array)
         if array.dtype.hasobject:
             self.tracing.refuse("it reads a NumPy array of objects")
-        if any(numpy.may_share_memory(array, other) for other in self._shared_with_tensors):
-            if known is None or any(line.written for line in self.tracing.recorder.trace.bound_symbols):
-                self.tracing.refuse("it uses a NumPy array that shares its memory with a tensor")
+        is_shared = any(numpy.may_share_memory(array, other) for other in self._shared_with_tensors)
+        if is_shared and (known is None or any(line.written for line in self.tracing.recorder.trace.bound_symbols)):
+            self.tracing.refuse("it uses a NumPy array that shares its memory with a tensor")
         if known is None:
             return array
         if id(array) not in self._copies:

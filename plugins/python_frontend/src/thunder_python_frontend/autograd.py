@@ -152,8 +152,8 @@ def _made_by_prologue(tracing: Tracing, value: Any) -> Any:
         return tuple(_made_by_prologue(tracing, item) for item in value)
     if type(value) is not types.FunctionType or value.__kwdefaults__:
         tracing.refuse(f"a tensor's hook refers to a {type(value).__name__} that is made during the call")
-    parts = (tracing.namespace(value.__globals__), value.__name__, value.__defaults__, value.__closure__, None)
-    return unpack("hook", "{0}({1}, *{2})", make_function, value.__code__, _made_by_prologue(tracing, parts))
+    fields = (tracing.namespace(value.__globals__), value.__name__, value.__defaults__, value.__closure__, None)
+    return unpack("hook", "{0}({1}, *{2})", make_function, value.__code__, _made_by_prologue(tracing, fields))
 
 
 def models() -> dict[Any, Callable[..., Any]]:

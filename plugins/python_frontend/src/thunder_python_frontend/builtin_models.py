@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _abc  # type: ignore[import-not-found]
+import _abc
 import abc
 import functools
 import math
@@ -276,7 +276,7 @@ def models() -> dict[Any, Callable[..., Any]]:
         **{getattr(math, name): functools.partial(_math, name) for name in _SYMBOLIC_MATH},
         object.__init__: lambda tracing, instance: None,
         object.__eq__: lambda tracing, left, right: tracing.is_same(left, right) or NotImplemented,
-        **dict.fromkeys((object.__lt__, object.__le__, object.__gt__, object.__ge__), lambda *_: NotImplemented),
+        **{getattr(object, f"__{name}__"): lambda *_: NotImplemented for name in ("lt", "le", "gt", "ge")},
         object.__str__: functools.partial(text.convert, conversion="r"),
         object.__repr__: text.represent_object,
         object.__format__: _format_object,

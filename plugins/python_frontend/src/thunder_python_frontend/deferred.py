@@ -52,8 +52,8 @@ def log_record(function: Any, tracing: Tracing, /, *args: Any, stacklevel: int =
 
 def models() -> dict[Any, Callable[..., Any]]:
     filters_changed = getattr(warnings, "_filters_mutated", None)
-    return {
-        print: _print,
-        warnings.warn: _warn,
-        filters_changed: lambda tracing: tracing.log_write("the warning filters", "{0}()", filters_changed),
-    }
+
+    def note_change(tracing: Tracing) -> None:
+        tracing.log_write("the warning filters", "{0}()", filters_changed)
+
+    return dict(zip((print, warnings.warn, filters_changed), (_print, _warn, note_change)))

@@ -158,8 +158,7 @@ class Attempt:
         return prologue.finish(self.parameters, ((), ()))
 
     def log(self) -> InterpreterLog:
-        visited = self.tracing.visited
-        steps = None if visited is None else tuple(Step(site.code, site.lineno, depth) for site, depth in visited)
+        steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.tracing.visited)
         return InterpreterLog(self.tracing.outside.facts, steps)
 
 
@@ -216,7 +215,7 @@ class PythonTracer(Tracer):
     def _unstable_line(self, attempt: Attempt) -> Obstacle | None:
         """Routing, and the like, would need an entry for nearly every call."""
         assert attempt.computation is not None
-        outcomes = collections.defaultdict(list)
+        outcomes: dict[SourceLocation | None, list[str]] = collections.defaultdict(list)
         for line in attempt.computation.bound_symbols:
             if Tag.CHECK in line.tags:
                 outcomes[line.location] += [_outcome(leaf) for leaf in line.leaves() if Tag.CHECK in leaf.tags]

@@ -35,7 +35,7 @@ class History:
             self._is_suspended = False
 
     def is_symbolic(self, path: str, value: int | float) -> bool:
-        return self._observe((path, type(value)), repr(value), path.startswith(_ARGUMENTS))
+        return self._observe((path, type(value).__name__), repr(value), path.startswith(_ARGUMENTS))
 
     def symbolic_dims(self, path: str, tensor: torch.Tensor) -> dict[int, Hashable]:
         """The dimensions that are symbolic. Those with equal labels have moved together, so may share a variable."""

@@ -151,7 +151,7 @@ class Inputs:
 
 
 def _value(product: Product) -> Any:
-    return math.prod(factor.size if isinstance(factor, Dimension) else factor for factor in product)  # type: ignore[misc]
+    return math.prod(factor.size if isinstance(factor, Dimension) else factor for factor in product)
 
 
 def _dims(dims: list[int | None]) -> str:

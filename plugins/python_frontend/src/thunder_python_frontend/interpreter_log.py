@@ -33,14 +33,14 @@ class Step:
 
 @attrs.frozen
 class InterpreterLog:
-    """`steps` is kept only with `record_history=True`."""
+    """`steps` has each line once, or with `record_history=True` as often as it ran."""
 
     facts: Facts
-    steps: tuple[Step, ...] | None = None
+    steps: tuple[Step, ...] = ()
 
     @property
     def instructions(self) -> list[dis.Instruction]:
-        return [instruction for step in self.steps or () for instruction in step.instructions]
+        return [instruction for step in self.steps for instruction in step.instructions]
 
     def first_difference(self, newer: InterpreterLog) -> str | None:
         """The first thing that this trace relied on and that has changed in the newer one."""

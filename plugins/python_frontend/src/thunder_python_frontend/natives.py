@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_core import is_tracing
 from thunder_core.jit import jit
 from thunder_python_frontend import (
     arrays,
@@ -170,9 +171,9 @@ def _current_exception(tracing: Tracing) -> Any:
 def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A `functools.lru_cache`. Its answers are state, which the prologue reads by asking again."""
     key = (*args, *kwargs.values())
-    if tracing.outside.known(cache) is not None and tracing.outside.operand(key) is not ABSENT:
-        if not any(has_type(item, torch.Tensor) for item in key):
-            return tracing.outside.ambient(cache, args, kwargs)
+    can_ask_again = tracing.outside.known(cache) is not None and tracing.outside.operand(key) is not ABSENT
+    if can_ask_again and not any(has_type(item, torch.Tensor) for item in key):
+        return tracing.outside.ambient(cache, args, kwargs)
     # With a symbolic size in the key, the function itself is traced. That is the same if it is pure.
     writes = len(tracing.log)
     result = _unwrapped(cache, tracing, *args, **kwargs)
@@ -245,12 +246,14 @@ def _table() -> dict[int, tuple[Any, Model]]:
         weakref.ref.__init__: lambda tracing, *args: None,
         sys.getrecursionlimit: functools.partial(_ambient, stack.recursion_limit),
         sys.exc_info: _current_exception,
+        is_tracing: lambda tracing: True,
         jit: lambda tracing, target, /, **options: target,  # it would be inlined in any case
         str.join: text.join,
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
     }
-    queries = [(query, functools.partial(_ambient, query)) for query in libraries.queries()]  # some have no hash
+    # Some of these have no hash.
+    queries: list[tuple[Any, Model]] = [(query, functools.partial(_ambient, query)) for query in libraries.queries()]
     return {id(function): (function, model) for function, model in (*models.items(), *queries)}
 
 

@@ -52,12 +52,13 @@ def _attempt(tracing: Tracing, owner: Any, name: str, other: Any) -> Any:
     method = special_method(tracing, owner, name)
     if method is ABSENT or method is None:
         return NotImplemented
-    if issubclass(type_of(owner), (int, float, complex)) and not issubclass(type_of(other), (int, float, complex)):
-        if (
-            type(getattr(method, "__func__", None)) is types.WrapperDescriptorType
-            and type_of(owner).__module__ != "numpy"
-        ):
-            return NotImplemented  # asking would pin a symbolic number
+    if (
+        issubclass(type_of(owner), (int, float, complex))
+        and not issubclass(type_of(other), (int, float, complex))
+        and type(getattr(method, "__func__", None)) is types.WrapperDescriptorType
+        and type_of(owner).__module__ != "numpy"
+    ):
+        return NotImplemented  # asking would pin a symbolic number
     if has_type(owner, torch.Tensor) and not tensors.is_operand(tracing, other):
         return NotImplemented
     if type(owner).__module__ == "numpy" and has_type(other, torch.Tensor):
@@ -211,9 +212,9 @@ def is_in(tracing: Tracing, item: Any, container: Any) -> bool:
 def get_iterator(tracing: Tracing, iterable: Any) -> Any:
     """The builtin `iter`."""
     kind = type_of(iterable)
-    if class_attribute(tracing, kind, "__iter__") is ABSENT:
-        if class_attribute(tracing, kind, "__getitem__") is not ABSENT:
-            return tracing.call(polyfills.iterate_by_index, (iterable,), {})
+    has_iter = class_attribute(tracing, kind, "__iter__") is not ABSENT
+    if not has_iter and class_attribute(tracing, kind, "__getitem__") is not ABSENT:
+        return tracing.call(polyfills.iterate_by_index, (iterable,), {})
     return call_special(tracing, iterable, "__iter__", "is not iterable")
 
 

@@ -159,7 +159,7 @@ class Outside:
             check.reads = (known,)
         for base in _VALUES:
             if issubclass(kind, base):
-                self._check_value("{1}.__repr__({0}) != {2}", source, base, base.__repr__(value))  # type: ignore[arg-type]
+                self._check_value("{1}.__repr__({0}) != {2}", source, base, base.__repr__(value))
 
     def _adopt_tuple(self, value: tuple[Any, ...], source: Variable, path: str, constant: bool) -> tuple[Any, ...]:
         kind = type(value)
@@ -292,7 +292,7 @@ def _descriptor_of(method: Any) -> Any:
     if owner is None or has_type(owner, (type, types.ModuleType)):
         return None
     for cls in type(owner).__mro__:
-        found = vars(cls).get(method.__name__)
+        found: Any = vars(cls).get(method.__name__)
         is_native = has_type(found, (types.MethodDescriptorType, types.WrapperDescriptorType))
         if is_native and found.__get__(owner) == method:
             return found

@@ -93,7 +93,8 @@ def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Itera
 
 
 def group_by(iterable: Any, key: Any = None) -> Iterator[Any]:
-    label, group = _NOTHING, []
+    label = _NOTHING
+    group: list[Any] = []
     for item in iterable:
         found = item if key is None else key(item)
         if group and found != label:
@@ -286,7 +287,8 @@ def namespaces_equal(left: Any, right: Any) -> Any:
 
 
 def not_equal(left: Any, right: Any) -> Any:
-    equal = type(left).__eq__(left, right)
+    cls: Any = type(left)
+    equal = cls.__eq__(left, right)
     return equal if equal is NotImplemented else not equal
 
 

@@ -39,10 +39,10 @@ def _draw(tracing: Tracing, generator: Any, function: Any, args: Any, kwargs: An
     if known is None or type(generator) is not random.Random:
         tracing.refuse("it draws from a generator that is made during the call, or is not a random.Random")
     if known not in tracing.forks:
-        copy = tracing.forks[known] = fork(generator)
-        outside.register(copy, outside.prologue.unpack("generator", "{1}({0})", known.source, fork), known.path)
+        forked = tracing.forks[known] = fork(generator)
+        outside.register(forked, outside.prologue.unpack("generator", "{1}({0})", known.source, fork), known.path)
         outside.keep_distinct(known)
-        tracing.log_write(known.path, "{0}.setstate({1}.getstate())", generator, copy)
+        tracing.log_write(known.path, "{0}.setstate({1}.getstate())", generator, forked)
     copy = outside.known(tracing.forks[known])
     assert copy is not None
     args, kwargs = tracing.plain((args, kwargs))

@@ -426,7 +426,8 @@ def simplified(bytecode: Bytecode) -> Iterator[Any]:
         if not isinstance(item, Instr):
             yield item
         elif item.name in SUPERINSTRUCTIONS:
-            for name, variable in zip(SUPERINSTRUCTIONS[item.name], item.arg):  # type: ignore[arg-type]
+            variables: Any = item.arg
+            for name, variable in zip(SUPERINSTRUCTIONS[item.name], variables):
                 yield Instr(name, variable, location=item.location)
         elif item.name == "LOAD_FAST_BORROW":
             yield Instr("LOAD_FAST", item.arg, location=item.location)

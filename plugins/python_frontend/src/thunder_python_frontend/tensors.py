@@ -81,7 +81,7 @@ def prepared(tracing: Tracing, function: Any, value: Any) -> Any:
         return tracing.inputs.add_object(known)
     for base in (int, float, str):
         if issubclass(type_of(value), base):
-            return base.__getnewargs__(tracing.concrete(value))[0]  # type: ignore[attr-defined]
+            return base.__getnewargs__(tracing.concrete(value))[0]
     return tracing.refuse(f"it passes a {kind.__name__} to {name_of(function)}")
 
 
@@ -216,7 +216,7 @@ def _variable(tracing: Tracing, data: torch.Tensor, requires_grad: Any = False) 
 
 
 def _has_override(tracing: Tracing, *values: Any) -> bool:
-    found = []
+    found: list[Any] = []
     tree_map(found.append, [list(value) if has_type(value, (tuple, list)) else value for value in values])
     kinds = {type_of(value) for value in found if not is_atom(value)} - set(PLAIN_TENSORS)
     return any(tracing.class_attribute(kind, "__torch_function__") is not ABSENT for kind in kinds)

@@ -95,7 +95,8 @@ class Tracing:
         self.is_in_backward = False
         self.site: Site | None = None
         self.location: SourceLocation | None = None
-        self.visited: list[tuple[Site, int]] | None = [] if data.flag("record_history") else None
+        self.visited: list[tuple[Site, int]] = []
+        self._logged: set[tuple[int, int]] | None = None if data.flag("record_history") else set()
         self._user_has_run = False
 
         self.class_attributes: dict[tuple[int, str, int], Any] = {}
@@ -133,8 +134,10 @@ class Tracing:
         if previous is not None and site.lineno == previous.lineno and site.code is previous.code:
             return
         code = site.code
-        if self.visited is not None:
+        if self._logged is None or (id(code), site.lineno) not in self._logged:
             self.visited.append((site, len(self.program_frames())))
+            if self._logged is not None:
+                self._logged.add((id(code), site.lineno))
         is_library = is_library_file(code.co_filename)
         if not (is_library and self._user_has_run) and code.co_filename != polyfills.__file__:
             self._user_has_run = not is_library
@@ -187,9 +190,9 @@ class Tracing:
 
     def note_global_read(self, name: str, value: Any) -> None:
         filename = self.site.code.co_filename if self.site else ""
-        if not (is_installed_file(filename) or has_type(value, NAMED)):
-            if not callable(value) or has_type(value, torch.nn.Module):
-                self.sharp_edges.setdefault(f"reads the global {name}", self.location)
+        is_state = not has_type(value, NAMED) and (not callable(value) or has_type(value, torch.nn.Module))
+        if is_state and not is_installed_file(filename):
+            self.sharp_edges.setdefault(f"reads the global {name}", self.location)
 
     def note_read(self, value: Any, container: Known) -> Any:
         """Eager runs a custom backward later than it is traced, and the user may change a setting in between."""
@@ -292,9 +295,9 @@ class Tracing:
         return self.call(function, (cls, instance), {})
 
     def name_value(self, value: Any, name: Any) -> Any:
-        if has_type(value, torch.Tensor) and type(name) is str and self.site is not None:
-            if not is_library_file(self.site.code.co_filename):
-                self.recorder.suggest_name(value, name)
+        is_users = self.site is not None and not is_library_file(self.site.code.co_filename)
+        if is_users and has_type(value, torch.Tensor) and type(name) is str:
+            self.recorder.suggest_name(value, name)
         return value
 
     def build_dict(self, *flat: Any) -> dict[Any, Any]:

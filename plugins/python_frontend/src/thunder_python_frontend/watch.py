@@ -31,7 +31,7 @@ FUNCTION_ATTRIBUTES = ("__name__", "__code__", "__defaults__", "__kwdefaults__",
 
 _LIGHT = (types.FunctionType, type(None), bool, str)
 _DICTS = (dict, collections.OrderedDict)
-_DICT_VIEWS = (types.MappingProxyType, type({}.keys()))
+_DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()))
 
 
 @functools.cache
@@ -39,7 +39,8 @@ def _memory() -> Any:
     """The address space as an array of words, starting from the second."""
     import numpy
 
-    return numpy.frombuffer((ctypes.c_char * (1 << 56)).from_address(_WORD), dtype=numpy.uint64)
+    everything: Any = (ctypes.c_char * (1 << 56)).from_address(_WORD)
+    return numpy.frombuffer(everything, dtype=numpy.uint64)
 
 
 def _index(target: Any, word: int) -> int:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, Tag, TensorProxy, layout
+from thunder_core import Symbol, Tag, TensorProxy, layout, tracectx
 from thunder_core.sizes import known_equal
 from thunder_prims.prims.definition import declare, primitive, require, same_shape
+
+_BY_NAME: dict[str, Symbol] = {}
 
 
 def _result(name: str, operands: tuple[Any, ...], dtype: torch.dtype | None = None) -> TensorProxy:
@@ -26,13 +28,23 @@ def _result(name: str, operands: tuple[Any, ...], dtype: torch.dtype | None = No
     return TensorProxy(shape=first.shape, strides=strides, dtype=dtype or first.dtype, device=first.device)
 
 
+def _on_numbers(name: str, operands: tuple[Any, ...]) -> Any:
+    """What the primitive gives for tensors as wide as Python's numbers."""
+    widest: Any = max(map(type, operands), key=[bool, int, float, complex].index)
+    with tracectx(None):
+        tensors = [torch.tensor(operand, dtype=widest, device="cpu") for operand in operands]
+        return _BY_NAME[name](*tensors).item()
+
+
 def _pointwise(name: str, result_dtype: Callable[[torch.dtype], torch.dtype] | None = None, *tags: Tag) -> Symbol:
-    def meta(*operands: Any) -> TensorProxy:
+    def meta(*operands: Any) -> Any:
+        if operands and all(isinstance(operand, (int, float, complex)) for operand in operands):
+            return _on_numbers(name, operands)
         dtypes = {operand.dtype for operand in operands if isinstance(operand, TensorProxy)}
         require(len(dtypes) <= 1, lambda: f"prims.{name} does not promote types, and got {sorted(map(str, dtypes))}")
         return _result(name, operands, result_dtype(*dtypes) if result_dtype and dtypes else None)
 
-    return declare(name, meta, Tag.POINTWISE, *tags)
+    return _BY_NAME.setdefault(name, declare(name, meta, Tag.POINTWISE, *tags))
 
 
 def _predicate(name: str) -> Symbol:
@@ -74,7 +86,9 @@ def where(condition: TensorProxy, a: Any, b: Any) -> TensorProxy:
 
 
 @primitive(Tag.POINTWISE)
-def convert_element_type(a: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+def convert_element_type(a: TensorProxy, dtype: torch.dtype) -> Any:
+    if isinstance(a, (int, float, complex)):
+        return torch.tensor(a, dtype=type(a), device="cpu").to(dtype).item()
     if any(known_equal(stride, 0) for stride in a.strides):
         return _result("convert_element_type", (a,), dtype)
     return TensorProxy(like=a, dtype=dtype)
