@@ -13,6 +13,8 @@ from thunder_core.jit import compiler_of, jit
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.symbol import BoundSymbol
 
+__all__ = ["check_executor", "claimed_lines"]
+
 
 def observe(function: Callable[..., Any], args: Any, kwargs: Any, owner: Any = None) -> dict[str, Any]:
     """Call a function on copies of the arguments: its result, the arguments afterwards, and the gradients."""
