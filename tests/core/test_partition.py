@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -114,4 +116,26 @@ def test_random_programs_with_views_and_writes(steps):
             values.append(step(values[first % len(values)], values[second % len(values)]))
         return values[-3:]
 
-    regions_of(program, X, X.exp(), tolerance=1e-5)
+    with mock.patch("thunder_core.repeating.SMALLEST", 0):  # so that these small tensors are repeated too
+        regions_of(program, X, X.exp(), tolerance=1e-5)
+
+
+def test_a_later_region_repeats_what_is_cheaper_than_passing_it():
+    def program(x, scale):
+        scaled = x * scale
+        return (scaled + 1).cos() * scaled + x
+
+    x = torch.randn(128, 256)
+    assert regions_of(program, x, torch.randn(256)) == [["mul", "add"], ["mul", "mul", "add"]]
+    assert regions_of(lambda x, y: program(x, y * 2), x, x + 1)[1] == ["mul", "mul", "mul", "add"]
+    assert regions_of(lambda x, y, z: program(x, y * z), x, x + 1, x + 2)[1] == ["mul", "add"]
+    assert regions_of(program, x[:2], torch.randn(256))[1] == ["mul", "add"]  # it stays in cache
+
+
+def test_a_line_is_not_repeated_after_its_argument_is_overwritten():
+    def program(x):
+        doubled = x * 2
+        x.add_(1)
+        return (doubled + x).cos() * doubled
+
+    assert_like_eager(program, torch.randn(128, 256))

@@ -17,6 +17,7 @@ import torch
 
 from thunder_core.dependencies import Dependencies, dependencies
 from thunder_core.proxies import Proxy
+from thunder_core.repeating import Repeater
 from thunder_core.sizes import variables_in
 from thunder_core.symbol import BoundSymbol, Tag, names_in, tensors_among
 from thunder_core.trace import prune
@@ -153,6 +154,8 @@ def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> lis
     read_somewhere = names_in(output).union(*({arg.name for arg in line.flat_proxy_args} for line in graph.lines))
     needed = names_in(output)
     result: list[BoundSymbol | Region] = []
+    regions = {index: group[-1] for group in groups for index in group if graph.fused[index]}
+    repeater = Repeater(graph.lines, regions, {index for index, view in enumerate(graph.is_view) if view}, needed)
     for group in reversed(groups):
         if not graph.fused[group[0]]:
             line = graph.lines[group[0]]
@@ -165,7 +168,8 @@ def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> lis
             outputs += [out for out in line.flat_proxy_outs if out.name in needed]
             if Tag.MAY_RAISE in line.tags and read_somewhere.isdisjoint(names_in(line.flat_proxy_outs)):
                 outputs += line.flat_proxy_outs  # only computing it shows whether it raises
-        region = make_region([graph.lines[index] for index in graph.with_views(group)], outputs)
+        members = graph.with_views([*group, *repeater.lines_for(group)])
+        region = make_region([graph.lines[index] for index in members], outputs)
         needed.update(proxy.name for proxy in region.inputs)
         result.append(region)
     return result[::-1]

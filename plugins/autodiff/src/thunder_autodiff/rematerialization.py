@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from thunder_autodiff.mincut import cheapest_cut
 from thunder_core import (
     BoundSymbol,
     Executor,
@@ -20,6 +19,7 @@ from thunder_core import (
     get_compile_option,
 )
 from thunder_core.claiming import can_fuse
+from thunder_core.mincut import cheapest_cut
 from thunder_core.proxies import Storage
 from thunder_core.sizes import example, variables_in
 from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, tensors_among
