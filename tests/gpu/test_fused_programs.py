@@ -117,6 +117,15 @@ def test_a_cotangent_of_another_layout(fuser):
     assert len(fuser.fusions(jitted)) == 2
 
 
+def test_tensors_whose_memory_does_not_hold_their_values(fuser):
+    z, x = fuser.moved((randn(9, dtype=torch.complex64), leaf(9)))
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    jitted = fuser.check(lambda a, b: a.sin() * 2 + b.cos(), z.imag, x.detach())
+    (fusion,) = fuser.fusions(jitted)
+    for args in ((z.conj().imag, x.detach()), (z.imag, zeros)):
+        torch.testing.assert_close(fusion(*args)[0], args[0].sin() * 2 + args[1].cos())
+
+
 def test_copies_share_no_memory(fuser):
     def program(x):
         y = x.sin()

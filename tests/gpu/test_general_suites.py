@@ -21,8 +21,10 @@ cases = pytest.mark.parametrize(
     ("label", "case"),
     list(test_cases.cases("aliasing", "autograd", "control", "effects", "guards", "modules", "numerics")),
 )
-ENDS_THE_CONTEXT = set()
-DIVIDES_BY_ZERO = set()
+NOT_FOR_CUDA = {
+    "numerics.index_out_of_range_raises": "a bad index ends the process's CUDA context, in eager too",
+    "control.own_kernel_takes_raw_pointers": "it reads a tensor's memory on the host",
+}
 SETTINGS = {
     "nvfuser": {"executors": ["sdpa", "nvfuser"], "lossy_casts": False},
     "triton": {"executors": ["sdpa", "triton"]},
@@ -46,8 +48,8 @@ def check_entry(name, **options):
 @cases
 def test_case_on_cuda(label, case, setting):
     available(setting)
-    if label in ENDS_THE_CONTEXT:
-        pytest.skip("on a GPU a bad index ends the process's context, in eager too")
+    if label in NOT_FOR_CUDA:
+        pytest.skip(NOT_FOR_CUDA[label])
     with torch.device("cuda"):
         try:
             want = observe(case, lambda function: function)
@@ -66,8 +68,8 @@ def test_entry_on_cuda(name, setting):
 
 @cases
 def test_case_through_a_fuser(fuser, label, case):
-    if label in DIVIDES_BY_ZERO:
-        pytest.skip("on a GPU an integer division by zero does not raise, in eager either")
+    if label == "effects.threads_share_one_function" and fuser.name == "triton":
+        pytest.skip("Triton's interpreter keeps its state in globals")
     check_case(label, case, observe(case, lambda function: function), executors=[fuser.executor], lossy_casts=False)
 
 

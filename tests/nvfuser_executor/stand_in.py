@@ -68,6 +68,7 @@ class Definition:
         for each, given in zip(self.program.inputs, inputs, strict=True):
             values[each.value] = scalar(given, each.value.dtype) if each.shape is None else given.detach()
             if each.shape is not None:
+                assert given.data_ptr() and not given.is_neg()
                 assert all(size in (SYMBOLIC, actual) for size, actual in zip(each.shape, given.shape, strict=True))
 
         def read(argument, in_list=False):

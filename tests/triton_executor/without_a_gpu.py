@@ -85,6 +85,12 @@ def interpreting():
             return interpreter.TensorHandle(data.view(torch.bfloat16).float().numpy(), tl.float32)
         return cast(source, kind)
 
+    def as_argument(value, convert=interpreter._implicit_cvt):
+        """The interpreter ignores `tl.float64` on a parameter, and would take the number for a literal."""
+        if isinstance(value, float):
+            return tl.tensor(interpreter.TensorHandle(numpy.array([value]), tl.float64), tl.float64)
+        return convert(value)
+
     def device_assert(condition, message):
         assert condition.data.all(), message
 
@@ -97,6 +103,7 @@ def interpreting():
     }
     with (
         mock.patch.multiple(builder, **replacements),
+        mock.patch.object(interpreter, "_implicit_cvt", as_argument),
         mock.patch.object(interpreter.GridExecutor, "__call__", remembering_spans),
         mock.patch("triton.language.extra.libdevice", Libdevice(), create=True),
     ):

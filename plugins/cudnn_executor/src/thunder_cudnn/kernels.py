@@ -47,4 +47,5 @@ def _empty(like: Tensor, layout: Layout) -> Tensor:
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     """A graph is given only addresses, and takes its own strides and their alignment for granted."""
     has_strides = tensor.stride() == layout.strides or same_layout(layout.shape, tensor.stride(), layout.strides)
-    return tensor if has_strides and tensor.data_ptr() % ALIGNMENT == 0 else _empty(tensor, layout).copy_(tensor)
+    address = 0 if tensor.is_neg() else tensor.data_ptr()  # zeros from autograd may have no memory
+    return tensor if has_strides and address and address % ALIGNMENT == 0 else _empty(tensor, layout).copy_(tensor)

@@ -23,7 +23,7 @@ _definitions: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDict
 
 
 class Runner:
-    """Runs a program with the definition for its inputs' layout. It gives `None` once nvFuser has failed."""
+    """Runs a program with the definition for its inputs' layout. It gives `None` if nvFuser cannot."""
 
     def __init__(self, program: Program, device: torch.device, options: dict[str, list[str]], handover: Handover):
         self.program, self.text = program, str(program)
@@ -44,7 +44,8 @@ class Runner:
         return self._by_layout[layouts]
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self._has_failed:
+        # A kernel sees only memory: not that a view is negated, nor the zeros without any that autograd can hand out.
+        if self._has_failed or any(inputs[i].is_neg() or not inputs[i].data_ptr() for i in self._tensors):
             return None
         key = *[inputs[i].stride() for i in self._tensors], *[inputs[i].shape for i in self._symbolic]
         try:

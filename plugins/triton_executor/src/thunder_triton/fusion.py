@@ -30,7 +30,8 @@ class Kernels:
 
 def make_fusion(name: str, kernels: Kernels, handover: Handover) -> Callable[..., Any]:
     """The function has its text in `source`, and Triton's compiled kernels in `kernels.compiled`."""
-    namespace = {"torch": torch, "device": kernels.device, "handover": handover, "fitted": _fitted, **kernels.functions}
+    namespace = {"torch": torch, "device": kernels.device, "handover": handover, "fitted": _fitted, "is_lazy": _is_lazy}
+    namespace |= kernels.functions
     exec(compile(kernels.code.python, f"<{name}>", "exec"), namespace)
     fusion: Any = namespace.pop("fusion")
     if _may_be_another(kernels.device):
@@ -52,13 +53,18 @@ def _on_device(function: Callable[..., Any], device: torch.device) -> Callable[.
     return fusion
 
 
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    """A negated view, or the zeros without memory that autograd can hand out. A kernel sees only the memory."""
+    return tensor.is_neg() or not tensor.data_ptr()
+
+
 def _fitted(
     tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], may_copy: bool
 ) -> torch.Tensor | None:
     """An argument that is not as the trace predicted, in the layout that the kernels address, if that can be had."""
     if tensor.shape != shape:
         return None
-    if layout.same_layout(shape, tensor.stride(), strides) and not tensor.is_neg():
+    if layout.same_layout(shape, tensor.stride(), strides) and not _is_lazy(tensor):
         return tensor
     if not may_copy or not layout.is_dense(shape, strides):
         return None

@@ -130,7 +130,7 @@ def _write_launches(
     inputs = [tensor for tensor in signature.inputs.values() if tensor.buffer in buffers]
     for tensor in inputs:
         name, shape, strides = tensor.buffer.name, _tuple(tensor.shape), _tuple(tensor.strides)
-        lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or {name}.is_neg():")
+        lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or is_lazy({name}):")
         may_copy = not any(other.storage == tensor.buffer.storage for other in written)
         lines.append(f"    if (fitting := fitted({name}, {shape}, {strides}, may_copy={may_copy})) is None:")
         lines += [f"    {give_up}", f"    {name} = fitting"]
