@@ -29,6 +29,9 @@ class SourceLocation:
         return f"{where}:  {self.text}" if self.text else where
 
 
+TOO_DEEP = "its calls or its data are nested too deeply"
+
+
 class CannotCompile(Exception):
     """The program does something that cannot be replayed, so it has to run as ordinary Python."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -14,8 +13,9 @@ import attrs
 
 from thunder_core.config import jit_is_off
 from thunder_core.entries import Entry
-from thunder_core.errors import CannotCompile, CheckFailed, FallbackError, FallbackWarning
+from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
 from thunder_core.frontends import Fallback, Frontend, Program
+from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline import Pipeline
 from thunder_core.plugins import registry
@@ -71,7 +71,7 @@ class Compiler:
         self.stats = CompileStats()
         self.tracer = frontend.tracer(data.fn, data)
         self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
 
     def function(self) -> Callable[..., Any]:
         stats = self.stats
@@ -187,6 +187,8 @@ class Compiler:
                 return Entry.compile(program, Pipeline(self.data))
             except CannotCompile as refusal:
                 program = self.tracer.give_up(program, refusal.reason, refusal.location)
+            except RecursionError:
+                program = self.tracer.give_up(program, TOO_DEEP, None)
         return Entry.of_fallback(program)
 
     def _run_fallback(self, entry: Entry, args: Any, kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import threading
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from thunder_core.errors import PluginWarning
+from thunder_core.locks import ForkSafeLock
 
 if TYPE_CHECKING:
     from thunder_core.executors import Executor
@@ -163,7 +163,7 @@ class Registry:
                 raise ImportError(f"Thunder needs the package {distribution}, which {cause}")
 
 
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 
 
 @functools.cache

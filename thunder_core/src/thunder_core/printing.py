@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.errors import SourceLocation
+from thunder_core.errors import TOO_DEEP, CannotCompile, SourceLocation
 from thunder_core.names import identifier
 from thunder_core.proxies import Proxy, TensorProxy
 from thunder_core.sizes import Expression
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from thunder_core.trace import Trace
 
 _INDENT = "    "
+_NAMESPACES = ("torch", "prims", "ltorch")
 _serial_numbers = itertools.count()
 
 
@@ -40,6 +41,8 @@ class Printer:
     def __init__(self, trace: Trace, *, comments: bool, profiled: bool = False) -> None:
         self.trace = trace
         self.comments = comments
+        name = identifier(trace.name)
+        self.name = f"{name}_" if name in _NAMESPACES else name  # the function's, which is a global beside them
         self.profiled = profiled  # whether each call reports its source line to `torch.profiler`
         self.globals: dict[str, Any] = {}
         self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
@@ -57,7 +60,7 @@ class Printer:
 
     def _bind_path(self, target: Any, path: str) -> str | None:
         *parents, last = path.split(".")
-        if not parents or parents[0] not in ("torch", "prims", "ltorch") or not all(map(_is_name, (*parents, last))):
+        if not parents or parents[0] not in _NAMESPACES or not all(map(_is_name, (*parents, last))):
             return None
         scope = self.globals
         for parent in parents:
@@ -69,7 +72,7 @@ class Printer:
 
     def _bind_name(self, target: Any, wish: str) -> str:
         base = name = identifier(wish)
-        while name in self.globals or name in self.trace.names or name == identifier(self.trace.name):
+        while name in self.globals or name in self.trace.names or name == self.name:
             self._suffixes[base] = self._suffixes.get(base, 0) + 1
             name = f"{base}_{self._suffixes[base]}"
         self.globals[name] = target
@@ -165,7 +168,7 @@ class Printer:
         # A container is passed whole, under a name of its own, and unpacked on entry.
         parameters = [arg.name if isinstance(arg, Proxy) else f"_arg{i}" for i, arg in enumerate(trace.args)]
         texts = [comment(f"Made by: {trace.provenance}")] if trace.provenance else []
-        texts.append(f"def {identifier(trace.name)}({', '.join(parameters)}):")
+        texts.append(f"def {self.name}({', '.join(parameters)}):")
         for parameter, arg in zip(parameters, trace.args):
             texts += (_INDENT + text for text in self._unpacking(arg, parameter))
         shown: SourceLocation | None = None
@@ -193,10 +196,14 @@ class Printer:
     def function(self, edit: Callable[[str], str] | None = None) -> Callable[..., Any]:
         source = self.source()
         source = edit(source) if edit else source
-        name = identifier(self.trace.name)
-        filename = f"<thunder {name} {next(_serial_numbers)}>"
-        exec(compile(source, filename, "exec"), self.globals)
-        function: Callable[..., Any] = self.globals.pop(name)  # left there, it would keep itself alive
+        filename = f"<thunder {self.name} {next(_serial_numbers)}>"
+        try:
+            exec(compile(source, filename, "exec"), self.globals)
+        except SyntaxError as error:
+            if error.msg == "too many nested parentheses":
+                raise CannotCompile(TOO_DEEP) from None
+            raise
+        function: Callable[..., Any] = self.globals.pop(self.name)  # left there, it would keep itself alive
         function.bound_symbols = {n: self.trace.bound_symbols[i] for n, i in self.lines.items()}  # type: ignore[attr-defined]
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         weakref.finalize(function, linecache.cache.pop, filename, None)

@@ -85,15 +85,17 @@ class BackwardPass:
 
     def function_for(self, pattern: Pattern) -> Callable[..., Any]:
         """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
-        if pattern not in self.compiled:
-            if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
-                return self.function_for(tuple(None if strides is None else () for strides in pattern))
-            assert self.data is not None
-            with compiling(self.data), self.trace.recording():
-                trace = self._trace_for(pattern)
-            self.stages = [trace, *self.finish(trace)]
-            self.compiled[pattern] = self.stages[-1].python_callable()
-            self._finished[self.compiled[pattern]] = self.stages[-1]
+        with self.tape.lock:
+            if pattern not in self.compiled:
+                if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
+                    return self.function_for(tuple(None if strides is None else () for strides in pattern))
+                assert self.data is not None
+                with compiling(self.data), self.trace.recording():
+                    trace = self._trace_for(pattern)
+                self.stages = [trace, *self.finish(trace)]
+                function = self.stages[-1].python_callable()
+                self._finished[function] = self.stages[-1]
+                self.compiled[pattern] = function  # last, because a hit takes no lock
         return self.compiled[pattern]
 
     def profiled(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import attrs
 from thunder_autodiff import opaque
 from thunder_autodiff.rulebook import Derivative, Rule, UseDecomposition, UsePyTorch, rule_for
 from thunder_core import BoundSymbol, Executor, Symbol, Tag, TensorProxy, Trace, get_grad, put_grad
+from thunder_core.locks import ForkSafeLock
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.symbol import names_in, tensors_among
 from thunder_core.trace import prune, redirect
@@ -58,6 +59,7 @@ class Tape:
         self.trace = trace
         self.executors = executors
         self.nested = nested
+        self.lock = ForkSafeLock()  # for a backward pass that is compiled later: all record through the one trace
         self.steps: list[Step] = []
         self.hooks: dict[str, list[Any]] = {}
 

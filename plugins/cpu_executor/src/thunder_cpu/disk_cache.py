@@ -18,7 +18,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def read(key: str) -> bytes | None:
     try:
         path = _shelf(key) / key
-        content = path.read_bytes()
+        content = path.read_bytes() if path.is_file() else b""  # reading a pipe would never end
     except OSError:
         return None
     checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -30,10 +30,13 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
+    room = MAX_BYTES // _SHELVES - _CHECKSUM_BYTES - len(code)
+    if room < 0:
+        return
     with contextlib.suppress(OSError):
         shelf = _shelf(key)
         shelf.mkdir(exist_ok=True)
-        _evict(shelf, MAX_BYTES // _SHELVES - len(code))
+        _evict(shelf, room)
         descriptor, draft = tempfile.mkstemp(dir=shelf, suffix=".part")
         try:
             with open(descriptor, "wb") as file:
@@ -48,7 +51,10 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _shelf(key: str) -> Path:
-    root = cache_directory() / "cpu"
+    try:
+        root = cache_directory() / "cpu"
+    except RuntimeError as error:  # the user has no home
+        raise FileNotFoundError from error
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = root.stat()
     if status.st_uid != os.getuid() or status.st_mode & 0o022:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from thunder_core.jit import compiler_of
+from thunder_core.locks import ForkSafeLock
 from thunder_python_frontend.files import is_library_file
 from thunder_python_frontend.rewriter import make_twin, rewrite_calls
 from thunder_python_frontend.sites import NULL
@@ -36,6 +37,7 @@ class Delegate:
 
     def __init__(self, jit: Callable[[Callee], Callable[..., Any]]) -> None:
         self._jit = jit
+        self._lock = ForkSafeLock()
         self._blocked: dict[int, types.CodeType] = {}
         self._rewritten: dict[int, tuple[types.CodeType, types.CodeType]] = {}
         self._functions: dict[types.CodeType, Callable[..., Any]] = {}
@@ -60,7 +62,9 @@ class Delegate:
             return functools.partial(function, *args, **kwargs)
         code = function.__code__
         if id(code) not in self._rewritten:
-            self._rewritten[id(code)] = code, rewrite_calls(code, lambda site: self)
+            # Weakly: the collector does not look inside code, so a cycle through it would keep the model for good.
+            reference = weakref.ref(self)
+            self._rewritten[id(code)] = code, rewrite_calls(code, lambda site: reference() or _WITHOUT_JIT)
         return functools.partial(make_twin(function, self._rewritten[id(code)][1]), *args, **kwargs)
 
     def prepare_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
@@ -94,8 +98,14 @@ class Delegate:
         caches: Any = self._methods.setdefault(owner, {}) if is_module else self._functions
         key = code or type(owner)
         if key not in caches:
-            caches[key] = self._jit(Callee(code.co_qualname if code else type(owner).__name__))
+            with self._lock:
+                if key not in caches:
+                    caches[key] = self._jit(Callee(code.co_qualname if code else type(owner).__name__))
         return caches[key]
+
+
+_WITHOUT_JIT = Delegate(lambda callee: callee)
+"""For a closure or a generator that outlives the jitted function which made it."""
 
 
 def _only_passes_on(function: types.FunctionType) -> bool:

@@ -26,6 +26,7 @@ from thunder_core import (
     Trace,
     Tracer,
 )
+from thunder_core.errors import TOO_DEEP
 from thunder_core.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
 from thunder_python_frontend import modes, private
@@ -193,6 +194,7 @@ class PythonTracer(Tracer):
             return self._fallback(attempt.prologue_so_far(), attempt.tracing.obstacle, attempt.log())
         if attempt.error is not None:
             reason = f"tracing it raised {type(attempt.error).__name__}: {attempt.error}"
+            reason = TOO_DEEP if isinstance(attempt.error, RecursionError) else reason
             fallback = Fallback(self.name, reason, attempt.tracing.location, self.data.fn, unless_it_raises=True)
             return Program(attempt.prologue_so_far(), fallback=fallback, log=attempt.log())
         self._programs += 1

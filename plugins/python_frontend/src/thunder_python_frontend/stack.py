@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Iterator
+
+from thunder_core.locks import ForkSafeLock
 
 _LIMIT_WHILE_TRACING = 3000
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _outer_limits: list[int] = []  # one for each trace in progress, in any thread
 
 

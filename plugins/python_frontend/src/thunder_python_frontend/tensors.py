@@ -107,6 +107,7 @@ def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], 
         if tracing.inputs.has_symbols or not (name in _FAIL_ON_METADATA or isinstance(error, TypeError)):
             tracing.refuse_if_caught(f"it catches an error of {name_of(function)}, which other data may not raise")
         raise
+    tracing.limit_length()
     tracing.modes.note_results(args, result)
     return _presented(tracing, result)
 

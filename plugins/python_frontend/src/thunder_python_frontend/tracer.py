@@ -143,6 +143,8 @@ class Tracing:
             self._user_has_run = not is_library
             self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
             self.outside.prologue.location = self.recorder.location = self.location
+
+    def limit_length(self) -> None:
         if len(self.recorder.trace.bound_symbols) > MAX_LINES:
             self.refuse(f"its trace is longer than {MAX_LINES} lines")
 
