@@ -108,9 +108,10 @@ GRAMMAR = {
         {dict}.update(c={atom}) | table = dict({dict}) | table = {dict} | ordered.move_to_end({key}) | {dict}.popitem()
         counts[{key}] += 1 | seen.add({atom}) | seen.discard({atom}) | recent.append({atom}) | recent.rotate()
         {thing}.count = {int} | {thing}.twice = {atom} | {thing}.extra = {atom} | vars({thing}).pop("extra", 0)
-        {thing}.factor = {atom} | Base.factor = {atom} | thing = {thing} | partner = Thing({atom}) | {thing}.bump({atom})
-        slotted.value = {int} | config.size = {int} | config.inner = types.SimpleNamespace(depth={atom}) | tick(1)
-        helper = other_helper | net.gain = {atom} | net.train(bool({bool})) | net.total = {tensor} * 1
+        {thing}.factor = {atom} | Base.factor = {atom} | thing = {thing} | partner = Thing({atom})
+        {thing}.bump({atom}) | slotted.value = {int} | config.size = {int}
+        config.inner = types.SimpleNamespace(depth={atom})
+        tick(1) | helper = other_helper | net.gain = {atom} | net.train(bool({bool})) | net.total = {tensor} * 1
         log.append(({atom}, {tensor})) | log.append({list}) | log.append(list({dict})) | log.append("%s" % {atom})
     """,
     "local": """

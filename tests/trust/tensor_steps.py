@@ -1,7 +1,7 @@
 """The steps of a random tensor program, as templates of Python.
 
 `{a}` and `{b}` are earlier values, `{d}` and `{e}` axes of `{a}`, `{dims}` several, `{n}` a small count, `{i}` a
-position on `{d}`, and `{at}` a subscript up to that axis. A step may be invalid for its operands, which eager then says.
+position on `{d}`, and `{at}` a subscript up to that axis. Eager says whether a step is valid.
 """
 
 import dataclasses
@@ -36,9 +36,10 @@ STEEP = """
     torch.linalg.vector_norm({a}, dim={d}) | F.layer_norm({a}, {a}.shape[-1:], eps=0.5) | torch.lerp({a}, {b}, 0.25)
 """
 JUMPING = """
-    {a}.abs() | {a}.relu() | {a}.sign() | {a}.floor() | {a}.round() | {a}.trunc() | {a}.clamp(-1, 2) | {a}.clamp(min={b})
-    torch.maximum({a}, {b}) | torch.minimum({a}, {b}) | {a} > {b} | {a} == {b} | {a} <= {number} | {a} != {a}
-    torch.where({a} > 0, {a}, {b}) | torch.where({b} < 1, {number}, {a}) | {a}.masked_fill({b} > 0, {number})
+    {a}.abs() | {a}.relu() | {a}.sign() | {a}.floor() | {a}.round() | {a}.trunc() | {a}.clamp(-1, 2)
+    {a}.clamp(min={b}) | torch.maximum({a}, {b}) | torch.minimum({a}, {b}) | {a} > {b} | {a} == {b}
+    {a} <= {number} | {a} != {a} | torch.where({a} > 0, {a}, {b}) | torch.where({b} < 1, {number}, {a})
+    {a}.masked_fill({b} > 0, {number})
     {a} % 3 | {a}.fmod(-2) | {a} // 2 | {a} & {b} | {a} ^ {b} | ~{a} | {a}.logical_or({b}) | {a}.bool() | {a}.isinf()
     {a}.nan_to_num(1, 2, 3) | F.leaky_relu({a}, 0.25) | F.hardtanh({a}) | {a}.amax({dims}, keepdim={flag})
     {a}.amin({dims}) | {a}.max({d}).values | {a}.min({d}, keepdim=True).indices | {a}.argmax({d}) | {a}.max()

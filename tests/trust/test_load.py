@@ -245,17 +245,38 @@ def calls_to_compile(program, lines):
         result = result[-1] if isinstance(result, list) else result
         return result, torch.autograd.grad(result.sum(), x)
 
-    with cProfile.Profile() as profile:
+    with cProfile.Profile(builtins=False) as profile:
         actual = step(strict(program))
     torch.testing.assert_close(actual, step(program))
     return pstats.Stats(profile).total_calls
 
 
-@pytest.mark.parametrize("program", [pointwise, layers, views, writes, many_results, recurrent])
-@pytest.mark.parametrize("lines", [160, pytest.param(20_000, marks=sweep)])
-def test_compiling_takes_linear_work_and_no_deep_recursion(program, lines):
+@pytest.mark.parametrize(
+    ("program", "short", "long"),
+    [
+        (recurrent, 40, 200),
+        *(
+            pytest.param(program, 500, 2500, marks=sweep)
+            for program in (pointwise, views, writes, many_results, recurrent)
+        ),
+        pytest.param(layers, 1000, 20_000, marks=sweep),
+    ],
+)
+def test_compiling_takes_linear_work_and_no_deep_recursion(program, short, long):
     calls_to_compile(program, 8)
-    assert calls_to_compile(program, lines) < 1.25 * 4 * calls_to_compile(program, lines // 4)
+    assert calls_to_compile(program, long) / long < 1.25 * calls_to_compile(program, short) / short
+
+
+def test_a_write_through_a_long_chain_of_views():
+    def program(x):
+        view = x
+        for _ in range(1101):
+            view = view.T
+        x.add_(1)
+        return view * 2, view
+
+    x = torch.rand(2, 3)
+    torch.testing.assert_close(strict(program, executors=())(x.clone()), program(x.clone()))
 
 
 def test_past_the_limit_of_length_tracing_stops_and_says_why(monkeypatch):

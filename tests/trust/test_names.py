@@ -98,7 +98,7 @@ def {function}({argument}, table):
 def test_identifiers_that_generated_code_uses_too(name):
     namespace = {"INFINITY": float("inf")}
     exec(SOURCE.format(function=name, argument=name, variable="y"), namespace)
-    exec(SOURCE.format(function="other", argument="x", variable=name), other := dict(INFINITY=float("inf")))
+    exec(SOURCE.format(function="other", argument="x", variable=name), other := {"INFINITY": float("inf")})
     for function in (next(v for v in namespace.values() if isinstance(v, types.FunctionType)), other["other"]):
         jitted, x = strict(function, cache="symbolic values", executors=()), torch.rand(4, requires_grad=True)
         for scale in (3.0, -3.0):

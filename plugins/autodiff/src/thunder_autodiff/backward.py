@@ -8,6 +8,7 @@ from typing import Any
 
 from thunder_autodiff.nodes import Node
 from thunder_autodiff.opaque import or_zeros
+from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Tape, needed_by
 from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
@@ -32,7 +33,7 @@ class BackwardPass:
     A missing cotangent must not become zeros: that costs time, and gives NaN behind `sqrt(0)`.
     """
 
-    def __init__(self, trace: Trace, tape: Tape, node: Node, primal: Sequence[BoundSymbol]) -> None:
+    def __init__(self, trace: Trace, tape: Tape, node: Node, primal: Primal) -> None:
         self.trace, self.tape, self.node = trace, tape, node
         self.data = get_compile_data()
         self.inputs = node.inputs
@@ -78,8 +79,8 @@ class BackwardPass:
         self.grads, self.can_specialize = joint.output[1], False
         return forward
 
-    def settle(self, rematerializer: Rematerializer, chosen: Sequence[Proxy]) -> None:
-        self.rematerializer, self.chosen = rematerializer, names_in(list(chosen))
+    def settle(self, rematerializer: Rematerializer, chosen: set[str]) -> None:
+        self.rematerializer, self.chosen = rematerializer, chosen
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
         self.saved = free_values(self.complete, self.grads, self.cotangents)
 
@@ -122,7 +123,7 @@ class BackwardPass:
         trace.lint()
         return trace
 
-    def _replay_trace(self, primal: Sequence[BoundSymbol]) -> Trace:
+    def _replay_trace(self, primal: Primal) -> Trace:
         """The node's forward, unfused, for PyTorch to differentiate twice. Random numbers are kept, not drawn again."""
         boundary = names_in(self.inputs)
         own = {out.name for step in self.node.steps for out in step.line.flat_proxy_outs}
@@ -138,7 +139,7 @@ class BackwardPass:
             return [new for part in line.subsymbols for new in parts(part)] if inside & outputs else [line]
 
         outputs = names_in(self.node.outputs)
-        lines = [new for line in primal for new in parts(line)]
+        lines = [new for line in primal.between(boundary, outputs, own) for new in parts(line)]
         lines = prune(
             lines, self.node.outputs, keep=lambda line: line.sym is register_hook and line.args[0].name in own
         )

@@ -34,8 +34,14 @@ class GradMode:
         return []
 
 
-def _picker(wanted: Sequence[Proxy], among: Sequence[Proxy]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    positions = {proxy.name: position for position, proxy in enumerate(among)}
+Positions = dict[str, int]
+
+
+def _positions(proxies: Sequence[Proxy]) -> Positions:
+    return {proxy.name: position for position, proxy in enumerate(proxies)}
+
+
+def _picker(wanted: Sequence[Proxy], positions: Positions) -> Callable[[Sequence[Any]], Sequence[Any]]:
     chosen = [positions[proxy.name] for proxy in wanted]
     return operator.itemgetter(*chosen) if len(chosen) > 1 else lambda values: [values[i] for i in chosen]
 
@@ -127,7 +133,8 @@ class Bridge:
 
     def wrap(self, function: Callable[..., Any], finish: Finish) -> Callable[..., Any]:
         tail = (finish(self.tail)[-1] if self.tail.body else self.tail).python_callable()
-        attachers = [self._attacher(backward_pass, finish) for backward_pass in self.passes]
+        places = [_positions(proxies) for proxies in (self.tail.args, self.saved, self.held)]
+        attachers = [self._attacher(backward_pass, finish, *places) for backward_pass in self.passes]
         set_grad_enabled, grad_was_enabled = private.set_grad_enabled, self.grad_was_enabled
 
         def computation(*args: Any) -> Any:
@@ -144,18 +151,24 @@ class Bridge:
 
         return computation
 
-    def _attacher(self, backward_pass: BackwardPass, finish: Finish) -> Callable[..., None]:
+    def _attacher(
+        self,
+        backward_pass: BackwardPass,
+        finish: Finish,
+        in_results: Positions,
+        in_saved: Positions,
+        in_held: Positions,
+    ) -> Callable[..., None]:
         backward_pass.finish = finish
         backward_pass.saved.sort(key=lambda value: not isinstance(value, TensorProxy))
-        results = self.tail.args
-        positions = [[result.name for result in results].index(out.name) for out in backward_pass.node.outputs]
+        positions = [in_results[out.name] for out in backward_pass.node.outputs]
         count = sum(isinstance(value, TensorProxy) for value in backward_pass.saved)
         tensors, others = (
-            _picker(backward_pass.saved[:count], self.saved),
-            _picker(backward_pass.saved[count:], self.saved),
+            _picker(backward_pass.saved[:count], in_saved),
+            _picker(backward_pass.saved[count:], in_saved),
         )
-        inputs = _picker(backward_pass.inputs, results)
-        constants = _picker(backward_pass.replay.args[len(backward_pass.inputs) :], self.held)
+        inputs = _picker(backward_pass.inputs, in_results)
+        constants = _picker(backward_pass.replay.args[len(backward_pass.inputs) :], in_held)
         # A result may depend only on leaves that the program made and dropped. It requires grad all the same.
         anchor = () if backward_pass.inputs else (torch.empty(0, device="cpu", requires_grad=True),)
         apply, without_base = private.direct_apply(_DeadEnd if anchor else CompiledBackward), private.without_base

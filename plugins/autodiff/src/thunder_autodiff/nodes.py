@@ -79,17 +79,19 @@ def _joined(nodes: list[Node], steps: Sequence[Step]) -> list[Node]:
     for node in nodes:
         for feeder in feeders[node]:
             if not feeder.is_visible and groups[feeder] is not groups[node]:
-                groups[feeder] |= groups[node]
-                groups.update(dict.fromkeys(groups[node], groups[feeder]))
+                smaller, larger = sorted((groups[node], groups[feeder]), key=len)
+                larger |= smaller
+                groups.update(dict.fromkeys(smaller, larger))
+    positions: dict[Node | Step, int] = {item: index for items in (nodes, steps) for index, item in enumerate(items)}
     joined = []
     for members in {id(group): group for group in groups.values()}.values():
-        ordered = [node for node in nodes if node in members]
+        ordered = sorted(members, key=positions.__getitem__)
         if len(members) == 1 or any(f.is_visible and f in members for node in members for f in feeders[node]):
             joined += ordered
         else:
             own = {step for node in members for step in node.steps}
             outputs = [out for node in ordered if node.is_visible for out in node.outputs]
-            joined.append(Node([step for step in steps if step in own], outputs, True))
+            joined.append(Node(sorted(own, key=positions.__getitem__), outputs, True))
     return joined
 
 

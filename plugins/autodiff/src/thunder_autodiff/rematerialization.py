@@ -135,13 +135,13 @@ class Rematerializer:
 
     def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
         """Whether a value, or a view of it, is read outside its checkpoint."""
-        readers = self.readers[value.name]
-        views = (out for reader in readers if reader.is_view for out in reader.flat_proxy_outs)
-        return (
-            value.name in self.results
-            or any(checkpoint_of(reader) is not region for reader in readers)
-            or any(self._leaves(view, region) for view in views)
-        )
+        pending = [value]
+        while pending:
+            name = pending.pop().name
+            if name in self.results or any(checkpoint_of(reader) is not region for reader in self.readers[name]):
+                return True
+            pending += (out for reader in self.readers[name] if reader.is_view for out in reader.flat_proxy_outs)
+        return False
 
     def choose(self, needed: Sequence[Proxy]) -> list[Proxy]:
         """The values to save for backward lines that read `needed`."""
@@ -167,7 +167,7 @@ class Rematerializer:
 
     def with_recomputation(self, backward: Sequence[BoundSymbol], output: Any, saved: set[str]) -> list[BoundSymbol]:
         """The backward lines, each preceded by the forward lines that it needs and that have not run yet."""
-        available = set(saved)
+        recomputed: set[str] = set()
         lines: list[BoundSymbol] = []
         for line in (*backward, None):
             reads = proxies_in(output) if line is None else line.flat_proxy_args
@@ -176,14 +176,15 @@ class Rematerializer:
             while pending:
                 name = pending.pop().name
                 maker = self.makers.get(name)
-                if name not in available and maker is not None and maker not in missing and self._can_recompute(maker):
+                is_available = name in saved or name in recomputed
+                if not is_available and maker is not None and maker not in missing and self._can_recompute(maker):
                     missing.add(maker)
                     pending += maker.flat_proxy_args
             if any(checkpoint_of(maker) and maker not in self.fused and not maker.is_view for maker in missing):
                 gradients = [out for earlier in lines[-1:] for out in earlier.flat_proxy_outs]
                 lines.append(wait_for.bind(*gradients, output=None))
             for maker in sorted(missing, key=self.positions.__getitem__):
-                available.update(out.name for out in maker.flat_proxy_outs)
+                recomputed.update(out.name for out in maker.flat_proxy_outs)
                 lines.append(maker)
             lines += [] if line is None else [line]
         return lines

@@ -11,6 +11,7 @@ from thunder_autodiff.backward import BackwardPass
 from thunder_autodiff.bridge import Bridge, GradMode
 from thunder_autodiff.nested import expand_gradients
 from thunder_autodiff.nodes import plan_nodes, single_node
+from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape
 from thunder_core import BoundSymbol, Executor, Proxy, Tag, TensorProxy, Trace, get_compile_option, transform
@@ -55,13 +56,14 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     # Each node would run such a line again, and how often a collective runs must not depend on the cut.
     is_one_node = has_joint_transforms or any(Tag.RECOMPUTE in line.tags for line in core)
     nodes = (single_node if is_one_node else plan_nodes)(tape.steps, differentiable)
-    passes = [BackwardPass(trace, tape, node, core) for node in nodes]
+    primal = Primal(core)
+    passes = [BackwardPass(trace, tape, node, primal) for node in nodes]
     if has_joint_transforms and passes:
         forward, steps = passes[0].transform_jointly(forward, results), {}
     results = list(proxies_in([results, [node.outputs for node in nodes], [each.inputs for each in passes]]))
 
     rematerializer = Rematerializer(trace, forward, results, executors_list)
-    chosen = rematerializer.choose(proxies_in([each.needs for each in passes]))
+    chosen = names_in(rematerializer.choose(proxies_in([each.needs for each in passes])))
     for each in passes:
         each.settle(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])

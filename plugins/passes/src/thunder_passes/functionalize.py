@@ -149,13 +149,21 @@ class _Functionalizer:
         if memory is None:
             return tensor
         if tensor.name not in memory.values:
-            maker = self.makers[tensor.name]
             if memory.last_write is None:  # a view inside a composite line, whose name is taken there
-                return self.copy_of_view(tensor, maker)
-            if Tag.LEAF in maker.tags:
-                raise _NeedsOrder
-            self.replay(maker)
+                return self.copy_of_view(tensor, self.makers[tensor.name])
+            for view in self.views_to_make(tensor, memory.values):
+                if Tag.LEAF in self.makers[view.name].tags:
+                    raise _NeedsOrder
+                self.replay(self.makers[view.name])
         return memory.values[tensor.name]
+
+    def views_to_make(self, view: Any, made: dict[str, TensorProxy]) -> list[TensorProxy]:
+        """The way down to a view from the nearest base that is made. It may be too long for recursion."""
+        chain = []
+        while view.name not in made and view.name in self.makers:
+            chain.append(view)
+            view = base_of(view, self.makers[view.name])
+        return chain[::-1]
 
     def copy_of_view(self, tensor: TensorProxy, maker: BoundSymbol) -> TensorProxy:
         new, views = rebase(maker, {arg.name: self.value(arg) for arg in tensors_among(maker.flat_proxy_args)})
@@ -237,8 +245,8 @@ class _Functionalizer:
             lambda leaf: final.get(leaf.name, leaf) if isinstance(leaf, TensorProxy) else leaf, self.trace.output
         )
 
-    def tail_view(self, view: TensorProxy, made: dict[str, TensorProxy]) -> TensorProxy:
-        if view.name not in made and view.name in self.makers:
+    def tail_view(self, result: TensorProxy, made: dict[str, TensorProxy]) -> TensorProxy:
+        for view in self.views_to_make(result, made):
             maker = self.makers[view.name]
             bases = {
                 arg.name: self.tail_view(arg, made) if arg.storage is view.storage else self.value(arg)
@@ -251,7 +259,7 @@ class _Functionalizer:
                 for out in tensors_among(maker.flat_proxy_outs)
                 if out.storage is view.storage
             )
-        return made.get(view.name, view)
+        return made.get(result.name, result)
 
 
 def _is_invertible(step: BoundSymbol, base: TensorProxy) -> bool:
