@@ -70,3 +70,16 @@ def test_options_reach_jit():
     backend = ThunderBackend(executors=())
     torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(3))
     assert "torch.sin" in str(thunder.last_traces(backend.functions[0])[-1]).replace("Tensor.", "")
+
+
+def test_dynamo_does_not_look_into_a_jitted_function_or_its_backward():
+    graphs, layer = [], torch.nn.Linear(3, 3)
+    jitted = thunder.jit(torch.nn.Sequential(layer, torch.nn.Tanh()), fallback="error")
+
+    def step(x):
+        jitted(x + 1).sum().backward()
+
+    torch.compile(step, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(3))
+    (expected,) = torch.autograd.grad(layer(torch.full((3,), 2.0)).tanh().sum(), layer.bias)
+    torch.testing.assert_close(layer.bias.grad, expected)
+    assert [[node.name for node in graph.graph.nodes][1:-1] for graph in graphs] == [["add"], ["sum_1"]]

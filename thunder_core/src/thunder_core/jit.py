@@ -19,6 +19,7 @@ from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline import Pipeline
 from thunder_core.plugins import registry
+from thunder_core.private import hidden_from_dynamo
 from thunder_core.progress import progress
 from thunder_core.trace import Trace
 
@@ -76,6 +77,7 @@ class Compiler:
     def function(self) -> Callable[..., Any]:
         stats = self.stats
 
+        @hidden_from_dynamo
         def jitted(*args: Any, **kwargs: Any) -> Any:
             entries = self.entries
             for entry in entries:

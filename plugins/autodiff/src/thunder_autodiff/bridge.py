@@ -13,6 +13,7 @@ from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass
 from thunder_core import Proxy, TensorProxy, Trace
 from thunder_core.printing import line_that_raised
+from thunder_core.private import hidden_from_dynamo
 
 Finish = Callable[[Trace], list[Trace]]
 
@@ -58,6 +59,7 @@ class CompiledBackward(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
         backward_pass: BackwardPass = ctx.backward_pass
         saved = [*ctx.saved_tensors, *ctx.others]

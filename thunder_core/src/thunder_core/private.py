@@ -1,0 +1,22 @@
+"""Every use of PyTorch's private API in this package."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function")
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Under `torch.compile`, this function and all that it calls run as they are. Dynamo would compile our compiler.
+
+    `torch.compiler.disable` does the same, but imports Dynamo and costs each call a wrapper.
+    """
+    hidden: Any = function
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hidden.__code__, frames._FrameExecStrategy(skip, skip))
+    hidden._torchdynamo_disable = True
+    return function
