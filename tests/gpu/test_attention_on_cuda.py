@@ -38,7 +38,6 @@ CASES = {
     "learned mask": ("sdpa", lambda: [*inputs(), learned_mask()], {}),
     "padded heads": ("sdpa", lambda: inputs(size=27), {}),
     "float32": ("sdpa", lambda: inputs(torch.float32, size=30), {}),
-    "misaligned": ("cudnn sdpa", lambda: [t.detach()[..., 1:65].requires_grad_() for t in inputs(size=72)], {}),
 }
 
 
@@ -88,6 +87,15 @@ def test_dropout_has_one_mask_in_both_directions(executor, dtype, use_cudagraphs
         assert abs((results[-1] == 0).float().mean() - 0.25) < 0.01
     assert len(torch.stack(results).detach().unique(dim=0)) == 4
     assert claimed_lines(jitted, executor)
+
+
+@pytest.mark.parametrize("executor", ["cudnn", "sdpa"])
+def test_an_argument_at_an_odd_address(executor):
+    jitted = jitted_for(executor, lambda q, k, v: F.scaled_dot_product_attention(q, k, v))
+    q, k, v = (tensor.detach().contiguous() for tensor in inputs())
+    shifted = q.new_empty(q.numel() + 1)[1:].view_as(q).copy_(q)
+    assert torch.equal(jitted(q, k, v), jitted(shifted, k, v))
+    assert (thunder.cache_misses(jitted), len(claimed_lines(jitted, executor))) == (1, 1)
 
 
 def test_cudnn_runs_on_the_current_stream():

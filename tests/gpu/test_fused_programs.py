@@ -39,6 +39,11 @@ def write_a_slice(x, y):
     return x * 2
 
 
+def fill_a_cache(cache, y):
+    cache[:, 2:4] = y.sin()
+    return y * 2
+
+
 PROGRAMS = {
     "pointwise": (lambda x, b: F.gelu(x + b), lambda: (leaf(21, 133), leaf(133))),
     "no axes": (lambda x, y: (x * y).sin(), lambda: (leaf(), leaf())),
@@ -67,6 +72,7 @@ PROGRAMS = {
     "in place from other indices": (lambda x: x.copy_(x.T * 2) + 1, lambda: (randn(67, 67),)),
     "in place from a reduction": (lambda x: x.div_(x.abs().sum(1, True)) + 1, lambda: (randn(67, 35),)),
     "swap": (swap, lambda: (randn(5, 7), randn(5, 7))),
+    "a cache": (fill_a_cache, lambda: (randn(6, 7)[1:], randn(5, 2))),
     "a slice in place": (write_a_slice, lambda: (randn(5, 7), randn(2, 5))),
 }  # fmt: skip
 

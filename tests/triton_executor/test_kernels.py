@@ -10,14 +10,18 @@ import torch
 import torch.nn.functional as F
 from gpu import workloads
 from gpu.fusers import TRITON, fuser_fixture
-from gpu.relabelling import compile_for_cuda
+from gpu.relabelling import CUDA, compile_for_cuda, pretended_gpu
 from support import leaf
 from torch import randn
 from triton_executor.without_a_gpu import HAS_TRITON, INTERPRETS, OnTheCpu
 
 import thunder
+from thunder_core import TensorProxy, Trace
+from thunder_core.partition import make_region
 from thunder_core.testing import claimed_lines
+from thunder_prims import prims
 from thunder_triton import library, module_code, scheduling
+from thunder_triton.executor import triton_executor
 
 fuser = fuser_fixture(TRITON)
 needs_compiler = pytest.mark.skipif(not HAS_TRITON or INTERPRETS, reason="it needs Triton's compiler: tox -e triton")
@@ -124,8 +128,11 @@ def test_a_symbolic_size_that_outgrows_32_bits_is_handed_over(fuser, monkeypatch
 
 @needs_compiler
 def test_more_than_two_to_the_thirty_first_elements_compile():
-    huge = torch.zeros(1, dtype=torch.uint8).expand(3, 2**30)
-    (fusion,) = fusions(lambda x, y: thunder.prims.sum(x, (0, 1)) + y, huge, torch.zeros((), dtype=torch.uint8))
+    trace = Trace()  # written by hand, since tracing would run the operators
+    with pretended_gpu(), trace.recording() as lines:
+        x = TensorProxy(shape=(3, 2**30), dtype=torch.float16, device=CUDA)
+        outputs = [prims.neg(x), prims.sum(prims.sin(x), (0, 1))]
+        fusion = triton_executor.compile_region(make_region(lines, outputs, "huge"))
     assert "tl.full((), 3221225472, tl.int64)" in fusion.source
 
 
