@@ -23,7 +23,11 @@ SIZES = {
     **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "num_heads", "num_local_experts", "num_experts"), 4),
     **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "rotary_dim"), 4),
     **dict.fromkeys(("head_dim", "d_kv", "patch_size"), 8),
-    **{"vocab_size": VOCAB, "image_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    "vocab_size": VOCAB,
+    "image_size": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 
