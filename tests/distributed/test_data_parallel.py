@@ -415,3 +415,21 @@ def test_pytorchs_own_fully_shard(world, order):
 
     assert_trains_like(Loss(build()), Loss(model), batch=points, state_of=whole)
     assert compiled_calls(thunder.compile_stats(jitted)) >= 3
+
+
+@two_ranks
+@each_strategy
+def test_a_trace_that_runs_line_by_line(world, strategy):
+    class Overlapping(nn.Linear):
+        def forward(self, x, y):
+            x.add_(1)
+            return (super().forward(x * y).tanh() @ self.weight).mean()
+
+    def views(step, rank):
+        base = torch.randn(5, 4, generator=torch.Generator().manual_seed(10 * step + rank))
+        return base[:4], base[1:]
+
+    reference, model = make(lambda: Overlapping(4, 4))
+    model = wrapped(model, strategy)
+    assert_trains_like(reference, model, batch=views, parts=2, no_sync=True)
+    assert thunder.last_traces(model)[-1].in_order

@@ -6,6 +6,7 @@ import runpy
 import traceback
 
 _context = multiprocessing.get_context("forkserver")
+_SLOW_TO_IMPORT = ["pytest", "thunder", "torch.distributed.tensor"]  # `assert_close` loads the last
 
 
 def _run(connection, path, name, args, environment):
@@ -18,7 +19,7 @@ def _run(connection, path, name, args, environment):
 
 class Child:
     def __init__(self, function, *args, **environment):
-        _context.set_forkserver_preload(["pytest", "torch", "thunder"])
+        _context.set_forkserver_preload(_SLOW_TO_IMPORT)
         self._connection, theirs = _context.Pipe(duplex=False)
         environment = {name: str(value) for name, value in environment.items()}
         task = theirs, function.__code__.co_filename, function.__name__, args, environment

@@ -183,7 +183,7 @@ def random_calls(random):
         buffer = random.randrange(number + 1) if random.random() < 0.3 else number
         return Layout(buffer, tuple(axes), tuple(order), tuple(steps), random.choice((0, 0, 1, 3)))
 
-    usual, histories = random.choice(DTYPES), random.choice(([None], [None, "leaf", "computed", "computed"]))
+    usual, histories = random.choice(DTYPES), random.choice(([None], [None, "leaf", "computed"], ["computed"]))
     dtypes = [usual if random.random() < 0.75 else random.choice(DTYPES) for _ in range(count)]
     buffers = [Buffer(dtype, random.random() < 0.25, random.choice(histories)) for dtype in dtypes]
     layouts, first = [layout(number) for number in range(count)], sizes()
@@ -221,7 +221,9 @@ def random_program(random):
         if len(steps) == wanted:
             break
     names = list(rehearsals[0].values)
-    results = [names[-1], *random.choices(names, k=random.randrange(3))]
+    mentions = re.findall(r"\bv\d+\b", " ".join(line for _, line in steps))
+    unread = [name for name in names[:-1] if mentions.count(name) == 1 and random.random() < 0.85]  # or they are dead
+    results = [names[-1], *unread, *random.choices(names, k=random.randrange(2))]
     header = f"def program({', '.join(name for name in names if name.startswith('x'))}):"
     source = "\n    ".join([header, *(line for _, line in steps), f"return {', '.join(results)},"])
     errors = [len(steps) * rehearsal.epsilon * rehearsal.magnitude * 4 for rehearsal in rehearsals]

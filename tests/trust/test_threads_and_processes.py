@@ -1,5 +1,6 @@
 import copy
-import itertools
+import functools
+import gc
 import os
 import signal
 import sys
@@ -14,7 +15,6 @@ from trust.children import Child
 
 import thunder
 from thunder_core import is_tracing
-from thunder_core.jit import compiler_of
 
 THREADS = 8
 
@@ -192,42 +192,58 @@ def state_of(model, x):
     return model.calls, list(model.log), x._version, modes, sys.getrecursionlimit(), tensors
 
 
-def interrupted(function, moment):
-    """Call it with Ctrl-C at the start of its nth Python function. Returns how many started, if it came to its end."""
-    count = itertools.count()
+def functions_started(function, interrupt_at=None):
+    """The names of the Python functions that a call starts, with Ctrl-C at the start of one of them."""
+    started = []
 
     def profile(frame, event, argument):
-        if event == "call" and next(count) == moment:
-            raise KeyboardInterrupt
+        if event == "call":
+            started.append(frame.f_code.co_qualname)
+            if len(started) - 1 == interrupt_at:
+                raise KeyboardInterrupt
 
     sys.setprofile(profile)
     try:
         function()
-    except KeyboardInterrupt:
-        return None
     finally:
         sys.setprofile(None)
-    return next(count)
+    return started
 
 
-def try_interrupts(moments):
+def try_interrupts(count):
+    """At `count` moments of a compilation, or else at every moment at which it undoes what tracing did."""
     original, data = Stateful(), torch.randn(4, 3)
+    options = {} if count else {"executors": ()}
+    gc.disable()  # Python ignores an interrupt in a finalizer
     for _ in range(2):  # the first time loads and rewrites more
-        compiler = compiler_of(strict(copy.deepcopy(original)))
-        calls = interrupted(lambda: compiler._compile((data.clone(),), {}), None)  # noqa: B023
-    for moment in range(1, calls * 9 // 10, max(calls // moments, 1)):
+        started = functions_started(functools.partial(strict(copy.deepcopy(original), **options), data.clone()))
+    if count:
+        moments = range(1, started.index("Compiler._keep") * 9 // 10, len(started) // count)
+    else:
+        moments = range(started.index("Tracing.undo"), started.index("Attempt.has_succeeded"))
+    interrupts = 0
+    for moment in moments:
         model, x = copy.deepcopy(original), data.clone()
-        jitted, before = strict(model), state_of(model, x)
-        if interrupted(lambda: jitted(x), moment) is not None:  # noqa: B023
-            continue  # it came in a finalizer, where Python ignores it
-        assert state_of(model, x) == before, f"after call {moment}"
-        torch.testing.assert_close(jitted(x), copy.deepcopy(original)(data.clone()))
-        assert (model.calls, model.log, int(model.norm.num_batches_tracked)) == (1, [1], 1)
+        jitted, before = strict(model, **options), state_of(model, x)
+        try:
+            functions_started(functools.partial(jitted, x), moment)
+            continue
+        except KeyboardInterrupt:
+            interrupts += 1
+        assert state_of(model, x) == before, f"in {started[moment]}"
+        if count:
+            torch.testing.assert_close(jitted(x), copy.deepcopy(original)(data.clone()))
+            assert (model.calls, model.log, int(model.norm.num_batches_tracked)) == (1, [1], 1)
+    assert interrupts > len(moments) * 0.7
 
 
-@pytest.mark.parametrize("moments", [12, pytest.param(400, marks=pytest.mark.sweep)])
-def test_ctrl_c_at_any_moment_of_a_compilation_changes_nothing(moments):
-    Child(try_interrupts, moments).result(timeout=3000)
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.sweep)])
+def test_ctrl_c_at_any_moment_of_a_compilation_changes_nothing(count):
+    Child(try_interrupts, count).result(timeout=3000)
+
+
+def test_ctrl_c_while_tracing_is_being_undone_changes_nothing():
+    Child(try_interrupts, None).result()
 
 
 def test_ctrl_c_while_a_backward_is_compiled():

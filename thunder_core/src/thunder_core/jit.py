@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import logging
 import time
@@ -110,21 +111,22 @@ class Compiler:
 
     def _promote(self, entry: Entry) -> None:
         self.stats.last_entry = entry
-        if self._lock.acquire(blocking=False):
+        if self._lock.held.acquire(blocking=False):
             # A fallback stays behind compiled entries: it holds under fewer guards, and would hide them.
             if entry.computation is not None and entry in self.entries:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
-            self._lock.release()
+            self._lock.held.release()
 
     def _miss(
         self, tried: tuple[Entry, ...], retry: Callable[..., Any], args: Any, kwargs: Any, is_retry: bool = False
     ) -> Any:
-        with self._lock:
+        with self._lock.held:
             if not set(self.entries) <= set(tried):  # another thread has compiled in the meantime
                 entry = None
             else:
                 self.stats.cache_misses += 1
-                entry = self.stats.last_entry = self._compile(args, kwargs)
+                # In a context of its own, so that no interrupt can leave the caller tracing.
+                entry = self.stats.last_entry = contextvars.copy_context().run(self._compile, args, kwargs)
         if entry is None:
             return retry(*args, **kwargs)
         fallback = entry.program.fallback
@@ -140,7 +142,7 @@ class Compiler:
             logger.debug("The new prologue of %s raised", self.name, exc_info=True)
             inputs = None
         if inputs is None and not is_retry:  # tracing itself has changed what it read, as a lazy import does
-            with self._lock:
+            with self._lock.held:
                 self.entries = tuple(other for other in self.entries if other is not entry)
                 self.stats.cache_misses -= 1
             return self._miss(self.entries, retry, args, kwargs, is_retry=True)
@@ -174,7 +176,7 @@ class Compiler:
     def _keep(self, entry: Entry) -> None:
         if entry.program.fallback is not None:
             self._report(entry.program.fallback)
-        with self._lock:
+        with self._lock.held:
             if self.entries:
                 reason = self.tracer.why_miss(self.entries[0].program, entry.program)
                 self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")

@@ -8,29 +8,14 @@ import weakref
 
 
 class ForkSafeLock:
-    """Reentrant. A child has only the thread that forked, so what any other held is free there."""
+    """A child has only the thread that forked, so what any other held is free there.
+
+    `with lock.held:` goes straight to the native lock, so Ctrl-C cannot come between the block and the release.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.held = threading.RLock()
         _locks.add(self)
-
-    def acquire(self, blocking: bool = True) -> bool:
-        return self._lock.acquire(blocking)
-
-    def release(self) -> None:
-        self._lock.release()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-    def _free_if_orphaned(self) -> None:
-        if self.acquire(blocking=False):
-            self.release()
-        else:
-            self._lock = threading.RLock()
 
 
 _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
@@ -38,7 +23,10 @@ _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
 def _free_orphaned_locks() -> None:
     for lock in list(_locks):
-        lock._free_if_orphaned()
+        if lock.held.acquire(blocking=False):
+            lock.held.release()
+        else:
+            lock.held = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -106,7 +106,7 @@ class Registry:
     def contributions(self, hook: str, key: Callable[[Any], Any] = lambda item: item.name) -> dict[Any, Any]:
         """A hook's results by key, each with the name of its plugin."""
         if hook not in self._contributions:
-            with _lock:
+            with _lock.held:
                 self._contributions[hook] = self._collect(hook, key)
         return self._contributions[hook]
 
@@ -179,6 +179,6 @@ _registry: Registry | None = None
 def registry() -> Registry:
     global _registry
     if _registry is None:
-        with _lock:
+        with _lock.held:
             _registry = _discovered()
     return _registry

@@ -86,7 +86,7 @@ class BackwardPass:
 
     def function_for(self, pattern: Pattern) -> Callable[..., Any]:
         """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
-        with self.tape.lock:
+        with self.tape.lock.held:
             if pattern not in self.compiled:
                 if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
                     return self.function_for(tuple(None if strides is None else () for strides in pattern))

@@ -98,7 +98,7 @@ class Delegate:
         caches: Any = self._methods.setdefault(owner, {}) if is_module else self._functions
         key = code or type(owner)
         if key not in caches:
-            with self._lock:
+            with self._lock.held:
                 if key not in caches:
                     caches[key] = self._jit(Callee(code.co_qualname if code else type(owner).__name__))
         return caches[key]

@@ -38,7 +38,6 @@ from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
 from thunder_python_frontend.script import Pinned, Script, Variable
 from thunder_python_frontend.shortcut import shortcut
-from thunder_python_frontend.stack import deeper_stack
 from thunder_python_frontend.tracer import Obstacle, Refusal, Tracing
 
 logger = logging.getLogger("thunder")
@@ -76,8 +75,14 @@ class Attempt:
         for name, fact in modes.describe_modes().items():
             tracing.outside.note(name, fact)
         try:
-            with tracing.running(), deeper_stack():
+            try:
+                tracing.begin()
                 self._finish(tracing.call(*self._adopt_call(args, kwargs)))
+            finally:
+                tracing.undo()
+        except KeyboardInterrupt:  # it may have come in the middle of that
+            tracing.undo()
+            raise
         except Refusal:
             pass
         except CannotCompile as refusal:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator
 
 from thunder_core.locks import ForkSafeLock
 
 _LIMIT_WHILE_TRACING = 3000
 
 _lock = ForkSafeLock()
-_outer_limits: list[int] = []  # one for each trace in progress, in any thread
+_outer_limits: dict[int, int] = {}  # by the id of each trace in progress, in any thread
 
 
 def recursion_limit() -> int:
     """The limit that the user has set."""
-    return next(iter(_outer_limits), None) or sys.getrecursionlimit()
+    return next(iter(list(_outer_limits.values())), None) or sys.getrecursionlimit()
 
 
-@contextlib.contextmanager
-def deeper_stack() -> Iterator[None]:
+def make_room(owner: object) -> None:
+    with _lock.held:
+        limit = _outer_limits[id(owner)] = recursion_limit()
+        sys.setrecursionlimit(max(limit, _LIMIT_WHILE_TRACING))
+
+
+def give_room_back(owner: object) -> None:
     """The limit is one for all threads, so the last to finish tracing puts it back."""
-    with _lock:
-        _outer_limits.append(recursion_limit())
-        sys.setrecursionlimit(max(_outer_limits[0], _LIMIT_WHILE_TRACING))
-    try:
-        yield
-    finally:
-        with _lock:
-            limit = _outer_limits.pop()
-            if not _outer_limits:
-                sys.setrecursionlimit(limit)
+    with _lock.held:
+        if list(_outer_limits) == [id(owner)]:
+            sys.setrecursionlimit(_outer_limits[id(owner)])
+        _outer_limits.pop(id(owner), None)

@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import attrs
@@ -21,6 +21,7 @@ from thunder_python_frontend import (
     natives,
     operators,
     polyfills,
+    stack,
     tensors,
     text,
     variables,
@@ -98,6 +99,7 @@ class Tracing:
         self.visited: list[tuple[Site, int]] = []
         self._logged: set[tuple[int, int]] | None = None if data.flag("record_history") else set()
         self._user_has_run = False
+        self._outer = _active.tracing
 
         self.class_attributes: dict[tuple[int, str, int], Any] = {}
         self.instance_dicts: dict[int, Any] = {}
@@ -107,16 +109,18 @@ class Tracing:
         self.forks: dict[Known, Any] = {}
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        outer, _active.tracing = _active.tracing, self
-        try:
-            with self.recorder, contextlib.ExitStack() as cleanup:
-                cleanup.callback(self.modes.restore)
-                cleanup.callback(self.close_generators)
-                yield
-        finally:
-            _active.tracing = outer
+    def begin(self) -> None:
+        _active.tracing = self
+        stack.make_room(self)
+        self.recorder.__enter__()
+
+    def undo(self) -> None:
+        """Leave no sign of having traced. If this is interrupted, it can be called again."""
+        self.close_generators()
+        self.modes.restore()
+        self.recorder.__exit__()
+        stack.give_room_back(self)
+        _active.tracing = self._outer
 
     def close_generators(self) -> None:
         for generator in list(self.generators):

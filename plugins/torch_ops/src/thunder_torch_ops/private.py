@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+InferenceMode = torch._C._InferenceMode  # native, so that Ctrl-C cannot leave it on
 TensorBase = torch._C.TensorBase
 
 

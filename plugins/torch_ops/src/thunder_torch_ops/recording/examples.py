@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,13 +55,17 @@ class Examples:
         self._originals: dict[int, torch.Tensor] = {}
         self._outside_memory: dict[int, list[torch.Tensor]] = {}
         self._zeros: dict[torch.device, torch.Tensor] = {}
-        self._undo = contextlib.ExitStack()
+        self._undo: list[tuple[Callable[[Any], Any], Any]] = []
         self._saved_generators: set[torch.Generator] = set()
         self.unknown: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False
 
     def close(self) -> None:
-        self._undo.close()
+        while self._undo:  # a step is dropped only once it is done, so an interrupted call can be repeated
+            restore, saved = self._undo[-1]
+            with private.InferenceMode(True):
+                restore(saved)
+            self._undo.pop()
         for table in (self._proxies, self._shadows, self._originals, self._outside_memory, self._zeros):
             table.clear()
 
@@ -158,10 +161,10 @@ class Examples:
                 memory = shadow.data
                 for axis, stride in enumerate(memory.stride()):  # copy_ refuses an expanded destination
                     memory = memory.narrow(axis, 0, min(1, memory.shape[axis])) if stride == 0 else memory
-                self._undo.callback(torch.inference_mode()(memory.copy_), memory.clone())
+                self._undo.append((memory.copy_, memory.clone()))
 
     def before_random(self, source: torch.Generator | torch.device) -> None:
         generator = source if isinstance(source, torch.Generator) else default_generator(source)
         if generator is not None and generator not in self._saved_generators:
             self._saved_generators.add(generator)
-            self._undo.callback(generator.set_state, generator.get_state())
+            self._undo.append((generator.set_state, generator.get_state()))

@@ -90,7 +90,6 @@ class Recorder:
                 self._replacements |= executor.replacements
 
     def __enter__(self) -> Recorder:
-        self._exit.callback(self.examples.close)
         self._exit.enter_context(tracectx(self.trace))
         if private.has_saved_tensor_hooks():  # the caller's hooks are for the real run
             self._exit.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved))
@@ -98,6 +97,7 @@ class Recorder:
 
     def __exit__(self, *exception: Any) -> None:
         self._exit.close()
+        self.examples.close()
 
     @property
     def location(self) -> SourceLocation | None:
