@@ -390,3 +390,14 @@ def test_immutable_objects_that_c_code_reads(compile):
     start = (decimal.Decimal(1), re.match(r"\d", "1"))
     changed = (decimal.Decimal(2), re.match(r"\d", "5"))
     return [f(X, *start), *(f(X, *start[:i], changed[i], *start[i + 1 :]) for i in range(2))]
+
+
+@compiles_like_eager
+def test_class_methods_that_are_kept_in_variables(compile):
+    class Halved(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad / 2)
+
+    apply, chain, x = Halved.apply, itertools.chain.from_iterable, torch.ones(2, requires_grad=True)
+    result = compile(lambda x: apply(x) * sum(chain([[1], [2]])))(x)
+    return result, torch.autograd.grad(result.sum(), x)

@@ -157,10 +157,11 @@ def _made_by_prologue(tracing: Tracing, value: Any) -> Any:
 
 
 def models() -> dict[Any, Callable[..., Any]]:
+    apply = vars(torch.autograd.Function)["apply"]  # it is written in C from PyTorch 2.14
     return {
         torch.Tensor.backward: backward,
         torch.autograd.backward: _backward_of_many,
-        torch.autograd.Function.apply.__func__: apply_function,  # type: ignore[attr-defined]
+        getattr(apply, "__func__", apply): apply_function,
         torch.Tensor.register_hook: _register_hook,
         HookHandle.remove: lambda tracing, handle: tracing.refuse("it removes a tensor's hook"),
     }

@@ -7,6 +7,7 @@ call, so every way out of an outside object has to pass what it yields through `
 from __future__ import annotations
 
 import decimal
+import inspect
 import re
 import reprlib
 import types
@@ -193,7 +194,12 @@ class Outside:
             if function is None:
                 self.note(path, name_of(method))
                 self._check_value("{0} != {1}", source, self.pin(method).source)
-                return method
+                unbound = inspect.getattr_static(owner, method.__name__, None) if has_type(owner, type) else None
+                if type(unbound) is not types.ClassMethodDescriptorType or unbound.__get__(None, owner) != method:
+                    return method
+                bound = types.MethodType(unbound, owner)  # as when it is looked up on the class
+                self._known[id(bound)] = Known(bound, source, path)
+                return bound
             self.pin(function)
             self._check_value("{0} != {1}.__get__({0}.__self__)", source, Pinned(function, function.__name__))
         bound = types.MethodType(function, self.fetch(owner, f"{path}.__self__", "{0}.__self__", source, reads=()))
