@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import thunder
 from thunder.distributed import FSDPType, clip_grad_norm_, ddp, fsdp, full_state_dict, get_skip_data_parallel_grad_sync
 from thunder_distributed.buckets import ShardedBucket
+from thunder_torch_ops.recording.examples import Examples
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -159,6 +160,22 @@ def test_zero3_has_few_whole_parameters_at_any_time(world, strategy, autocast):
     else:
         assert len(alive) == 8
         assert (64, 64) in saved
+
+
+@two_ranks
+def test_tracing_under_zero3_needs_no_memory_for_the_whole_model(world):
+    addresses, placeholder = [], Examples.placeholder
+
+    def watched(*args):
+        tensor = placeholder(*args)
+        addresses.append(tensor.data_ptr())
+        return tensor
+
+    model = strict(fsdp(deep(), FSDPType.ZERO3), executors=())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Examples, "placeholder", watched)
+        model(torch.randn(4, 16))
+    assert (len(addresses), len(set(addresses))) == (12, 1)
 
 
 @three_ranks
@@ -378,7 +395,14 @@ def compiled_calls(stats):
     return own + sum(compiled_calls(callee.stats) for callee in stats.callees)
 
 
-@pytest.mark.parametrize("order", [pytest.param("jit outside", marks=pytest.mark.sweep), "jit inside", "jit each part"])
+@pytest.mark.parametrize(
+    "order",
+    [
+        pytest.param("jit outside", marks=pytest.mark.sweep),
+        "jit inside",
+        pytest.param("jit each part", marks=pytest.mark.sweep),
+    ],
+)
 def test_pytorchs_own_fully_shard(world, order):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

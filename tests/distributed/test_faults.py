@@ -123,7 +123,7 @@ def test_an_error_after_a_collective_does_not_run_it_again(world):
     assert started == ["allreduce"]
 
 
-@pytest.mark.parametrize(("world", "strategy"), [(2, "ddp"), (3, "zero3")])
+@pytest.mark.parametrize(("world", "strategy"), [pytest.param(2, "ddp", marks=pytest.mark.sweep), (3, "zero3")])
 def test_a_rank_that_dies_makes_the_others_raise(world, strategy):
     group = dist.new_group(timeout=datetime.timedelta(seconds=30))
     model = strict(STRATEGIES[strategy](Model(), process_group=group))

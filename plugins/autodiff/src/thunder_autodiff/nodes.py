@@ -82,7 +82,7 @@ def _joined(nodes: list[Node], steps: Sequence[Step]) -> list[Node]:
                 smaller, larger = sorted((groups[node], groups[feeder]), key=len)
                 larger |= smaller
                 groups.update(dict.fromkeys(smaller, larger))
-    positions: dict[Node | Step, int] = {item: index for items in (nodes, steps) for index, item in enumerate(items)}
+    positions: dict[object, int] = {item: index for index, item in enumerate((*nodes, *steps))}
     joined = []
     for members in {id(group): group for group in groups.values()}.values():
         ordered = sorted(members, key=positions.__getitem__)
