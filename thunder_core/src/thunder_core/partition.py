@@ -182,6 +182,8 @@ def make_region(lines: Sequence[BoundSymbol], outputs: Sequence[Proxy], name: st
     defined.update(out.name for leaf in primitives for out in leaf.flat_proxy_outs)
     inputs = {arg.name: arg for line in lines for arg in line.flat_proxy_args if arg.name not in defined}
     touched = [proxy for leaf in primitives for proxy in (*leaf.flat_proxy_args, *leaf.flat_proxy_outs)]
-    sizes = (size for tensor in tensors_among(touched) for size in (*tensor.shape, *tensor.strides))
+    sizes = (
+        size for tensor in tensors_among((*touched, *inputs.values())) for size in (*tensor.shape, *tensor.strides)
+    )
     inputs.update((proxy.name, proxy) for proxy in (*touched, *variables_in(sizes)) if proxy.name not in defined)
     return Region(name, tuple(lines), tuple(primitives), tuple(inputs.values()), tuple(outputs))

@@ -86,6 +86,9 @@ class Rematerializer:
         self.written = {tensor.storage for line in trace.body for tensor in line.written}
         arguments = tensors_among(trace.args)
         self.parameters = {arg.storage for arg in arguments if arg.name in trace.parameters}
+        if any(Tag.TAIL in line.marks and line.written for line in trace.body):
+            # Such a store follows the saving, and counts as a write to every argument that is a view of the same base.
+            self.written |= {arg.storage for arg in arguments} - self.parameters
         self.exposed = {tensor.storage for tensor in (*arguments, *tensors_among(proxies_in(results)))}
         self.must_copy: set[Storage] = set()
 
