@@ -40,7 +40,7 @@ PROGRAMS = {
     "cross_entropy": lambda a, b: F.cross_entropy(a * b, INDEX) + F.cross_entropy(a, INDEX, label_smoothing=0.1),
     "binary losses": lambda a, b: F.binary_cross_entropy(a, b) + F.binary_cross_entropy_with_logits(a, b),
     "convolution": lambda a, b: F.conv1d(a[None], b[None, :, :2], b[0, :1]) ** 2,
-    "attention": lambda a, b: F.scaled_dot_product_attention(a[None], b[None], (a * b)[None]),
+    "attention": lambda a, b: F.scaled_dot_product_attention(a[None], b[None], (a * b)[None, :, :2]),
     "opaque": lambda a, b: torch.linalg.inv(a @ b.T + 3 * torch.eye(3)),
 }
 

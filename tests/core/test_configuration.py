@@ -129,3 +129,12 @@ def test_two_plugins_with_a_rule_for_one_symbol_are_an_error():
         registry.register(plugin("thunder_grad_rules", lambda: [GradRule("prims.sin", abs)]), name)
     with pytest.raises(RuntimeError, match=r"'one' and 'two'.*prims\.sin"):
         registry.contributions("thunder_grad_rules")
+
+
+def test_a_device_that_nothing_fuses_for_warns_once(monkeypatch):
+    monkeypatch.setattr(thunder.cpu_executor, "unavailable", lambda: "it needs a newer processor")
+    monkeypatch.setattr("thunder_core.ranking._unfused", set())
+    with pytest.warns(UserWarning, match="can fuse for cpu(?s:.*)cpu: it needs a newer processor") as caught:
+        for function in (torch.sin, torch.cos):
+            thunder.jit(function)(torch.ones(2))
+    assert len(caught) == 1

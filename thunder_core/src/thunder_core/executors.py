@@ -120,6 +120,7 @@ class FUEL_LEVEL(enum.Enum):
 class FusionExecutor(Executor):
     """Compiles regions of primitives. The core finds the regions."""
 
+    device_type: str | None = None  # the only kind of device that it compiles for
     _fuel: int | FUEL_LEVEL = FUEL_LEVEL.UNLIMITED
 
     def can_fuse(self, line: BoundSymbol) -> bool | Decline:

@@ -16,7 +16,9 @@ from thunder_core.context import tracectx
 from thunder_core.frontends import Program
 from thunder_core.options import CompileData, compiling
 from thunder_core.plugins import registry
+from thunder_core.ranking import warn_if_nothing_fuses
 from thunder_core.settling import settle_sizes, with_assumptions_checked
+from thunder_core.symbol import tensors_among
 from thunder_core.trace import Trace
 from thunder_core.transforms import FunctionTransform, Transform, schedule
 
@@ -73,6 +75,9 @@ class Pipeline:
     def compile(self, program: Program) -> Stages:
         assert program.computation is not None
         stages = Stages([program.prologue], [program.computation], [program.epilogue] if program.epilogue else [])
+        if "executors" not in self.data.compile_options:
+            for device_type in {arg.device.type for arg in tensors_among(program.computation.args)}:
+                warn_if_nothing_fuses(device_type)
         with self._running():
             for member in self.stages["early"]:
                 self._run_early(member, stages)

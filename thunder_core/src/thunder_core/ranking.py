@@ -7,11 +7,13 @@ from collections.abc import Iterable
 
 from thunder_core.config import Config, load_config, suggestion
 from thunder_core.errors import PluginWarning
-from thunder_core.executors import Executor
+from thunder_core.executors import Executor, FusionExecutor
 from thunder_core.plugins import registry
 
 _OURS = frozenset({"cudnn", "sdpa", "nvfuser", "triton", "cpu"})  # disabling one that is absent is no mistake
+_PACKAGES = {"cpu": "thunder-cpu", "cuda": "thunder-triton"}
 
+_unfused = {"meta"}  # the kinds of device that need no warning, or have had theirs
 _registered: dict[str, Executor] = {}
 _removed: set[str] = set()
 _made_default: list[Executor] = []
@@ -101,6 +103,22 @@ def _warn_about_names(config: Config, installed: dict[str, Executor]) -> None:
             warnings.warn(message + suggestion(name, installed), PluginWarning, stacklevel=2)
         elif disabling and name in installed and installed[name].always:
             warnings.warn(f"{setting.origin} cannot disable the executor {name!r}", PluginWarning, stacklevel=2)
+
+
+def warn_if_nothing_fuses(device_type: str) -> None:
+    """Once for each kind of device. An executor that a setting has turned off still counts."""
+    fusers = [
+        executor
+        for executor in installed_executors().values()
+        if isinstance(executor, FusionExecutor) and executor.device_type in (None, device_type)
+    ]
+    if device_type in _unfused or any(executor.unavailable() is None for executor in fusers):
+        return
+    _unfused.add(device_type)
+    remedies = [f"{executor.name}: {executor.unavailable()}" for executor in fusers]
+    remedies = remedies or [f"Install {_PACKAGES.get(device_type, 'a fusion executor for it')}."]
+    message = f"No installed executor can fuse for {device_type}, so programs there run no faster than in eager."
+    warnings.warn("\n  ".join([message, *remedies]), PluginWarning, stacklevel=2)
 
 
 def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tuple[Executor, ...]:

@@ -13,6 +13,8 @@ from thunder_core import BoundSymbol, Decline, FusionExecutor, Region
 
 
 class CpuExecutor(FusionExecutor):
+    device_type = "cpu"
+
     def __init__(self) -> None:
         super().__init__("cpu", priority=200)
         self._fusions: weakref.WeakValueDictionary[Hashable, Callable[..., Any]] = weakref.WeakValueDictionary()

@@ -50,7 +50,7 @@ def tensor_layout() -> TensorLayout | None:
     if any(_word(id(tensor) + handle_offset) != tensor._cdata for tensor in samples):
         return None
     keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in samples]
-    for offset in range(0, 176, 8):
+    for offset in range(0, 184, 8):
         if [_word(tensor._cdata + offset) for tensor in samples] == keys:
             return TensorLayout(handle_offset, offset, keys[0])
     return None

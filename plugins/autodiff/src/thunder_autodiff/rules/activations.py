@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_autodiff.rules.definition import derivative, wants
-from thunder_core import TensorProxy, put_grad
+import torch
+
+from thunder_autodiff.rulebook import UsePyTorch
+from thunder_autodiff.rules.definition import derivative, grad_rule, wants
+from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_prims import clang
 from thunder_torch_ops import ops
 
 T = TensorProxy
+
+_BOUNDS_ARE_OUTSIDE = torch.__version__ >= "2.14"  # of `clamp`. This compares as a version
 
 
 @derivative(ops.sigmoid)
@@ -74,11 +79,20 @@ def xlogy(grad: T, out: T, input: T, other: T) -> None:
     put_grad(other, grad * input / other)
 
 
-@derivative(ops.clamp)
-def clamp(grad: T, out: T, input: T, min: Any = None, max: Any = None) -> None:
-    """A value on a bound keeps all of its gradient, where `maximum` would halve it."""
-    above: Any = True if min is None else input >= min
-    below: Any = True if max is None else input <= max
+@grad_rule(ops.clamp)
+def clamp(input: T, min: Any = None, max: Any = None) -> T:
+    if _BOUNDS_ARE_OUTSIDE and (isinstance(min, T) or isinstance(max, T)):
+        raise UsePyTorch  # ties with a tensor then share the gradient, by rules of their own
+    out: T = ops.clamp(input, min, max)
+    _clamp_backward(get_grad(out), input, min, max)
+    return out
+
+
+def _clamp_backward(grad: T, input: T, min: Any, max: Any) -> None:
+    """A value on a bound keeps all of its gradient, where `maximum` would halve it. From PyTorch 2.14 it keeps none."""
+    is_inside = clang.gt if _BOUNDS_ARE_OUTSIDE else clang.ge
+    above: Any = True if min is None else is_inside(input, min)
+    below: Any = True if max is None else is_inside(max, input)
     put_grad(input, clang.where(above & below, grad, 0))
     if wants(min):
         put_grad(min, clang.where((input < min) & (True if max is None else min < max), grad, 0))
