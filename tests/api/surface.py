@@ -45,7 +45,7 @@ def public_names(module):
 def signature(value):
     """Without annotations, which promise nothing to a caller."""
     if isinstance(value, type) and issubclass(value, enum.Enum):
-        return f": {' '.join(value.__members__)}"
+        return f": {' '.join(sorted(value.__members__))}"
     if isinstance(value, type) and issubclass(value, BaseException):
         return ""
     if isinstance(value, type) and (value.__name__ in MADE_FOR_THE_USER or not value.__module__.startswith("thunder")):
