@@ -142,7 +142,7 @@ class Tape:
         lines: list[BoundSymbol] = []
         for step in reversed(list(steps)):
             outs = step.line.flat_outs
-            if step.backward is None or names_in(step.line.flat_proxy_outs).isdisjoint(grads):
+            if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
                 continue
             with trace.recording(like=step.line) as recorded:
                 trace.grad_enabled, trace.marks = tracked, frozenset()
