@@ -5,6 +5,8 @@ from thunder_cpu.pool import MIN_BYTES, Pool
 
 COUNT = MIN_BYTES // 4
 
+address_of = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)  # PyTorch 2.10 has only the second
+
 
 def take(pool):
     return pool.empty((COUNT,), (1,), torch.float32, COUNT)
@@ -38,7 +40,7 @@ def test_memory_that_anything_holds_is_not(holder):
     first = take(pool)
     address, held = first.data_ptr(), HOLDERS[holder](first)
     del first
-    assert take(pool).const_data_ptr() != address
+    assert address_of(take(pool)) != address
     del held
 
 
