@@ -101,3 +101,13 @@ def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
         if end > reach:
             reach, reacher = end, position
     return found
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may lie at one address."""
+    reach = 1
+    for stride, size in sorted(zip(strides, shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -12,7 +12,7 @@ import torch
 from thunder_core import layout
 from thunder_core.context import current_trace, get_tracectx
 from thunder_core.plugins import registry
-from thunder_core.sizes import Int, Size
+from thunder_core.sizes import Int, Size, example
 
 if TYPE_CHECKING:
 
@@ -306,3 +306,8 @@ def pytype(value: Any) -> type:
     if isinstance(value, Proxy):
         return kinds.get(type(value), object)
     return type(value)
+
+
+def size_in_bytes(value: Proxy) -> int:
+    """At the sizes that were traced. Only a tensor has any."""
+    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0

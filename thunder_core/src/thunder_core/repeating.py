@@ -7,16 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from thunder_core.mincut import cheapest_cut
-from thunder_core.proxies import Proxy, TensorProxy
-from thunder_core.sizes import example
+from thunder_core.proxies import Proxy, size_in_bytes
 from thunder_core.symbol import BoundSymbol, Tag, tensors_among
 
 SMALLEST = 1 << 16  # bytes. Less than this stays in cache, and is not worth compiling twice
 _CHEAP = frozenset({Tag.POINTWISE, Tag.VIEW})
-
-
-def _bytes(value: Proxy) -> int:
-    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0
 
 
 class Repeater:
@@ -50,7 +45,7 @@ class Repeater:
                 continue
             index = self.makers.get(value.name, -1)
             is_private = self._passes_only_to(region, value)
-            costs[value.name] = math.inf if index in self.views else _bytes(value) * (2 if is_private else 1)
+            costs[value.name] = math.inf if index in self.views else size_in_bytes(value) * (2 if is_private else 1)
             if index in self.views or (is_private and self._can_repeat(index, value)):
                 sources[value.name] = [arg.name for arg in self.lines[index].flat_proxy_args if arg.name not in own]
                 pending += self.lines[index].flat_proxy_args
@@ -74,4 +69,4 @@ class Repeater:
         line = self.lines[index]
         is_cheap = all(not _CHEAP.isdisjoint(leaf.tags) for leaf in line.leaves()) and len(line.flat_proxy_outs) == 1
         reads_changing_memory = any(arg.storage in self.written for arg in tensors_among(line.flat_proxy_args))
-        return is_cheap and not line.has_effect and not reads_changing_memory and _bytes(value) >= SMALLEST
+        return is_cheap and not line.has_effect and not reads_changing_memory and size_in_bytes(value) >= SMALLEST

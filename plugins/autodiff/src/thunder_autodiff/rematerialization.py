@@ -20,8 +20,8 @@ from thunder_core import (
 )
 from thunder_core.claiming import can_fuse
 from thunder_core.mincut import cheapest_cut
-from thunder_core.proxies import Storage
-from thunder_core.sizes import example, variables_in
+from thunder_core.proxies import Storage, size_in_bytes
+from thunder_core.sizes import variables_in
 from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, tensors_among
 from thunder_prims import prims
 from thunder_torch_ops.autograd_symbols import Checkpoint
@@ -52,10 +52,6 @@ def free_values(lines: Sequence[BoundSymbol], output: Any, given: Iterable[Proxy
     tensors = tensors_among([*read, *(out for line in lines for out in line.flat_proxy_outs)])
     variables = variables_in(size for tensor in tensors for size in (*tensor.shape, *tensor.strides))
     return [proxy for proxy in proxies_in([read, variables]) if proxy.name not in defined]
-
-
-def _bytes(value: Proxy) -> int:
-    return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0
 
 
 class Rematerializer:
@@ -112,9 +108,9 @@ class Rematerializer:
             outs = line.flat_proxy_outs
             return not all(self._leaves(out, region) for out in outs) or self.results.issuperset(names_in(outs))
         if line not in self.fused:  # the float32 copies within an operator on half types are not eager's to keep
-            return line.sym is prims.convert_element_type and _bytes(line.args[0]) < _bytes(line.output)
+            return line.sym is prims.convert_element_type and size_in_bytes(line.args[0]) < size_in_bytes(line.output)
         if not _EXPENSIVE.isdisjoint(line.tags) or (
-            Tag.REDUCTION in line.tags and _bytes(line.args[0]) > 4 * _bytes(line.flat_proxy_outs[0])
+            Tag.REDUCTION in line.tags and size_in_bytes(line.args[0]) > 4 * size_in_bytes(line.flat_proxy_outs[0])
         ):
             return False
         # A value that is carried past unfused operators, as a residual stream is, would be recomputed from its start.
@@ -131,10 +127,10 @@ class Rematerializer:
             if region is not None and value.name not in self.results:
                 return 0  # one result of several, which the next checkpoint starts from
         if isinstance(value, TensorProxy) and value.storage in self.must_copy:
-            return 3 * _bytes(value) + 1
+            return 3 * size_in_bytes(value) + 1
         if value.name in self.results:
             return 1  # forward writes it anyway
-        return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else _bytes(value) + 1
+        return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else size_in_bytes(value) + 1
 
     def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
         """Whether a value, or a view of it, is read outside its checkpoint."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import Region
+from thunder_core.layout import may_overlap_itself
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.kernel_code import write_kernel
 from thunder_cpu.outgrowing import outgrown_conditions, without_products
@@ -137,7 +138,7 @@ class _Recovery:
             has_strides = all(size == 1 or a == b for size, a, b in zip(shape, strides, given.stride()))
             if 0 in shape or (has_strides and torch_private.is_plain(given)):
                 continue
-            if not has_strides and (self._written or _may_overlap(shape, strides)):
+            if not has_strides and (self._written or may_overlap_itself(shape, strides)):
                 return self.specialized(*arguments)
             with torch.no_grad():
                 fixed[position] = _copy(given, strides)
@@ -171,15 +172,6 @@ class _Recovery:
         )
         name = self._region.inputs[position].name
         raise RuntimeError(f"{self._region.name} was compiled for {name} to be {dtype} {shape} on cpu, and got {found}")
-
-
-def _may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(strides, shape)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def _copy(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from thunder_core import Decline, Size, TensorProxy, layout
+from thunder_core.layout import may_overlap_itself
 
 ALIGNMENT = 16  # bytes, of each row
 _ROW = ALIGNMENT // 2  # the same, in 16-bit floats
@@ -26,22 +27,15 @@ class Layout:
         """These strides if cuDNN can read them, and otherwise those of a copy."""
         contiguous: Any = layout.contiguous_strides(shape)
         *outer, last = (usual if size == 1 else stride for size, stride, usual in zip(shape, strides, contiguous))
-        is_readable = last == 1 and all(stride % _ROW == 0 for stride in outer) and not _overlaps(shape, strides)
+        is_readable = (
+            last == 1 and all(stride % _ROW == 0 for stride in outer) and not may_overlap_itself(shape, strides)
+        )
         return Layout(tuple(shape), (*outer, last) if is_readable else contiguous)
 
     @functools.cached_property
     def dense(self) -> Layout:
         """The same order of axes, with no gaps."""
         return Layout.for_input(self.shape, layout.preserved_strides(self.shape, self.strides))
-
-
-def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(strides, shape)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 @attrs.frozen(cache_hash=True)
