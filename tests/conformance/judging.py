@@ -17,6 +17,15 @@ TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 4e-3, t
 strict = functools.partial(thunder.jit, fallback="error")
 
 
+def raised(kind, fn, *args):
+    """Whether the call raises `kind`. Any other exception escapes and counts as a refusal."""
+    try:
+        fn(*args)
+    except kind:
+        return True
+    return False
+
+
 def assert_same(got, want, where="result"):
     assert type(got).__name__ == type(want).__name__, where
     if isinstance(want, torch.Tensor):

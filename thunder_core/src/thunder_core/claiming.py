@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import collections
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from thunder_core.context import tracectx
-from thunder_core.errors import FallbackError, FallbackWarning
+from thunder_core.errors import FallbackError, FallbackWarning, SourceLocation
 from thunder_core.executors import Decline, Executor, FusionExecutor
-from thunder_core.options import FALLBACK_OPTIONS, FUSION_OPTIONS, get_compile_data
+from thunder_core.options import FALLBACK_OPTIONS, FUSION_OPTIONS, CompileData, get_compile_data
 from thunder_core.partition import Region, partition
 from thunder_core.statements import STATEMENTS
 from thunder_core.symbol import BoundSymbol, Symbol, Tag
@@ -20,6 +21,8 @@ from thunder_core.trace import Trace, prune
 
 Declines = dict[str, dict[str, str]]
 """For the name of a line's first result, the executors that turned it down and their reasons."""
+
+_warned: weakref.WeakKeyDictionary[CompileData, set[str]] = weakref.WeakKeyDictionary()
 
 
 def is_claimed(line: BoundSymbol) -> bool:
@@ -58,7 +61,6 @@ def transform_for_execution(trace: Trace, executors: Sequence[Executor], decline
 class _Claims:
     trace: Trace
     declines: Declines
-    failed: set[str] = attrs.Factory(set)
 
     def note(self, executor: Executor, line: BoundSymbol, verdict: Any) -> None:
         if isinstance(verdict, Decline) and line.flat_proxy_outs:
@@ -127,7 +129,8 @@ class _Claims:
             try:
                 compiled = executor.compile_region(region)
             except Exception as error:
-                compiled = self.hand_over(executor, region, error)
+                report_failure(get_compile_data() or CompileData(None), executor, error, region.lines[-1].location)
+                compiled = Decline(f"it failed with {type(error).__name__}: {error}")
         if isinstance(compiled, Decline):
             for line in region.lines:
                 self.note(executor, line, compiled)
@@ -139,18 +142,16 @@ class _Claims:
         location = next((line.location for line in region.lines if not line.is_view), None)
         return BoundSymbol(symbol, region.inputs, {}, region.outputs, region.lines, location)
 
-    def hand_over(self, executor: FusionExecutor, region: Region, error: Exception) -> Decline:
-        problem = f"{type(error).__name__}: {error}"
-        location = region.lines[-1].location
-        message = f"The executor {executor.name} failed to compile a region ({problem})"
-        message += f"\n  {location}" if location else ""
-        data = get_compile_data()
-        if data is not None and data.fallback is FALLBACK_OPTIONS.ERROR:
-            raise FallbackError(f'{message}\nPass fallback="eager" to hand it to the next executor.') from error
-        if executor.name not in self.failed:
-            self.failed.add(executor.name)
-            warnings.warn(f"{message}\nThe next executor takes it.", FallbackWarning, stacklevel=2)
-        return Decline(f"it failed with {problem}")
+
+def report_failure(data: CompileData, executor: Executor, error: Exception, location: SourceLocation | None) -> None:
+    """Warn, once for each executor and jitted function, or raise under `fallback="error"`."""
+    message = f"The executor {executor.name} failed to compile a region ({type(error).__name__}: {error})"
+    message += f"\n  {location}" if location else ""
+    if data.fallback is FALLBACK_OPTIONS.ERROR:
+        raise FallbackError(f'{message}\nPass fallback="eager" to hand it to the next executor.') from error
+    if executor.name not in _warned.setdefault(data, set()):
+        _warned[data].add(executor.name)
+        warnings.warn(f"{message}\nThe next executor takes it.", FallbackWarning, stacklevel=3)
 
 
 def _fusion_meta(*inputs: Any) -> Any:

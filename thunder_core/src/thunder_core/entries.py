@@ -97,9 +97,9 @@ def _rewinding_randomness(function: Callable[..., Any], trace: Trace) -> Callabl
         may_stop |= bool(devices) and (Tag.CHECK in line.tags or Tag.MAY_RAISE in line.tags)
         if Tag.RANDOM in line.tags:
             devices.update(tensor.device for tensor in tensors_among(line.flat_proxy_outs))
-    generators = [generator for device in devices if (generator := default_generator(device)) is not None]
     if not may_stop:
         return function
+    generators = [generator for device in devices if (generator := default_generator(device)) is not None]
 
     def computation(*args: Any) -> Any:
         states = [generator.get_state() for generator in generators]

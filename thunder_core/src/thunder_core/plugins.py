@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.metadata
 import warnings
 from collections.abc import Callable
@@ -166,13 +165,6 @@ class Registry:
 _lock = ForkSafeLock()
 
 
-@functools.cache
-def _discovered() -> Registry:
-    found = Registry()
-    found.discover()
-    return found
-
-
 _registry: Registry | None = None
 
 
@@ -180,5 +172,8 @@ def registry() -> Registry:
     global _registry
     if _registry is None:
         with _lock.held:
-            _registry = _discovered()
+            if _registry is None:
+                found = Registry()
+                found.discover()
+                _registry = found
     return _registry

@@ -180,7 +180,7 @@ class Printer:
                 if text:
                     texts.append(_INDENT + text)
                     self.lines[len(texts)] = index
-        if not any(not text.lstrip().startswith(("#", "def ")) for text in texts[-1:]):
+        if texts[-1].lstrip().startswith(("#", "def ")):
             texts.append(_INDENT + "pass")
         return "\n".join(texts) + "\n"
 

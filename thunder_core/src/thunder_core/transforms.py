@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -79,7 +80,9 @@ class FunctionTransform(Transform):
 
     def _call(self, *traces: Any, executors_list: Sequence[Executor]) -> Any:
         code = getattr(self.function, "__code__", None)
-        takes_keywords = code is not None and (code.co_flags & 0x08 or "executors_list" in code.co_varnames)
+        takes_keywords = code is not None and (
+            code.co_flags & inspect.CO_VARKEYWORDS or "executors_list" in code.co_varnames
+        )
         return self.function(*traces, executors_list=executors_list) if takes_keywords else self.function(*traces)
 
     def transform_trace(self, trace: Trace, *, executors_list: Sequence[Executor] = ()) -> Any:

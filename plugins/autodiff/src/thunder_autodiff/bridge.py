@@ -54,7 +54,7 @@ class CompiledBackward(torch.autograd.Function):
     def forward(ctx: Any, state: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.backward_pass, outputs, tensors, ctx.others, ctx.replay_arguments = state
         ctx.versions = private.versions(ctx.replay_arguments)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(not ctx.backward_pass.can_specialize)
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
 
@@ -71,9 +71,6 @@ class CompiledBackward(torch.autograd.Function):
         if not private.graph_is_retained():
             private.release_saved_tensors(ctx)
             ctx.others, ctx.replay_arguments = (), None if saved else ctx.replay_arguments
-        if not backward_pass.can_specialize:
-            given = [_zeros(like) if grad is None else grad for grad, like in zip(cotangents, backward_pass.cotangents)]
-            cotangents = tuple(given)
         if backward_pass.is_symbolic:
             pattern = tuple([None if grad is None else () for grad in cotangents])
         else:
@@ -90,10 +87,6 @@ class CompiledBackward(torch.autograd.Function):
             if (line := line_that_raised(error, function)) is not None and line.location is not None:
                 error.add_note(f"In the backward of {line.location}")
             raise
-
-
-def _zeros(like: TensorProxy) -> torch.Tensor:
-    return torch.zeros([int(size) for size in like.shape], dtype=like.dtype, device=like.device)
 
 
 def _replayed_backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:

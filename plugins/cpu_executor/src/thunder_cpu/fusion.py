@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from thunder_cpu.runtime import Argument, Earlier, Status, TensorArgument, make_
 from thunder_cpu.target import host
 from thunder_loops import Extent, Plan, plan_region
 from thunder_loops.extents import estimate, value_of
+from thunder_loops.printing import format_tuple
 from thunder_loops.signature import Tensor
 
 MAX_VARIANTS = 16
@@ -89,22 +90,17 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
         lines.append(f"    return recover.without_products({parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
     lines.append(f"if status := kernel({', '.join(passed)}):")
-    numbers = _tuple(number.name for number in signature.numbers.values())
+    numbers = format_tuple(number.name for number in signature.numbers.values())
     lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
     if written := _written_inputs(plan):
-        lines.append(f"mark_written({_tuple(f'a{position}' for position in written)})")
-    lines.append(f"return {_tuple(tensor.buffer.name for tensor in signature.outputs)}")
+        lines.append(f"mark_written({format_tuple(f'a{position}' for position in written)})")
+    lines.append(f"return {format_tuple(tensor.buffer.name for tensor in signature.outputs)}")
     return "\n    ".join([f"def fusion({parameters}):", *lines])
-
-
-def _tuple(items: Iterable[object]) -> str:
-    parts = list(map(str, items))
-    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
 def _allocation(tensor: Tensor) -> str:
     count, dtype = tensor.buffer.size, tensor.buffer.dtype
-    layout = f"{_tuple(tensor.shape)}, {_tuple(tensor.strides)}, {dtype}"
+    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {dtype}"
     if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
         return f"empty({layout})"
     return f"pooled({layout}, {count if isinstance(count, int) else f'with_room({count})'})"

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import BoundSymbol, Decline, Region, Trace
-from thunder_core.claiming import transform_for_execution
-from thunder_core.plugins import registry
+from thunder_core.handover import function_of
 from thunder_core.ranking import get_always_executors
 from thunder_cpu.claims import MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
 from thunder_cpu.executor import CpuExecutor
@@ -40,8 +39,4 @@ def without_products(region: Region) -> Callable[..., Any]:
         for proxy in line.flat_proxy_outs:
             if proxy.name not in trace.names:
                 trace.names.claim(proxy.name)
-    trace = transform_for_execution(trace, [_WithoutProducts(), *get_always_executors()])
-    for transform in registry().all("thunder_transforms"):
-        if transform.stage == "finishing":
-            trace = transform.transform_trace(trace, executors_list=())
-    return trace.python_callable()
+    return function_of(trace, [_WithoutProducts(), *get_always_executors()])

@@ -22,7 +22,7 @@ from thunder_core import (
     get_compile_option,
     transform,
 )
-from thunder_core.handover import report_failure
+from thunder_core.claiming import report_failure
 from thunder_core.statements import python_del
 from thunder_core.symbol import names_in, proxies_in, tensors_among
 from thunder_core.trace import prune

@@ -19,8 +19,8 @@ from thunder_core import (
     layout,
     put_grad,
 )
+from thunder_core.claiming import report_failure
 from thunder_core.executors import Implementation
-from thunder_core.handover import report_failure
 from thunder_cudnn import graphs, kernels
 from thunder_cudnn.library import why_unavailable
 from thunder_cudnn.problem import Layout, Problem, describe

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from thunder_loops.extents import Extent
 from thunder_loops.ir import Access, Instruction, Product, Step
+
+
+def format_tuple(items: Iterable[object]) -> str:
+    parts = list(map(str, items))
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
 def format_step(step: Step) -> str:

@@ -16,6 +16,7 @@ from thunder_loops import recipes
 from thunder_loops.extents import Extent, dense_strides, estimate, product
 from thunder_loops.recipes import Shape, apply, cast, constant
 from thunder_loops.values import Kept, Multiplied, Strided, Value, Walk
+from thunder_prims.clang.shapes import for_each_axis
 
 MAX_TAPS = 49
 
@@ -33,11 +34,6 @@ def can_lower_window(line: BoundSymbol) -> bool | Decline:
     return _CHECKS[line.sym.name](shape, *stand_ins, **line.kwargs)
 
 
-def _each(option: Any, rank: int) -> tuple[int, ...]:
-    options = tuple(option) if isinstance(option, tuple | list) else (option,)
-    return options * rank if len(options) == 1 else options
-
-
 def _widened(x: Value) -> Value:
     return cast(x, torch.promote_types(x.dtype, torch.float32))
 
@@ -53,7 +49,7 @@ def _padded_to(x: Value, before: Sequence[int], sizes: Sequence[int], fill: floa
 
 def _taps(shape: Shape, x: Value, kernel: Sequence[int], options: Sequence[Any], fill: float) -> list[Value]:
     """For each place in the window, the element there of every window. The options are stride, padding, dilation."""
-    stride, padding, dilation = (_each(option, len(kernel)) for option in options)
+    stride, padding, dilation = (for_each_axis(option, len(kernel)) for option in options)
     first = len(shape) - len(kernel)
     sizes = [(estimate(n) - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(shape[first:], kernel, stride, dilation)]
     padded = _padded_to(x, padding, sizes, fill)
@@ -71,7 +67,7 @@ def _max_pool(
     rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Value:  # fmt: skip
-    taps = _taps(shape, x, _each(kernel_size, rank), (stride or kernel_size, padding, dilation), -math.inf)
+    taps = _taps(shape, x, for_each_axis(kernel_size, rank), (stride or kernel_size, padding, dilation), -math.inf)
     return functools.reduce(functools.partial(apply, "maximum"), taps)
 
 
@@ -79,20 +75,22 @@ def _avg_pool(
     rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Value:  # fmt: skip
-    taps = _taps(shape, _widened(x), _each(kernel_size, rank), (stride or kernel_size, padding, 1), 0)
+    taps = _taps(shape, _widened(x), for_each_axis(kernel_size, rank), (stride or kernel_size, padding, 1), 0)
     total = functools.reduce(functools.partial(apply, "add"), taps)
     return cast(apply("div", total, constant(divisor_override or len(taps), total.dtype)), x.dtype)
 
 
 def _check_pool(rank: int, shape: Shape, x: Value, kernel_size: Any, *options: Any, **named: Any) -> bool | Decline:
-    return math.prod(_each(kernel_size, rank)) <= MAX_TAPS or Decline(f"its window has over {MAX_TAPS} elements")
+    return math.prod(for_each_axis(kernel_size, rank)) <= MAX_TAPS or Decline(
+        f"its window has over {MAX_TAPS} elements"
+    )
 
 
 def _check_avg_pool(
     rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> bool | Decline:  # fmt: skip
-    if ceil_mode or (any(_each(padding, rank)) and not count_include_pad):
+    if ceil_mode or (any(for_each_axis(padding, rank)) and not count_include_pad):
         return Decline("it divides every window by the same count")
     return _check_pool(rank, shape, x, kernel_size)
 
@@ -123,7 +121,8 @@ def _check_convolution(
 
 
 def _tiles_the_image(kernel: Sequence[int], stride: Any, dilation: Any) -> bool:
-    return all(k <= s and d == 1 for k, s, d in zip(kernel, _each(stride, len(kernel)), _each(dilation, len(kernel))))
+    stride, dilation = (for_each_axis(option, len(kernel)) for option in (stride, dilation))
+    return all(k <= s and d == 1 for k, s, d in zip(kernel, stride, dilation))
 
 
 def _convolve_each_channel(shape: Shape, x: Value, weight: Value, options: Sequence[Any]) -> Value:
@@ -143,7 +142,7 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, options: Seque
     """
     kernel, counts = (tuple(map(estimate, sizes[2:])) for sizes in (weight.shape, shape))
     rank = len(kernel)
-    stride, padding, dilation = (_each(option, rank) for option in options)
+    stride, padding, dilation = (for_each_axis(option, rank) for option in options)
     reaches = [(k - 1) * d for k, d in zip(kernel, dilation)]
     lengths = tuple(count + reach // step for count, reach, step in zip(counts, reaches, stride))
     phases = tuple(min(step, reach + 1) for step, reach in zip(stride, reaches))
@@ -188,7 +187,7 @@ def _check_upsample(
 ) -> bool | Decline:
     # With other factors, eager's rounding of 1 / factor may pick a neighbour.
     factors = [estimate(new) / estimate(old) for new, old in zip(shape[2:], x.shape[2:])]
-    is_exact = scale_factor is None or list(_each(scale_factor, len(factors))) == factors
+    is_exact = scale_factor is None or list(for_each_axis(scale_factor, len(factors))) == factors
     if mode != "nearest" or not is_exact or any(factor not in (1, 2, 4, 8, 16) for factor in factors):
         return Decline("it resamples only to the nearest pixel, by a power of two")
     return True

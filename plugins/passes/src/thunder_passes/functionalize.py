@@ -29,11 +29,10 @@ class _NeedsOrder(Exception):
 def functionalize(trace: Trace) -> Trace:
     written = {tensor.storage for line in trace.body for tensor in line.written}
     arguments = tensors_among(tree_leaves(trace.args))
-    results = collections.Counter(tensor.storage for tensor in tensors_among(proxies_in(trace.output)))
-    shared = {storage for storage, count in results.items() if count > 1}
-    shared |= storages_in(
-        [result for result in tensors_among(proxies_in(trace.output)) if not any(result is a for a in arguments)]
-    ) & storages_in(arguments)
+    results = tensors_among(proxies_in(trace.output))
+    shared = {storage for storage, count in collections.Counter(r.storage for r in results).items() if count > 1}
+    views = [result for result in results if not any(result is argument for argument in arguments)]
+    shared |= storages_in(views) & storages_in(arguments)
     if not written and not shared:
         return trace
     targets = [argument for argument in arguments if argument.storage in written]
@@ -86,11 +85,7 @@ class _Functionalizer:
         for argument in arguments:
             self.note_root(argument)
         for line in (line for line in self.trace.body if Tag.TAIL not in line.marks):
-            inner = (
-                {out.storage for leaf in line.leaves() for out in tensors_among(leaf.flat_proxy_outs)}
-                if Tag.WRITE in line.tags
-                else set()
-            )
+            inner = storages_in([leaf.flat_proxy_outs for leaf in line.leaves()]) if Tag.WRITE in line.tags else set()
             self.visit(line, private=inner - storages_in(line.flat_proxy_args + line.flat_proxy_outs))
         output = self.finish(arguments)
         self.trace.scope += [line for line in self.trace.body if Tag.TAIL in line.marks]
@@ -130,15 +125,8 @@ class _Functionalizer:
 
     def replay(self, line: BoundSymbol) -> None:
         """Emit a line on the present values of its arguments."""
-        present = {arg.name: self.value(arg) for arg in tensors_among(line.flat_proxy_args)}
-        new, views = rebase(
-            line,
-            {
-                arg.name: present[arg.name]
-                for arg in tensors_among(line.flat_proxy_args)
-                if present[arg.name] is not arg
-            },
-        )
+        present = ((arg, self.value(arg)) for arg in tensors_among(line.flat_proxy_args))
+        new, views = rebase(line, {arg.name: value for arg, value in present if value is not arg})
         self.emit(new)
         for out in tensors_among(line.flat_proxy_outs):
             if out.storage in self.memories:

@@ -225,12 +225,12 @@ def _read_field(tracing: Tracing, field: Any, instance: Any) -> Any:
     if has_type(instance, RUN_TIME_NUMBERS) and name == "real" and type_of(instance) is not complex:
         return instance
     if is_array(instance):
-        return tracing.call_numpy(getattr, (instance, name), {})
+        return tracing.arrays.call(getattr, (instance, name), {})
     if type(instance) is not Shape:
         instance = tracing.concrete(instance)
     known = tracing.outside.known(instance)
     if name == "__globals__" and known is None:
-        return tracing.outside.pin(instance.__globals__, ".__dict__").value
+        return tracing.namespace(instance.__globals__)
     is_fixed = has_type(instance, (types.CodeType, types.MethodType)) or is_struct_sequence(type(instance))
     if known is None or is_fixed or (has_type(instance, type) and is_immutable_class(instance) and name != "__dict__"):
         return field.__get__(instance)

@@ -102,9 +102,8 @@ def _guard_function(tracing: Tracing, known: Any, twin: Any, positional: int) ->
     code, reads = function.__code__, (known,)
     if tracing.first_time("code", id(function)):
         outside.note(f"{known.path}.__code__", f"{code.co_qualname}, line {code.co_firstlineno}")
-        outside.prologue.check(
-            "{0}.__code__ is not {1}", source, outside.pin(code, f"code of {code.co_name}").source, reads=reads
-        )
+        expected = outside.pin(code, f"code_of_{code.co_name.strip('<>')}").source
+        outside.prologue.check("{0}.__code__ is not {1}", source, expected, reads=reads)
         if not known.is_pinned:
             tracing.namespace(function.__globals__)
             outside.prologue.check(
@@ -145,7 +144,7 @@ def _call_object(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs:
         return function(*args)
     if kind in _C_METHODS:
         return _call_c_method(tracing, function, args, kwargs)
-    if arrays.is_numpy_function(function) if kind.__module__ in ("numpy", "builtins") else False:
+    if kind.__module__ in ("numpy", "builtins") and arrays.is_numpy_function(function):
         return tracing.arrays.call(function, args, kwargs)
     if issubclass(kind, types.BuiltinFunctionType):
         if function.__name__ == "__new__":

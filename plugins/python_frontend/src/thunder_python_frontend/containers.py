@@ -17,9 +17,9 @@ from thunder_python_frontend.values import (
     Shape,
     container_base,
     has_type,
-    make_shape,
     type_of,
 )
+from thunder_torch_ops import make_shape
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing

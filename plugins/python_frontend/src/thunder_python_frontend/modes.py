@@ -13,6 +13,7 @@ from thunder_core.proxies import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 from thunder_python_frontend.script import Pinned, Script
+from thunder_torch_ops.autocast import autocast_state
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -24,12 +25,6 @@ SETTINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.get_autocast_dtype: torch.set_autocast_dtype,
     torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
 }
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-
-
-def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
 def unusual_modes() -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ from thunder_python_frontend import (
     tensors,
     text,
 )
+from thunder_python_frontend.rewriter import ARITHMETIC
 from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type
 
 if TYPE_CHECKING:
@@ -183,23 +184,8 @@ def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _operator_models() -> dict[Any, Model]:
-    arithmetic = (
-        "add",
-        "and",
-        "floordiv",
-        "lshift",
-        "matmul",
-        "mul",
-        "mod",
-        "or",
-        "pow",
-        "rshift",
-        "sub",
-        "truediv",
-        "xor",
-    )
     found: dict[Any, Model] = {}
-    for name in arithmetic:
+    for name in ARITHMETIC:
         found[getattr(operator, f"__{name}__")] = functools.partial(operators.binary, name=name)
         found[getattr(operator, f"__i{name}__")] = functools.partial(operators.in_place, name=name)
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -247,7 +233,7 @@ def _table() -> dict[int, tuple[Any, Model]]:
         sys.getrecursionlimit: functools.partial(_ambient, stack.recursion_limit),
         sys.exc_info: _current_exception,
         is_tracing: lambda tracing: True,
-        jit: lambda tracing, target, /, **options: target,  # it would be inlined in any case
+        jit: lambda tracing, target=None, /, **options: _inlined(target),
         str.join: text.join,
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
@@ -272,7 +258,6 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("torch._higher_order_ops.wrap", "TagActivationCheckpoint.__call__"): (
         lambda _, tracing, operator, /, *args, **kwargs: autograd.checkpoint(tracing, *args, use_reentrant=False)
     ),
-    ("thunder_core.jit", "jit"): lambda _, tracing, target=None, /, **options: _inlined(target),
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): lambda *args: None,  # Dynamo patches Module.__init__
     ("torch.autograd.profiler", "record_function.__init__"): lambda *args, **kwargs: None,
     ("torch.autograd.profiler", "record_function.__enter__"): lambda _, tracing, scope: scope,
@@ -304,7 +289,7 @@ def find_model(function: Any) -> Model | None:
         if model is not None:
             return functools.partial(model, function)
         if arrays.is_numpy_function(function):
-            return lambda tracing, /, *args, **kwargs: tracing.call_numpy(function, args, kwargs)
+            return lambda tracing, /, *args, **kwargs: tracing.arrays.call(function, args, kwargs)
     return None
 
 

@@ -310,5 +310,7 @@ _LAST_WORDS = re.compile(r"\W*+((?:\d++\W++)*+\w++)")  # backwards, so that the 
 
 def _hint(path: str) -> str:
     """A short name for the variable that holds what `path` leads to."""
+    if path.endswith(".__dict__"):
+        return f"vars_{_hint(path.removesuffix('.__dict__')).strip('_')}"
     found = _LAST_WORDS.match(path[:-41:-1])
     return found[1][::-1] if found and not found[1].isdigit() else "value"

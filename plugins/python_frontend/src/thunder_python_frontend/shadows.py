@@ -237,7 +237,6 @@ class ClassShadow(MappingShadow):
     def __init__(self, tracing: Tracing, cls: type) -> None:
         outside = tracing.outside
         super().__init__(tracing, outside.pin(vars(cls), f"{cls.__name__}.__dict__"))
-        self.known.source.name = f"vars_{cls.__name__}"
         self.cls = cls
         self._absence: Any = None
 

@@ -19,11 +19,11 @@ from thunder_python_frontend.values import (
     has_type,
     is_array,
     is_atom,
-    make_shape,
     name_of,
     rebuild_tuple,
     type_of,
 )
+from thunder_torch_ops import make_shape
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing

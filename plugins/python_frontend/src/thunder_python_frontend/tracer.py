@@ -285,9 +285,6 @@ class Tracing:
     def prepare_starred_call(self, function: Any, args: Any, kwargs: Any = None) -> Callable[[], Any]:
         return self.prepare_call(function, tuple(self.iterate(args)), self.as_dict(kwargs) if kwargs else {})
 
-    def call_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.arrays.call(function, args, kwargs)
-
     def delete_cell(self, cell: Any) -> None:
         self.store_cell(ABSENT, cell)
 

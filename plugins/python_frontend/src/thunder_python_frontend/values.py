@@ -15,6 +15,7 @@ from thunder_core import NumberProxy, Size
 from thunder_core.proxies import pytype
 from thunder_python_frontend.sites import Marker
 from thunder_torch_ops import SymbolicShape as Shape
+from thunder_torch_ops import make_shape
 
 ABSENT = Marker("ABSENT")
 
@@ -38,10 +39,6 @@ CONTAINERS = (*MAPPINGS, list, set, frozenset, collections.deque)
 RUN_TIME_NUMBERS = (Size, NumberProxy)
 
 _IMMUTABLE_TYPE = 1 << 8
-
-
-def make_shape(sizes: Any) -> tuple[Any, ...]:
-    return Shape(sizes) if any(isinstance(size, RUN_TIME_NUMBERS) for size in sizes) else torch.Size(sizes)
 
 
 class Text:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, TensorProxy
+from thunder_core import TensorProxy
 from thunder_core.entries import AUTOCAST_DEVICE_TYPES
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops.definition import language
@@ -48,10 +48,6 @@ def cast_arguments(symbol: Any, arguments: Any, state: AutocastState) -> Any:
         elif name in _FULL.get(device_type, ()):
             arguments = _cast(arguments, device_type, torch.float32)
     return arguments
-
-
-def is_low_precision(symbol: Symbol) -> bool:
-    return symbol.name in _LOW
 
 
 def _cast(arguments: Any, device_type: str, dtype: torch.dtype) -> Any:

@@ -19,6 +19,8 @@ from thunder_prims.dtypes import accumulation_dtype, result_type, to_float
 
 language = Language("torch")
 
+MaybeTensor = TensorProxy | None
+
 _NAMESPACES: dict[str, Any] = {
     "torch": torch,
     "torch.Tensor": torch.Tensor,

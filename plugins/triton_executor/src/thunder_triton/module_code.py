@@ -10,6 +10,7 @@ from typing import Any
 from thunder_core import NumberProxy, Region
 from thunder_loops import Buffer, Extent, Plan, Signature, plan_region
 from thunder_loops.extents import estimate, product
+from thunder_loops.printing import format_tuple
 from thunder_triton.grouping import group_into_launches
 from thunder_triton.kernel_code import KernelWriter
 from thunder_triton.operations import HELPERS, PREAMBLE
@@ -129,13 +130,15 @@ def _write_launches(
     lines += [f"if {' or '.join(unusual)}:", give_up] if unusual else []
     inputs = [tensor for tensor in signature.inputs.values() if tensor.buffer in buffers]
     for tensor in inputs:
-        name, shape, strides = tensor.buffer.name, _tuple(tensor.shape), _tuple(tensor.strides)
+        name, shape, strides = tensor.buffer.name, format_tuple(tensor.shape), format_tuple(tensor.strides)
         lines.append(f"if {name}.stride() != {strides} or {name}.shape != {shape} or is_lazy({name}):")
         may_copy = not any(other.storage == tensor.buffer.storage for other in written)
         lines.append(f"    if (fitting := fitted({name}, {shape}, {strides}, may_copy={may_copy})) is None:")
         lines += [f"    {give_up}", f"    {name} = fitting"]
     for tensor in signature.outputs:
-        layout = f"{_tuple(tensor.shape)}, {_tuple(tensor.strides)}, dtype={tensor.buffer.dtype}, device=device"
+        layout = (
+            f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, dtype={tensor.buffer.dtype}, device=device"
+        )
         lines.append(f"{tensor.buffer.name} = torch.empty_strided({layout})")
     for buffer in (buffer for buffer in buffers if buffer.is_temporary):
         lines.append(f"{buffer.name} = torch.empty({buffer.size}, dtype={buffer.dtype}, device=device)")
@@ -143,11 +146,6 @@ def _write_launches(
         arguments = [*launch.parameters, *(f"{key}={value}" for key, value in launch.options.items())]
         lines.append(f"{launch.name}[({launch.grid},)]({', '.join(arguments)})")
     if changed := [tensor.buffer.name for tensor in inputs if tensor.buffer in written]:
-        lines.append(f"torch.autograd.graph.increment_version({_tuple(changed)})")
-    lines.append(f"return {_tuple(tensor.buffer.name for tensor in signature.outputs)}")
+        lines.append(f"torch.autograd.graph.increment_version({format_tuple(changed)})")
+    lines.append(f"return {format_tuple(tensor.buffer.name for tensor in signature.outputs)}")
     return "\n    ".join([f"def fusion({parameters}):", *lines])
-
-
-def _tuple(items: Iterable[object]) -> str:
-    parts = list(map(str, items))
-    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"

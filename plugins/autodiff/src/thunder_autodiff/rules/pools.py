@@ -14,8 +14,8 @@ from thunder_autodiff.rulebook import UsePyTorch
 from thunder_autodiff.rules.definition import grad_rule, last_line_fuses
 from thunder_core import Symbol, TensorProxy, get_grad, put_grad
 from thunder_prims import clang, prims
+from thunder_prims.clang.shapes import for_each_axis
 from thunder_torch_ops import ops
-from thunder_torch_ops.ops.convolutions import for_each_axis
 
 _MAX_TAPS = 9  # each is written out
 

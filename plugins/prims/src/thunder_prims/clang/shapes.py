@@ -27,6 +27,12 @@ def canonical_dims(dims: Any, ndim: int) -> tuple[int, ...]:
     return tuple(canonical_dim(dim, ndim) for dim in dims)
 
 
+def for_each_axis(option: Any, rank: int) -> tuple[Any, ...]:
+    """A window's size, stride or padding, which may be given once for all axes."""
+    options = tuple(option) if isinstance(option, (tuple, list)) else (option,)
+    return options * rank if len(options) == 1 else options
+
+
 def with_item(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
     return (*items[:index], item, *items[index + 1 :])
 

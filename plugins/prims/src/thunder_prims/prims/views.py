@@ -30,9 +30,8 @@ def view_strides(a: TensorProxy, shape: Sequence[Int]) -> tuple[Int, ...] | None
     """The strides with which `shape` reads the elements of `a` in order, if there are any."""
     if a.is_contiguous():
         return layout.contiguous_strides(shape)
-    runs: list[
-        tuple[Int, Int]
-    ] = []  # the length and the step of each stretch of axes that acts as one, innermost first
+    # The length and the step of each stretch of axes that acts as one, innermost first.
+    runs: list[tuple[Int, Int]] = []
     for size, stride in zip(reversed(a.shape), reversed(a.strides)):
         if known_equal(size, 1):
             continue

@@ -11,13 +11,9 @@ import torch
 from thunder_core import Symbol, TensorProxy, layout
 from thunder_core.sizes import Int
 from thunder_prims import clang
+from thunder_prims.clang.shapes import for_each_axis
 from thunder_prims.prims.copies import suggested_order
 from thunder_torch_ops.definition import composite, torch_symbol, unless
-
-
-def for_each_axis(value: Any, rank: int) -> tuple[Any, ...]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    return values * rank if len(values) == 1 else values
 
 
 def _image(like: TensorProxy, shape: Sequence[Int], dtype: torch.dtype | None = None) -> TensorProxy:

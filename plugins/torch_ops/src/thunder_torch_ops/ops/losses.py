@@ -9,12 +9,10 @@ import torch
 
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import composite, in_float, torch_symbol, unless, widened
+from thunder_torch_ops.definition import MaybeTensor, composite, in_float, torch_symbol, unless, widened
 from thunder_torch_ops.ops.activations import logsigmoid, softplus
 from thunder_torch_ops.ops.binary import clamp, xlogy
 from thunder_torch_ops.ops.softmaxes import log_softmax, row_maximum
-
-Optional = TensorProxy | None
 
 
 def reduced(losses: TensorProxy, reduction: str, *deprecated: Any) -> TensorProxy:
@@ -27,7 +25,7 @@ def class_axis(input: TensorProxy) -> int:
 
 
 def target_weights(
-    input: TensorProxy, target: TensorProxy, weight: Optional, ignore_index: int
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor, ignore_index: int
 ) -> tuple[TensorProxy, ...]:
     """Each target as a safe index, whether it counts, and its weight. All keep the class axis, with size 1."""
     unless(clang.is_empty(input) or target.dtype is not torch.int64, "an empty input, or targets that are not int64")
@@ -49,7 +47,7 @@ def _weighted_reduction(losses: TensorProxy, weights: TensorProxy, reduction: st
 
 @torch_symbol("F.nll_loss")
 def nll_loss(
-    input: TensorProxy, target: TensorProxy, weight: Optional = None, size_average: Any = None,
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None,
     ignore_index: int = -100, reduce: Any = None, reduction: str = "mean",
 ) -> TensorProxy:  # fmt: skip
     unless(size_average is not None or reduce is not None, "size_average or reduce")
@@ -61,7 +59,7 @@ def nll_loss(
 
 @composite()
 def cross_entropy_with_statistics(
-    input: TensorProxy, target: TensorProxy, weight: Optional, ignore_index: int, reduction: str
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor, ignore_index: int, reduction: str
 ) -> tuple[TensorProxy, ...]:
     """The loss, and each row's maximum and log-sum, from which a fused backward rebuilds the softmax."""
     x, axis = widened(input), class_axis(input)
@@ -75,7 +73,7 @@ def cross_entropy_with_statistics(
 
 @torch_symbol("F.cross_entropy")
 def cross_entropy(
-    input: TensorProxy, target: TensorProxy, weight: Optional = None, size_average: Any = None,
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None,
     ignore_index: int = -100, reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> TensorProxy:  # fmt: skip
     unless(size_average is not None or reduce is not None or clang.is_empty(input), "size_average, reduce, or no data")
@@ -98,7 +96,7 @@ def _of_the_error(name: str, formula: Callable[[TensorProxy], TensorProxy]) -> S
     @in_float
     def loss(
         input: TensorProxy, target: TensorProxy, size_average: Any = None, reduce: Any = None, reduction: str = "mean",
-        weight: Optional = None,
+        weight: MaybeTensor = None,
     ) -> TensorProxy:  # fmt: skip
         return reduced(formula(input - target), reduction, size_average, reduce, weight)
 
@@ -117,7 +115,7 @@ def _huber(error: TensorProxy, delta: float) -> TensorProxy:
 @torch_symbol("F.huber_loss")
 @in_float
 def huber_loss(
-    input: TensorProxy, target: TensorProxy, reduction: str = "mean", delta: float = 1.0, weight: Optional = None
+    input: TensorProxy, target: TensorProxy, reduction: str = "mean", delta: float = 1.0, weight: MaybeTensor = None
 ) -> TensorProxy:
     return reduced(_huber(input - target, delta), reduction, weight)
 
@@ -135,7 +133,7 @@ def smooth_l1_loss(
 @torch_symbol("F.binary_cross_entropy")
 @in_float
 def binary_cross_entropy(
-    input: TensorProxy, target: TensorProxy, weight: Optional = None, size_average: Any = None, reduce: Any = None,
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None, reduce: Any = None,
     reduction: str = "mean",
 ) -> TensorProxy:  # fmt: skip
     losses = probability_loss(input, target)
@@ -153,8 +151,8 @@ def probability_loss(input: TensorProxy, target: TensorProxy) -> TensorProxy:
 @torch_symbol("F.binary_cross_entropy_with_logits")
 @in_float
 def binary_cross_entropy_with_logits(
-    input: TensorProxy, target: TensorProxy, weight: Optional = None, size_average: Any = None, reduce: Any = None,
-    reduction: str = "mean", pos_weight: Optional = None,
+    input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None, reduce: Any = None,
+    reduction: str = "mean", pos_weight: MaybeTensor = None,
 ) -> TensorProxy:  # fmt: skip
     log_odds = logsigmoid(input) if pos_weight is None else logsigmoid(input) * ((pos_weight - 1) * target + 1)
     losses = (1 - target) * input - log_odds

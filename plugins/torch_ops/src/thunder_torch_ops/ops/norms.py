@@ -11,14 +11,22 @@ import torch
 from thunder_core import TensorProxy
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import composite, in_float, real_only, torch_symbol, unless, widened, write
+from thunder_torch_ops.definition import (
+    MaybeTensor,
+    composite,
+    in_float,
+    real_only,
+    torch_symbol,
+    unless,
+    widened,
+    write,
+)
 from thunder_torch_ops.ops.reductions import vector_norm
 
-Optional = TensorProxy | None
 aten = torch.ops.aten
 
 
-def _affine(x: TensorProxy, weight: Optional, bias: Optional, shape: Sequence[Int] | None = None) -> TensorProxy:
+def _affine(x: TensorProxy, weight: MaybeTensor, bias: MaybeTensor, shape: Sequence[Int] | None = None) -> TensorProxy:
     weight, bias = (t if t is None or shape is None else clang.reshape(t, shape) for t in (weight, bias))
     x = x if weight is None else x * widened(weight)
     return x if bias is None else x + widened(bias)
@@ -37,6 +45,10 @@ def _standardized_backward(grad: TensorProxy, normalized: TensorProxy, rstd: Ten
     return (grad - grad.mean(dims, True) - normalized * (grad * normalized).mean(dims, True)) * rstd
 
 
+def _those_wanted(grads: Sequence[TensorProxy], wanted: Sequence[bool]) -> tuple[MaybeTensor, ...]:
+    return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted))
+
+
 def _last_axes(input: TensorProxy, shape: Sequence[Int]) -> tuple[int, ...]:
     unless(tuple(shape) != input.shape[input.ndim - len(shape) :], "another shape")
     return tuple(range(input.ndim - len(shape), input.ndim))
@@ -48,7 +60,7 @@ def _per_channel(input: TensorProxy) -> tuple[Int, ...]:
 
 @composite(torch.native_layer_norm)
 def layer_norm_with_statistics(
-    input: TensorProxy, shape: Sequence[Int], weight: Optional, bias: Optional, eps: float
+    input: TensorProxy, shape: Sequence[Int], weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> tuple[TensorProxy, ...]:
     normalized, mean, rstd, _ = _standardized(input, _last_axes(input, shape), eps)
     return clang.contiguous(_affine(normalized, weight, bias).convert(input.dtype)), mean, rstd
@@ -57,24 +69,17 @@ def layer_norm_with_statistics(
 @composite(aten.native_layer_norm_backward.default)
 def layer_norm_backward(
     grad: TensorProxy, input: TensorProxy, shape: Sequence[Int], mean: TensorProxy, rstd: TensorProxy,
-    weight: Optional, bias: Optional, wanted: Sequence[bool],
-) -> tuple[Optional, ...]:  # fmt: skip
+    weight: MaybeTensor, bias: MaybeTensor, wanted: Sequence[bool],
+) -> tuple[MaybeTensor, ...]:  # fmt: skip
     normalized = (input - mean) * rstd
     for_input = _standardized_backward(_affine(grad, weight, None), normalized, rstd, _last_axes(input, shape))
-    return (
-        clang.contiguous(for_input) if wanted[0] else None,
-        clang.sum_to(grad * normalized, shape) if wanted[1] else None,
-        clang.clone(grad)
-        if wanted[2] and grad.ndim == len(shape)
-        else clang.sum_to(grad, shape)
-        if wanted[2]
-        else None,
-    )
+    for_bias = clang.clone(grad) if grad.ndim == len(shape) else clang.sum_to(grad, shape)
+    return _those_wanted((clang.contiguous(for_input), clang.sum_to(grad * normalized, shape), for_bias), wanted)
 
 
 @torch_symbol("F.layer_norm", "torch.layer_norm")
 def layer_norm(
-    input: TensorProxy, normalized_shape: Sequence[Int], weight: Optional = None, bias: Optional = None,
+    input: TensorProxy, normalized_shape: Sequence[Int], weight: MaybeTensor = None, bias: MaybeTensor = None,
     eps: float = 1e-5, cudnn_enable: bool = True,
 ) -> TensorProxy:  # fmt: skip
     return layer_norm_with_statistics.meta(input, normalized_shape, weight, bias, eps)[0]
@@ -82,7 +87,7 @@ def layer_norm(
 
 @torch_symbol("F.rms_norm", "torch.rms_norm")
 def rms_norm(
-    input: TensorProxy, normalized_shape: Sequence[Int], weight: Optional = None, eps: Any = None
+    input: TensorProxy, normalized_shape: Sequence[Int], weight: MaybeTensor = None, eps: Any = None
 ) -> TensorProxy:
     real_only(input)
     x = widened(input)
@@ -93,7 +98,7 @@ def rms_norm(
 
 @torch_symbol("F.group_norm", "torch.group_norm")
 def group_norm(
-    input: TensorProxy, num_groups: int, weight: Optional = None, bias: Optional = None, eps: float = 1e-5,
+    input: TensorProxy, num_groups: int, weight: MaybeTensor = None, bias: MaybeTensor = None, eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> TensorProxy:  # fmt: skip
     batch, channels, *spatial = input.shape
@@ -115,7 +120,7 @@ def _batch_norm_with_statistics(input: torch.Tensor, weight: Any, bias: Any, eps
 
 @composite(_batch_norm_with_statistics)
 def batch_norm_with_statistics(
-    input: TensorProxy, weight: Optional, bias: Optional, eps: float
+    input: TensorProxy, weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> tuple[TensorProxy, ...]:
     """The result, the mean, the reciprocal deviation and the unbiased variance."""
     dims = _batch_axes(input)
@@ -133,18 +138,18 @@ def _batch_norm_backward(grad: Any, input: Any, weight: Any, mean: Any, rstd: An
 def batch_norm_backward(
     grad: TensorProxy,
     input: TensorProxy,
-    weight: Optional,
+    weight: MaybeTensor,
     mean: TensorProxy,
     rstd: TensorProxy,
     wanted: Sequence[bool],
-) -> tuple[Optional, ...]:
+) -> tuple[MaybeTensor, ...]:
     dims, shape = _batch_axes(input), _per_channel(input)
     normalized = (input - clang.reshape(mean, shape)) * clang.reshape(rstd, shape)
     for_weight, for_bias = (grad * normalized).sum(dims), grad.sum(dims)
     count = clang.reduced_count(input, dims)
     centred = grad - _affine(normalized, for_weight / count, for_bias / count, shape)
     for_input = _affine(centred, _affine(rstd, weight, None), None, shape)
-    return tuple(result if want else None for result, want in zip((for_input, for_weight, for_bias), wanted))
+    return _those_wanted((for_input, for_weight, for_bias), wanted)
 
 
 @composite()
@@ -158,7 +163,7 @@ def update_running(running: TensorProxy, value: TensorProxy, momentum: float) ->
     )
 )
 def frozen_batch_norm(
-    input: TensorProxy, mean: TensorProxy, variance: TensorProxy, weight: Optional, bias: Optional, eps: float
+    input: TensorProxy, mean: TensorProxy, variance: TensorProxy, weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> TensorProxy:
     shape = _per_channel(input)
     scale = _affine((widened(variance) + eps).rsqrt(), weight, None)
@@ -167,8 +172,8 @@ def frozen_batch_norm(
 
 @torch_symbol("F.batch_norm")
 def batch_norm(
-    input: TensorProxy, running_mean: Optional, running_var: Optional, weight: Optional = None, bias: Optional = None,
-    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    input: TensorProxy, running_mean: MaybeTensor, running_var: MaybeTensor, weight: MaybeTensor = None,
+    bias: MaybeTensor = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> TensorProxy:  # fmt: skip
     if not training:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
@@ -182,8 +187,8 @@ def batch_norm(
 
 @torch_symbol("F.instance_norm")
 def instance_norm(
-    input: TensorProxy, running_mean: Optional = None, running_var: Optional = None, weight: Optional = None,
-    bias: Optional = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+    input: TensorProxy, running_mean: MaybeTensor = None, running_var: MaybeTensor = None, weight: MaybeTensor = None,
+    bias: MaybeTensor = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
 ) -> TensorProxy:  # fmt: skip
     if not use_input_stats:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)

@@ -10,7 +10,7 @@ from typing import Any
 from thunder_core import Symbol, Tag, TensorProxy
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
-from thunder_prims.prims.views import view_strides
+from thunder_prims.prims.views import view_of, view_strides
 from thunder_torch_ops.definition import adapt, adapter, language, shape_argument, torch_symbol, unless
 
 
@@ -188,17 +188,13 @@ def atleast_3d(input: TensorProxy) -> TensorProxy:
     return input if input.ndim >= 3 else clang.unsqueeze(atleast_2d.meta(input), -1)
 
 
-def _described_view(input: TensorProxy, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> TensorProxy:
-    return TensorProxy(like=input, shape=shape, strides=strides, storage=input.storage, offset=input.offset + offset)
-
-
 @view_symbol("Tensor.unfold")
 def unfold(input: TensorProxy, dimension: int, size: Int, step: Int) -> TensorProxy:
     unless(input.ndim == 0, "no axis")
     dim = clang.canonical_dim(dimension, input.ndim)
     shape = clang.with_item(input.shape, dim, (input.shape[dim] - size) // step + 1)
     strides = clang.with_item(input.strides, dim, input.strides[dim] * step)
-    return _described_view(input, (*shape, size), (*strides, input.strides[dim]))
+    return view_of(input, (*shape, size), (*strides, input.strides[dim]))
 
 
 @view_symbol()
@@ -209,7 +205,7 @@ def diagonal(input: TensorProxy, offset: int = 0, dim1: int = 0, dim2: int = 1) 
     kept = [axis for axis in range(input.ndim) if axis not in (rows, columns)]
     strides = (*(input.strides[axis] for axis in kept), input.strides[rows] + input.strides[columns])
     start = skip_rows * input.strides[rows] + skip_columns * input.strides[columns] if length else 0
-    return _described_view(input, (*(input.shape[axis] for axis in kept), length), strides, start)
+    return view_of(input, (*(input.shape[axis] for axis in kept), length), strides, start)
 
 
 language.properties["T"] = lambda a: permute(a, tuple(reversed(range(a.ndim))))

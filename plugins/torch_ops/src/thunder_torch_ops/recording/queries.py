@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core import CannotCompile, Size, TensorProxy, layout
+from thunder_core import CannotCompile, NumberProxy, Size, TensorProxy, layout
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import resolve, spellings
@@ -36,17 +36,17 @@ class SymbolicShape(tuple[Int, ...]):
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
-        return shape_for_python(item) if isinstance(index, slice) else item
+        return make_shape(item) if isinstance(index, slice) else item
 
     def __add__(self, other: Any) -> Any:
-        return shape_for_python((*self, *other)) if isinstance(other, tuple) else NotImplemented
+        return make_shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
     def __radd__(self, other: Any) -> Any:
-        return shape_for_python((*other, *self)) if isinstance(other, tuple) else NotImplemented
+        return make_shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
 
-def shape_for_python(shape: Any) -> tuple[Any, ...]:
-    return SymbolicShape(shape) if any(isinstance(size, Size) for size in shape) else torch.Size(shape)
+def make_shape(shape: Any) -> tuple[Any, ...]:
+    return SymbolicShape(shape) if any(isinstance(size, (Size, NumberProxy)) for size in shape) else torch.Size(shape)
 
 
 def query(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -74,7 +74,7 @@ def size(recorder: Recorder, tensor: torch.Tensor, dim: int | None = None) -> An
     shape = recorder.proxy_of(tensor).shape
     if dim is not None:
         recorder.examples.real(tensor).size(dim)  # for eager's error
-    return shape_for_python(shape) if dim is None else shape[dim]
+    return make_shape(shape) if dim is None else shape[dim]
 
 
 @query("torch.broadcast_shapes")
@@ -82,7 +82,7 @@ def broadcast_shapes(recorder: Recorder, *shapes: Any) -> Any:
     shapes = tuple(shape if isinstance(shape, (tuple, list)) else (shape,) for shape in shapes)
     if any(size < 0 for shape in shapes for size in shape):
         raise RuntimeError(f"Trying to create tensor with negative dimension: {shapes}")
-    return shape_for_python(clang.broadcast_shapes((), *shapes))
+    return make_shape(clang.broadcast_shapes((), *shapes))
 
 
 @query("Tensor.stride")
@@ -145,13 +145,9 @@ def truth(recorder: Recorder, input: torch.Tensor) -> bool:
 def as_int(recorder: Recorder, tensor: torch.Tensor) -> Any:
     int(tensor)  # for eager's error
     number = item(recorder, tensor)
-    return (
-        number
-        if isinstance(number, Size)
-        else int(number)
-        if isinstance(number, bool)
-        else recorder.trace.compute_number("int", number)
-    )
+    if isinstance(number, Size):
+        return number
+    return int(number) if isinstance(number, bool) else recorder.trace.compute_number("int", number)
 
 
 @query("Tensor.__index__")

@@ -41,7 +41,7 @@ from thunder_torch_ops.recording.adoption import adopt
 from thunder_torch_ops.recording.callables import is_operator, takes_proxies
 from thunder_torch_ops.recording.examples import Examples, require_ordinary
 from thunder_torch_ops.recording.observation import record_opaque
-from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, shape_for_python
+from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, make_shape
 
 logger = logging.getLogger("thunder")
 
@@ -58,6 +58,7 @@ _VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "imag": lambda recorder, t: recorder.call(torch.imag, (t,), {}),
     "data": lambda recorder, t: recorder.call(torch.detach, (t,), {}),
 }
+_SAME_IN_EVERY_LANGUAGE = ("__getitem__", "__setitem__")
 _TAKING_BOUNDS = tuple(map(resolve, spellings("narrow", "select")))
 _SPLITTING = tuple(map(resolve, spellings("tensor_split")))
 _RESHAPING_IN_PLACE = {
@@ -159,7 +160,7 @@ class Recorder:
         if name in CONSTANT_ATTRIBUTES:
             return getattr(self.examples.real(tensor), name)
         if name == "shape":
-            return shape_for_python(proxy.shape)
+            return make_shape(proxy.shape)
         if name == "nbytes":
             return proxy.numel() * tensor.itemsize
         if name in _VIEW_ATTRIBUTES:
@@ -194,10 +195,7 @@ class Recorder:
             args = (args[0], self.call(torch.Tensor.tolist, args[1:2], {}), *args[2:])
         args, kwargs = tree_map(_plain_number, (args, kwargs))
         name = None if self.trace.language == "torch" else _method_name(function)
-        if name is not None and name not in (
-            "__getitem__",
-            "__setitem__",
-        ):  # subscripts mean the same in every language
+        if name is not None and name not in _SAME_IN_EVERY_LANGUAGE:
             return self._symbol(registry().language(self.trace.language).method(name), args, kwargs)
         if takes_proxies(function):
             return self._symbol(function, args, kwargs)
