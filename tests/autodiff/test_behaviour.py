@@ -228,6 +228,14 @@ def test_a_joint_transform_sees_both_directions():
     assert {"sin", "cos"} <= set(seen)
 
 
+def test_an_unused_result_of_a_symbolic_size_under_a_joint_transform():
+    unchanged = transform(stage="joint")(lambda trace: trace)
+    jitted = strict(lambda x: (x.sin(), x.exp()), transforms=[unchanged], cache="symbolic values")
+    for x in (leaf(3), leaf(5)):
+        torch.testing.assert_close(torch.autograd.grad(jitted(x)[0].sum(), x)[0], x.cos())
+    assert thunder.cache_misses(jitted) == 1
+
+
 def test_a_first_training_step_imports_neither_dynamo_nor_sympy():
     program = """
 import sys, torch, thunder

@@ -63,6 +63,7 @@ PROGRAMS = {
         lambda: (randn(2, 6, 1, 16), randn(2, 2, 301, 16)),
     ),
     "attention": (F.scaled_dot_product_attention, lambda: randn(3, 2, 5, 19, 24).unbind()),
+    "convolution": (F.conv2d, lambda: (randn(8, 16, 18, 18), randn(16, 16, 3, 3) / 12)),
 }  # fmt: skip
 
 
@@ -92,7 +93,8 @@ def test_compiles_for_other_processors(register, monkeypatch):
 
     monkeypatch.setattr(fusion, "write_kernel", also_for_the_other)
     monkeypatch.setattr("thunder_loops.structure_of", lambda region: object())
-    for name in ("pointwise", "rows in bfloat16", "columns", "pixels", "loss", "one row by weights", "attention"):
+    products = ("one row by weights", "attention", "convolution")
+    for name in ("pointwise", "rows in bfloat16", "columns", "pixels", "loss", *products):
         program, arguments = PROGRAMS[name]
         check(program, *arguments())
         assert register in assembly.pop(), name

@@ -1,4 +1,4 @@
-"""Convolutions, pools and upsampling, between guard zones."""
+"""Pools and upsampling, between guard zones."""
 
 import pytest
 import torch
@@ -10,31 +10,6 @@ from torch import randn
 import thunder
 
 pytestmark = pytest.mark.usefixtures("guard_zones")
-
-
-@pytest.mark.parametrize(
-    ("image", "weight", "options"),
-    [
-        ((2, 5, 30, 31), (7, 5, 3, 3), {"padding": 1}),
-        ((1, 3, 61, 75), (13, 3, 5, 4), {"stride": (2, 3), "padding": (2, 1)}),
-        ((1, 4, 40, 66), (3, 4, 3, 3), {"stride": 2, "dilation": (2, 3)}),
-        ((3, 9, 33, 35), (20, 9, 1, 1), {}),
-        ((2, 9, 33, 35), (4, 9, 1, 1), {"stride": 2}),
-        ((1, 3, 70, 66), (10, 3, 8, 8), {"stride": 8}),
-        ((2, 6, 203), (9, 6, 5), {"padding": "same"}),
-        ((1, 2, 5, 30, 40), (3, 2, 3, 2, 3), {"padding": 1}),
-        ((2, 6, 9, 13), (6, 1, 5, 5), {"padding": 3, "groups": 6}),
-        ((2, 6, 9, 13), (6, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 6}),
-    ],
-)
-def test_convolution(image, weight, options):
-    def program(x, weight, bias):
-        return getattr(F, f"conv{x.ndim - 2}d")(x * 2, weight, bias, **options).relu()
-
-    x, weight, bias = (
-        torch.randint(-3, 4, shape).float() for shape in (image, weight, weight[:1])
-    )  # so sums are exact
-    check(program, x, weight, bias)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

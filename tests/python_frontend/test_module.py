@@ -60,6 +60,18 @@ def test_nested_jit_is_inlined():
 
 
 @compiles_like_eager
+def test_jit_as_a_decorator_with_options_inside_a_jitted_function(compile):
+    def outer(x):
+        @thunder.jit(cache="constant values")
+        def inner(x):
+            return x.sin()
+
+        return inner(x) + 1
+
+    return compile(outer)(torch.ones(3))
+
+
+@compiles_like_eager
 def test_a_forward_that_is_wrapped_afterwards(compile):
     f = compile(mlp())
     forward = f.forward

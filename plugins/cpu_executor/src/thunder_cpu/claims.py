@@ -14,12 +14,15 @@ from thunder_cpu.operations import supports
 from thunder_cpu.runtime import DTYPE_CODES
 from thunder_cpu.target import host
 from thunder_loops import can_lower, is_window
+from thunder_loops.convolutions import parts_of, suits_winograd
 from thunder_loops.translation import TINY_MATRIX
+from thunder_loops.windows import is_convolution
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
 FEW_WEIGHTS = 10_000
-SMALL_CONVOLUTION = 4_000_000  # multiply-adds
+SMALL_CONVOLUTION = 100_000_000  # multiply-adds
+MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
@@ -36,7 +39,7 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
         return supports(name, dtype) or Decline(f"it has no {name} for {dtype}")
     if name in ("take", "take_along_axis") and any(example(size) == 0 for size in line.args[0].shape):
         return Decline("it does not index empty tensors")
-    if name == "convolution":
+    if is_convolution(line):
         return _can_convolve(line)
     return _can_multiply(line) if is_product(line) else True
 
@@ -62,16 +65,24 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
 
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
     """PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data."""
-    input, weights, groups = line.args[0], line.args[1].numel(), line.args[-1]
+    input, weight, result, window, groups = parts_of(line)
+    weights, shape = weight.numel(), [example(size) for size in result.shape]
     if groups != 1:
         return weights <= 25 * groups or Decline("PyTorch is as fast for large windows")
-    if weights > FEW_WEIGHTS and weights * example(line.output.numel()) // line.output.shape[1] > SMALL_CONVOLUTION:
-        return Decline("PyTorch is as fast for a convolution of this size")
     if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):
         return Decline("PyTorch is as fast for 16-bit and for channels-last convolutions")
+    if suits_winograd(shape, input.shape[1], window):
+        return True
+    if weights > FEW_WEIGHTS and weights * math.prod(shape) // shape[1] > SMALL_CONVOLUTION:
+        return Decline("PyTorch is as fast for a convolution of this size")
+    patches = weights // shape[1] * math.prod(shape) // shape[1] * input.dtype.itemsize
+    if line.sym.name == "convolution_backward" and patches > MAX_PATCH_BYTES:
+        return Decline("the gradient of its weights would need too much memory")
     # Vectors run along the image, and skip the edges that the window overhangs.
-    pixels, kernel, stride = line.output.shape[2:], line.args[1].shape[2:], line.args[3]
-    computed = pixels[0] * math.prod(n + (k - 1) // s for n, k, s in list(zip(pixels, kernel, stride))[1:])
+    pixels = shape[2:]
+    computed = pixels[0] * math.prod(
+        n + (k - 1) // s for n, k, s in list(zip(pixels, window.kernel, window.stride))[1:]
+    )
     lanes = host().vector_bytes // input.dtype.itemsize
     if math.prod(pixels) < 0.85 * lanes * math.ceil(computed / lanes):
         return Decline("its image is too small to fill vectors")

@@ -18,8 +18,9 @@ from thunder_cpu.runtime import Status, slot_of
 from thunder_cpu.stages import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
 from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
-from thunder_loops import Buffer, Extent, Nest, Plan
-from thunder_loops.extents import estimate
+from thunder_cpu.winograd import tile_convolution
+from thunder_loops import Buffer, Extent, Nest, Plan, Product
+from thunder_loops.extents import estimate, known_at_most
 
 MAX_STACK_BYTES = 64 << 10
 
@@ -60,8 +61,10 @@ def _tile(plan: Plan, target: Target) -> list[Stage]:
     for part, buffers in zip(plan.stages, touched):
         if isinstance(part, Nest):
             stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], target)
-        else:
+        elif isinstance(part, Product):
             stages += tile_product(part, target)
+        else:
+            stages += tile_convolution(part, target)
     return stages
 
 
@@ -80,16 +83,17 @@ def _bytes(buffer: Buffer) -> Extent:
 
 
 def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
-    """Group the buffers of one size that are never needed at the same time."""
-    groups: dict[Extent, list[list[Buffer]]] = collections.defaultdict(list)
+    """Group buffers that are never needed at the same time. The first of a group is the largest."""
+    groups: list[list[Buffer]] = []
     for buffer, lifetime in lifetimes.items():
-        same_size = groups[_bytes(buffer)]
-        free = next((group for group in same_size if lifetimes[group[-1]].stop <= lifetime.start), None)
-        if free is None:
-            same_size.append([buffer])
+        free = (group for group in groups if lifetimes[group[-1]].stop <= lifetime.start)
+        fitting = (group for group in free if known_at_most(_bytes(buffer), _bytes(group[0])))
+        tightest = min(fitting, key=lambda group: estimate(_bytes(group[0])), default=None)
+        if tightest is None:
+            groups.append([buffer])
         else:
-            free.append(buffer)
-    return [group for same_size in groups.values() for group in same_size]
+            tightest.append(buffer)
+    return groups
 
 
 class _Frame:

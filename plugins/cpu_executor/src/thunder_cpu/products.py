@@ -15,18 +15,19 @@ import torch
 from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
 from thunder_cpu.memory import SCALAR, Lanes
-from thunder_cpu.routines import Routine
+from thunder_cpu.routines import Job, Routine
 from thunder_cpu.stages import WORTH_THREADS, Stage, block_length, within_task
 from thunder_cpu.target import Target
-from thunder_cpu.tiling import tile_nest
-from thunder_loops import Access, Buffer, Extent, Nest, Product
+from thunder_cpu.tiling import tile_loop
+from thunder_loops import Access, Buffer, Extent, Product, Unknown
 from thunder_loops.axes import in_memory_order
-from thunder_loops.extents import dense_strides, estimate, exact_quotient, product
+from thunder_loops.extents import dense_strides, estimate, exact_quotient, extent_of, product
 from thunder_loops.ir import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
 SHORT_ROW = 512  # the processor's own prefetcher needs longer ones to get going
 ROWS, COLUMNS, DEPTH = -3, -2, -1
+REPEAT = "repeat"
 
 
 def tile_product(step: Product, target: Target) -> list[Stage]:
@@ -53,6 +54,16 @@ def tile_product(step: Product, target: Target) -> list[Stage]:
     return [*stages, _shared_among_threads(step, job_type, shared_axis, target)]
 
 
+def repeated_product(step: Product, target: Target) -> Job:
+    """For a task of its caller's, with one batch axis and small operands. The right one is dense along its columns."""
+    repeat = extent_of(Unknown(REPEAT, 0))
+    left, right, result = (
+        access._replace(strides=access.strides[1:], offset=access.offset + access.strides[0] * repeat)
+        for access in step.reads + step.writes
+    )
+    return _OuterProducts(Product(step.extents[1:], left, right, result), target, None, estimate(step.extents[0]))
+
+
 def _transposed(step: Product) -> Product:
     def swap(items: tuple[Extent, ...]) -> tuple[Extent, ...]:
         return (*items[:ROWS], items[COLUMNS], items[ROWS], items[DEPTH])
@@ -61,18 +72,22 @@ def _transposed(step: Product) -> Product:
     return Product(swap(step.extents), left, right, result)
 
 
+def pitch_for(length: Extent) -> Extent:
+    """From one row of a temporary to the next: no vector straddles two cache lines, and rows use all cache sets."""
+    pitch = -(-length // 8) * 8 if isinstance(length, int) and length > 4 else length
+    return pitch + 16 if estimate(pitch) % 32 == 0 else pitch
+
+
 def _packed(step: Product, operand: Access, axis: int, target: Target, stages: list[Stage]) -> Access:
     """A copy of the left operand that is dense along `axis`."""
     rank = len(step.extents)
     shape = (*step.extents[:COLUMNS], 1, step.extents[DEPTH])
     order = sorted(range(rank), key=lambda other: other == rank + axis)
     padded = list(shape)
-    if estimate(shape[axis]) % 32 == 0:  # or the rows of a panel would compete for a few cache sets
-        padded[axis] += 16
+    padded[axis] = pitch_for(shape[axis])
     strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(tuple(padded), order)))
     packed = Access(Buffer("packed", operand.buffer.dtype, product(padded)), strides)
-    loop = in_memory_order(copy_loop(shape, operand, packed))
-    stages += tile_nest(Nest(loop.extents, (loop,)), (), target)
+    stages += tile_loop(in_memory_order(copy_loop(shape, operand, packed)), target)
     return packed
 
 
@@ -115,6 +130,7 @@ class _Tiles:
     step: Product
     target: Target
     streamed_axis: int | None  # along which the weights come from memory, and so are prefetched
+    repeats: int = 1  # its offsets may depend on the unknown `REPEAT`, which counts these
     may_raise = False
 
     @property
@@ -131,12 +147,22 @@ class _Tiles:
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         accesses = map(describe, self.step.reads + self.step.writes)
-        return type(self).__name__, self.step.extents, self.step.taps, self.streamed_axis, *accesses
+        return type(self).__name__, self.step.extents, self.step.taps, self.streamed_axis, self.repeats, *accesses
 
     def block_along(self, axis: int) -> int:
         raise NotImplementedError
 
     def write(self, module: Module) -> Routine:
+        function = Routine(module)
+
+        def once(repeat: Value, carried: list[Value]) -> None:
+            function.indices[REPEAT] = repeat
+            self._write_product(function)
+
+        function.loop(0, self.repeats, once)
+        return function
+
+    def _write_product(self, function: Routine) -> None:
         raise NotImplementedError
 
     def _at(self, function: Routine, access: Access, *indices: int | Value) -> Value:
@@ -207,8 +233,7 @@ class _OuterProducts(_Tiles):
         cached = CACHED_BYTES // (4 * max(estimate(self.step.extents[ROWS]), 1) * columns)  # of the result
         return max(min(-(-extent // (tasks * columns)), cached), 1) * columns
 
-    def write(self, module: Module) -> Routine:
-        function = Routine(module)
+    def _write_product(self, function: Routine) -> None:
         height, width = self.tile
         depth = function.extent(self.step.extents[DEPTH])
 
@@ -229,7 +254,6 @@ class _OuterProducts(_Tiles):
             )
         else:
             layer(0, depth)
-        return function
 
     def _write_tile(
         self, rows: list[Value], column: Value, lanes: Lanes, start: int | Value, stop: int | Value
@@ -279,15 +303,13 @@ class _DotProducts(_Tiles):
     def block_along(self, axis: int) -> int:
         return 16
 
-    def write(self, module: Module) -> Routine:
-        function = Routine(module)
+    def _write_product(self, function: Routine) -> None:
         height = min(max(estimate(self.step.extents[ROWS]), 1), 3)
 
         def each_row(columns: list[Value]) -> None:
             self._for_groups(function, ROWS, height, lambda rows: self._write_tile(function, rows, columns))
 
         self._for_groups(function, COLUMNS, 4, each_row)
-        return function
 
     def _write_tile(self, function: Routine, rows: list[Value], columns: list[Value]) -> None:
         width = self.lanes * (2 if len(rows) == 1 else 1)

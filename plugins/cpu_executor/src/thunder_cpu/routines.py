@@ -34,8 +34,12 @@ def evaluate(extent: Extent, lookup: Lookup) -> int | Value:
 
 
 class Routine(Function):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.indices: dict[Hashable, Value] = {}  # the unknowns that its own loops give
+
     def extent(self, extent: Extent) -> int | Value:
-        return evaluate(extent, self.parameter)
+        return evaluate(extent, lambda name, type: self.indices.get(name) or self.parameter(name, type))
 
     def index(self, extent: Extent) -> Value:
         number = self.extent(extent)

@@ -60,7 +60,7 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
     """`private` has the buffers that no other stage touches."""
     work = sum(product(loop.extents) * loop.cost for loop in nest.loops)
     if not nest.rows or (isinstance(work, int) and work < WORTH_THREADS):
-        return [Stage([job for loop in nest.loops for job in _jobs(coalesced(loop), target)], work)]
+        return [Stage([job for loop in nest.loops for job in jobs_for(coalesced(loop), target)], work)]
 
     depth, block = _choose_block(nest)
     grid = nest.rows[:depth]
@@ -85,18 +85,23 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
     for loop in nest.loops:
         loop = loop.readdressed((length, *loop.extents[depth:]), in_task)
         loop = reordered(loop, [axis for axis, extent in enumerate(loop.extents) if extent != 1])
-        jobs += _jobs(coalesced(loop), target, tasks, running_totals)
+        jobs += jobs_for(coalesced(loop), target, tasks, running_totals)
     jobs = _streaming(jobs, nest, private, target)
     needs_fence = any(job.schedule.past_cache for job in jobs)
-    starts = [job for partial in partials.values() for job in _jobs(partial.start(), target)]
+    starts = [job for partial in partials.values() for job in jobs_for(partial.start(), target)]
     wide_sums = dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
     stages = [
         Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums], needs_fence)
     ]
     for partial in partials.values():
-        loop = partial.finish()
-        stages += tile_nest(Nest(loop.extents[:-1], (loop,)), (), target)
+        stages += tile_loop(partial.finish(), target)
     return stages
+
+
+def tile_loop(loop: Loop, target: Target) -> list[Stage]:
+    """For a loop on its own. It may reduce over its last axis, which then stays within a task."""
+    reduces = any(store.combine for store in loop.stores)
+    return tile_nest(Nest(loop.extents[:-1] if reduces else loop.extents, (loop,)), (), target)
 
 
 def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], target: Target) -> list[LoopJob]:
@@ -211,7 +216,7 @@ def _kept_extents(loop: Loop, store: Store) -> tuple[Extent, ...]:
     return tuple(1 if stride == 0 else extent for extent, stride in zip(loop.extents, store.access.strides))
 
 
-def _jobs(loop: Loop, target: Target, repeats: int = 1, running_totals: Collection[Buffer] = ()) -> list[LoopJob]:
+def jobs_for(loop: Loop, target: Target, repeats: int = 1, running_totals: Collection[Buffer] = ()) -> list[LoopJob]:
     """The loop, after those that start its reductions in memory, and before those that narrow long sums again."""
     schedule = vectorize(loop, target, repeats)
     loop = schedule.loop

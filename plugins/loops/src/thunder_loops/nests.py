@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from thunder_loops.axes import coalesced, common_prefix, reordered, split_to
 from thunder_loops.clustering import cluster, conflicts
 from thunder_loops.extents import Extent, estimate, exact_quotient, known_at_most, span
-from thunder_loops.ir import Access, Loop, Product, Step
+from thunder_loops.ir import Access, Convolution, Loop, Product, Step
 
 MAX_LOOPS = 24
 ENOUGH_ROWS = 8  # to share among threads
@@ -37,8 +38,11 @@ class Nest:
         return tuple(access for loop in self.loops for access in loop.writes)
 
 
-def group_into_nests(steps: Sequence[Step]) -> list[Nest | Product]:
-    alone: list[Nest | Product] = []
+Part: TypeAlias = Nest | Product | Convolution
+
+
+def group_into_nests(steps: Sequence[Step]) -> list[Part]:
+    alone: list[Part] = []
     for step in steps:
         if isinstance(step, Loop):
             loop = _with_kept_axes_outside(step)
@@ -68,7 +72,7 @@ def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
     return jumps <= SHORT_COLUMN or run >= LONG_RUN
 
 
-def _joined(first: Nest | Product, second: Nest | Product) -> Nest | Product | None:
+def _joined(first: Part, second: Part) -> Part | None:
     if not (isinstance(first, Nest) and isinstance(second, Nest)) or len(first.loops + second.loops) > MAX_LOOPS:
         return None
     best: Nest | None = None

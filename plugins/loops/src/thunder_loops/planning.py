@@ -8,11 +8,11 @@ from typing import Any
 
 from thunder_core import Region
 from thunder_loops.axes import in_memory_order
-from thunder_loops.ir import Buffer, Loop, Product, Step
+from thunder_loops.ir import Buffer, Loop, Step
 from thunder_loops.lowering import lower
 from thunder_loops.merging import merge_loops
 from thunder_loops.narrow import with_long_inner_axis, with_packed_loads, without_short_inner_axes
-from thunder_loops.nests import Nest, group_into_nests
+from thunder_loops.nests import Nest, Part, group_into_nests
 from thunder_loops.printing import format_step
 from thunder_loops.signature import Signature
 from thunder_loops.translation import translate
@@ -23,7 +23,7 @@ class Plan:
     """The stages run one after another. Once one has met a bad index or divisor, the rest must not run."""
 
     signature: Signature
-    stages: tuple[Nest | Product, ...]
+    stages: tuple[Part, ...]
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -31,8 +31,8 @@ class Plan:
         return list(dict.fromkeys(access.buffer for stage in self.stages for access in stage.reads + stage.writes))
 
     def __str__(self) -> str:
-        def describe(stage: Nest | Product) -> str:
-            if isinstance(stage, Product):
+        def describe(stage: Part) -> str:
+            if not isinstance(stage, Nest):
                 return format_step(stage)
             header = [f"# In turn, on each of {' x '.join(map(str, stage.rows))} rows"] if len(stage.loops) > 1 else []
             return "\n".join([*header, *map(format_step, stage.loops)])
@@ -59,7 +59,7 @@ def plan_region(region: Region, arguments: Sequence[Any] | None = None, *, for_v
 
 
 def _tidied(step: Step) -> list[Step]:
-    if isinstance(step, Product):
+    if not isinstance(step, Loop):
         return [step]
     return [without_short_inner_axes(loop) for loop in with_long_inner_axis(in_memory_order(step))]
 

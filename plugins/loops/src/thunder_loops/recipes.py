@@ -13,7 +13,7 @@ import torch
 from thunder_loops.extents import Extent, dense_strides, estimate, product
 from thunder_loops.indices import reshaped_strides
 from thunder_loops.ir import POSITIONS, Access, identity_of
-from thunder_loops.values import Joined, Pointwise, Rearranged, Reduced, Reshaped, Stored, Value, Walk, walked
+from thunder_loops.values import Joined, Kept, Pointwise, Rearranged, Reduced, Reshaped, Stored, Value, Walk, walked
 
 Shape = tuple[Extent, ...]
 
@@ -46,6 +46,14 @@ def apply(op: str, *operands: Value, dtype: torch.dtype | None = None, attribute
 
 def cast(value: Value, dtype: torch.dtype) -> Value:
     return value if value.dtype == dtype else apply("cast", value, dtype=dtype)
+
+
+def widened(value: Value) -> Value:
+    return cast(value, torch.promote_types(value.dtype, torch.float32))
+
+
+def row_major(value: Value) -> Value:
+    return Kept(value.shape, value.dtype, (value,), is_row_major=True)
 
 
 def power(base: Value, exponent: bool | int | float) -> Value:

@@ -8,16 +8,29 @@ from collections.abc import Hashable
 
 from thunder_loops.extents import dense_strides, estimate
 from thunder_loops.ir import cost_of
-from thunder_loops.values import Gathered, Joined, Kept, Multiplied, Pointwise, Rearranged, Reduced, Stored, Value
+from thunder_loops.values import (
+    Convolved,
+    Gathered,
+    Joined,
+    Kept,
+    Multiplied,
+    Pointwise,
+    Rearranged,
+    Reduced,
+    Stored,
+    Value,
+)
 
 STORING_COST = 4  # of writing an element and reading it back, in the units of `cost_of`
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
+_SUMS = Reduced | Multiplied | Convolved
+
 
 def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
     """Store a value if computing it for each of its readers would cost more. The values come operands first."""
-    stored = {value for value in values if value in roots or isinstance(value, Reduced | Multiplied | Kept)}
+    stored = {value for value in values if value in roots or isinstance(value, _SUMS | Kept)}
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
     stages: dict[Value, int] = {}  # how many reductions in a row have to finish first
@@ -27,7 +40,7 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
         depths[value] = 1 + max((depths[operand] for operand in inlined), default=0)
         if depths[value] > MAX_DEPTH:
             stored.add(value)
-        stages[value] = max((stages[o] + isinstance(o, Reduced | Multiplied) for o in value.operands), default=0)
+        stages[value] = max((stages[o] + isinstance(o, _SUMS) for o in value.operands), default=0)
 
     # Readers that are in the same stage and come through the same views will share a loop, and count once.
     readers: dict[Value, dict[Hashable, float]] = defaultdict(dict)
@@ -49,7 +62,7 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
                 elif isinstance(value, Joined):
                     path = paths.setdefault((path, estimate_shape(operand)), len(paths))
                     count = count * numel(operand) / max(size, 1)
-                elif isinstance(value, Reduced | Multiplied):
+                elif isinstance(value, _SUMS):
                     count = numel(operand)
                 if numel(operand) == 1:
                     count = 1  # it is hoisted out of every loop

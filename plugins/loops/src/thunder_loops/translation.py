@@ -71,7 +71,7 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 class _Translator:
-    shape: Shape  # of the current line's result
+    shapes: list[Shape]  # of the current line's results
     name: str  # of its primitive
 
     def __init__(self, signature: Signature) -> None:
@@ -79,9 +79,13 @@ class _Translator:
         self.graph = Graph()
         self._signature = signature
 
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
     def add(self, line: BoundSymbol) -> None:
         outputs = [output for output in line.flat_outs if isinstance(output, TensorProxy)]
-        self.name, self.shape = line.sym.name, self._signature.shape(outputs[0].shape) if outputs else ()
+        self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
         keywords = {name: self._argument(value) for name, value in line.kwargs.items()}
         result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
         self.values.update(zip((output.name for output in outputs), result if isinstance(result, tuple) else [result]))
@@ -110,9 +114,9 @@ class _Translator:
         return apply(self.name, *(self._operand(operand, dtype) for operand in operands))
 
     @_rule(*WINDOW_RULES)
-    def window(self, x: Value, *options: Any, **named: Any) -> Value:
-        if 0 in self.shape:
-            return recipes.filled(self.shape, constant(0, x.dtype))
+    def window(self, x: Value, *options: Any, **named: Any) -> Value | tuple[Value, ...]:
+        if 0 in x.shape:
+            return tuple(recipes.filled(shape, constant(0, x.dtype)) for shape in self.shapes)
         return WINDOW_RULES[self.name](self.shape, x, *options, **named)
 
     @_rule()
@@ -221,7 +225,7 @@ class _Translator:
 
     @_rule()
     def var_mean(self, a: Value, dims: Sequence[int], *, correction: Any) -> tuple[Value, Value]:
-        x = cast(a, torch.promote_types(a.dtype, torch.float32))
+        x = recipes.widened(a)
         count = recipes.scalar(product(a.shape[dim] for dim in dims), x.dtype)
         mean, squares = recipes.mean_and_squared_deviations(x, dims)
         freedom = apply("maximum", apply("sub", count, self._operand(correction, x.dtype)), constant(0, x.dtype))
@@ -254,7 +258,7 @@ def _checked(index: Value, extent: Extent) -> Value:
 
 def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
     """Of 16-bit floats it is a float32. The right operand, which is usually the larger, is widened as it is read."""
-    a = cast(a, torch.promote_types(a.dtype, torch.float32))
+    a = recipes.widened(a)
     if 0 in a.shape + b.shape:
         return recipes.filled(shape, constant(0, a.dtype))
     depth = a.shape[-1]

@@ -87,6 +87,16 @@ class Multiplied(Value):
 
 
 @dataclass(eq=False)
+class Convolved(Value):
+    """The convolution of padded images with 3x3 weights. Its height and width are even.
+
+    With `gives_weights` it is the weights' gradient, and the second operand is that of the convolution.
+    """
+
+    gives_weights: bool
+
+
+@dataclass(eq=False)
 class Kept(Value):
     """The operand, in memory."""
 
@@ -95,7 +105,7 @@ class Kept(Value):
 
 @dataclass(eq=False)
 class Strided(Value):
-    """A view of a product, which is kept in row-major order."""
+    """A view of a value that is kept in row-major order."""
 
     strides: tuple[Extent, ...]
 

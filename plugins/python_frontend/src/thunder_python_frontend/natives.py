@@ -163,6 +163,11 @@ def _lazy_attribute(function: Any, tracing: Tracing, owner: Any, name: str) -> A
     return attributes.lazy_attribute(tracing, owner, name)
 
 
+def _jit(tracing: Tracing, target: Any = None, /, **options: Any) -> Any:
+    """A jitted function would be inlined in any case. Without a target, `jit` gives a decorator."""
+    return tracing.outside.pin(jit).value if target is None else target
+
+
 def _current_exception(tracing: Tracing) -> Any:
     if sys.exception() is not None and sys.exception() is tracing.callers_exception:
         tracing.refuse("it looks at an exception that its caller is handling")
@@ -233,7 +238,7 @@ def _table() -> dict[int, tuple[Any, Model]]:
         sys.getrecursionlimit: functools.partial(_ambient, stack.recursion_limit),
         sys.exc_info: _current_exception,
         is_tracing: lambda tracing: True,
-        jit: lambda tracing, target=None, /, **options: _inlined(target),
+        jit: _jit,
         str.join: text.join,
         str.format: text.format_string,
         contextvars.copy_context: lambda tracing: tracing.refuse_call(contextvars.copy_context),
@@ -241,11 +246,6 @@ def _table() -> dict[int, tuple[Any, Model]]:
     # Some of these have no hash.
     queries: list[tuple[Any, Model]] = [(query, functools.partial(_ambient, query)) for query in libraries.queries()]
     return {id(function): (function, model) for function, model in (*models.items(), *queries)}
-
-
-def _inlined(target: Any) -> Any:
-    """What `jit` gives inside a traced function. Without a target it is a decorator."""
-    return _inlined if target is None else target
 
 
 # Python functions of libraries that may not be loaded, by module and qualified name. Each model gets the function.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, TensorProxy, layout
+from thunder_core import Symbol, Tag, TensorProxy, layout
 from thunder_core.sizes import Int
 from thunder_prims import clang
 from thunder_prims.clang.shapes import for_each_axis
@@ -26,7 +26,7 @@ def _windows(size: Int, kernel: Int, stride: int, padding: int, dilation: int, c
     return count - 1 if ceil_mode and (count - 1) * stride >= size + padding else count
 
 
-@torch_symbol("torch.convolution")
+@torch_symbol("torch.convolution", tags=[Tag.MATMUL])
 def convolution(
     input: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int,
@@ -41,7 +41,7 @@ def convolution(
     return _image(input, (input.shape[0], weight.shape[1] * groups if transposed else weight.shape[0], *sizes))
 
 
-@composite(torch.ops.aten.convolution_backward.default)
+@composite(torch.ops.aten.convolution_backward.default, tags={Tag.MATMUL})
 def convolution_backward(
     grad: TensorProxy, input: TensorProxy, weight: TensorProxy, bias_sizes: Any, *options: Any
 ) -> tuple[TensorProxy | None, ...]:
