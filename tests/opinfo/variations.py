@@ -23,6 +23,14 @@ VARIATIONS = {
 }
 LARGEST = 20_000
 
+# Here eager itself has no one answer.
+ARBITRARY = {
+    # There is no mode -1 or 3, and the result is left unwritten.
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), ("numbers less one", "numbers plus one")),
+    # These ask for more singular vectors than the matrix has rank, and rounding picks the others.
+    **dict.fromkeys(("svd_lowrank", "pca_lowrank"), ("all doubled", "numbers plus one")),
+}
+
 
 def varied(value, resize, change):
     if type(value) in (int, float):
@@ -50,6 +58,8 @@ def differences(op, samples=4, **options):
     for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=wants_grad), samples) if dtype else ():
         jitted = thunder.jit(lambda *args, **kwargs: function(*args, **kwargs), cache="symbolic values", **options)
         for name, variation in VARIATIONS.items():
+            if name in ARBITRARY.get(op.name, ()):
+                continue
             arguments = (sample.input, *sample.args), sample.kwargs
             args, kwargs = tree_map(lambda value, how=variation: varied(value, *how), arguments)
             want, got = outcome(function, args, kwargs), outcome(jitted, args, kwargs)

@@ -64,3 +64,9 @@ def test_an_opaque_operator_writes_to_two_equal_tensors(compile):
 def test_an_operator_that_had_nothing_to_do_for_one_value():
     drop = strict(lambda x, p: F.dropout(x, p).mean(), cache="symbolic values")
     assert [drop(torch.ones(3), p).item() for p in (0.0, 1.0, 0.0)] == [1, 0, 1]
+
+
+@compiles_like_eager
+def test_an_opaque_operator_with_a_result_for_each_row(compile):
+    f = compile(lambda x: torch.unbind_copy(x * 2))
+    return [f(torch.ones(rows, 2)) for rows in (2, 3, 4, 2)]

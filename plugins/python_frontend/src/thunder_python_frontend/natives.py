@@ -159,6 +159,10 @@ def _unwrapped(wrapper: Any, tracing: Tracing, /, *args: Any, **kwargs: Any) -> 
     return tracing.call(tracing.get_attribute(wrapper, "__wrapped__"), args, kwargs)
 
 
+def _itself(method: Any, tracing: Tracing, instance: Any) -> Any:
+    return instance
+
+
 def _lazy_attribute(function: Any, tracing: Tracing, owner: Any, name: str) -> Any:
     return attributes.lazy_attribute(tracing, owner, name)
 
@@ -260,7 +264,7 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ),
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"): lambda *args: None,  # Dynamo patches Module.__init__
     ("torch.autograd.profiler", "record_function.__init__"): lambda *args, **kwargs: None,
-    ("torch.autograd.profiler", "record_function.__enter__"): lambda _, tracing, scope: scope,
+    ("torch.autograd.profiler", "record_function.__enter__"): _itself,
     ("torch.autograd.profiler", "record_function.__exit__"): lambda *args: None,
     ("transformers.utils.import_utils", "_LazyModule.__getattr__"): _lazy_attribute,
     ("torch._ops", "_Ops.__getattr__"): _lazy_attribute,

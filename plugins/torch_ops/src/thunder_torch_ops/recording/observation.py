@@ -36,6 +36,7 @@ class Observation:
     reads_data: bool = False
     data_dependent_sizes: set[int] = attrs.Factory(set)
     has_placeholders: bool = False
+    piece_counts: set[int] = attrs.Factory(set)  # of the lists that were made from something that is no list
 
     def watch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.calls += 1
@@ -49,8 +50,14 @@ class Observation:
                 self.written.append(tensor)
         if torch.Tag.nondeterministic_seeded in operator.tags:
             self._before_random(named)
-        if operator.namespace not in ("aten", "prims"):
-            return self._custom(operator, args, kwargs)
+        is_custom = operator.namespace not in ("aten", "prims")
+        result = self._custom(operator, args, kwargs) if is_custom else self._native(operator, args, kwargs, named)
+        lists = (value for value in named.values() if isinstance(value, list))
+        if isinstance(result, list) and not any(isinstance(item, torch.Tensor) for some in lists for item in some):
+            self.piece_counts.add(len(result))
+        return result
+
+    def _native(self, operator: Any, args: Any, kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         self.reads_data |= torch.Tag.data_dependent_output in operator.tags
         if operator.__name__.startswith("_pack_padded") or torch.Tag.dynamic_output_shape in operator.tags:
@@ -122,6 +129,8 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     output = tree_map(describer.describe, result)
     numbers = (isinstance(leaf, (Size, NumberProxy)) for leaf in tree_leaves((args, kwargs)))
     if describer.returns_an_argument and any(numbers):  # with other numbers it may have work to do
+        describer.specialize()
+    if type(result) in (tuple, list) and len(result) in seen.piece_counts:  # other sizes give other counts
         describer.specialize()
     outputs = (output, *describer.copies.values()) if written else output
     tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
