@@ -40,6 +40,13 @@ def can_fuse(executor: FusionExecutor, line: BoundSymbol) -> bool | Decline:
     return True
 
 
+def fuser_for(line: BoundSymbol) -> FusionExecutor | None:
+    """The first fusion executor that can take a line, of those that the function being compiled has."""
+    data = get_compile_data()
+    fusers = (executor for executor in (data.executors_list if data else ()) if isinstance(executor, FusionExecutor))
+    return next((fuser for fuser in fusers if can_fuse(fuser, line)), None)
+
+
 def transform_for_execution(trace: Trace, executors: Sequence[Executor], declines: Declines | None = None) -> Trace:
     """A trace in which an executor runs every line."""
     claims = _Claims(trace, collections.defaultdict(dict) if declines is None else declines)

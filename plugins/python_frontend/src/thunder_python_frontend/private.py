@@ -11,7 +11,6 @@ from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
-TENSOR_BASE: type = _C.TensorBase
 FORWARD_AD = forward_ad
 FORWARD_AD_LEVEL = "_current_level"
 

@@ -11,17 +11,15 @@ import torch
 from thunder_core import (
     BoundSymbol,
     Decline,
-    FusionExecutor,
     OperatorExecutor,
     Tag,
     TensorProxy,
     current_trace,
-    get_compile_data,
     get_grad,
     layout,
     put_grad,
 )
-from thunder_core.claiming import can_fuse
+from thunder_core.claiming import fuser_for
 from thunder_core.executors import Implementation
 from thunder_prims import clang, prims
 from thunder_sdpa import kernels, results
@@ -58,16 +56,10 @@ def _check(line: BoundSymbol, *args: Any, **kwargs: Any) -> bool | Decline:
     if current_trace().in_order:
         return Decline("PyTorch's own autograd runs this trace")
     call, training = Attention(*args, **kwargs), line.output.requires_grad
-    if not training and call.query.device.type == "cpu" and (fuser := _fuser_for(line)):
-        return Decline(f"{fuser} fuses attention of this size with its neighbours")
+    if not training and call.query.device.type == "cpu" and (fuser := fuser_for(line)):
+        return Decline(f"{fuser.name} fuses attention of this size with its neighbours")
     kernel = choose_kernel(call, training)
     return kernel if isinstance(kernel, Decline) else True
-
-
-def _fuser_for(line: BoundSymbol) -> str | None:
-    data = get_compile_data()
-    fusers = (ex for ex in (data.executors_list if data else ()) if isinstance(ex, FusionExecutor))
-    return next((fuser.name for fuser in fusers if can_fuse(fuser, line)), None)
 
 
 def _attend(result: TensorProxy, training: bool, *args: Any, **kwargs: Any) -> TensorProxy:

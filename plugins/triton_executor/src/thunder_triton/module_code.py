@@ -136,9 +136,8 @@ def _write_launches(
         lines.append(f"    if (fitting := fitted({name}, {shape}, {strides}, may_copy={may_copy})) is None:")
         lines += [f"    {give_up}", f"    {name} = fitting"]
     for tensor in signature.outputs:
-        layout = (
-            f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, dtype={tensor.buffer.dtype}, device=device"
-        )
+        shape, strides = format_tuple(tensor.shape), format_tuple(tensor.strides)
+        layout = f"{shape}, {strides}, dtype={tensor.buffer.dtype}, device=device"
         lines.append(f"{tensor.buffer.name} = torch.empty_strided({layout})")
     for buffer in (buffer for buffer in buffers if buffer.is_temporary):
         lines.append(f"{buffer.name} = torch.empty({buffer.size}, dtype={buffer.dtype}, device=device)")

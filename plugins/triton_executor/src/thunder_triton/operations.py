@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from thunder_loops.recipes import PAIRWISE
 from thunder_prims.dtypes import accumulation_dtype
 
 DTYPES = {
@@ -112,8 +113,6 @@ _BOOLEANS = {name: f"{{0}}.to(tl.int8) {operator} {{1}}.to(tl.int8)" for name, o
 _BOOLEANS |= _BITWISE | {"bitwise_not": "{0}.to(tl.int8) == 0"}
 _BOOLEANS |= dict.fromkeys(("add", "maximum"), "{0} | {1}") | dict.fromkeys(("mul", "minimum"), "{0} & {1}")
 
-_PAIRWISE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
-
 
 def _table(dtype: torch.dtype) -> dict[str, str]:
     if dtype.is_floating_point:
@@ -170,7 +169,7 @@ def reduction_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def combined(combine: str, a: str, b: str, dtype: torch.dtype) -> str:
-    return apply(_PAIRWISE[combine], (a, b), dtype, dtype)
+    return apply(PAIRWISE[combine], (a, b), dtype, dtype)
 
 
 def reduced(combine: str, block: str, axis: int, dtype: torch.dtype) -> str:
@@ -178,7 +177,7 @@ def reduced(combine: str, block: str, axis: int, dtype: torch.dtype) -> str:
     if combine == "prod":
         call = f"tl.reduce({block}, {axis}, product)"
     elif combine != "sum" and dtype.is_floating_point:  # `tl.max` skips NaN
-        call = f"tl.reduce({block}, {axis}, {_PAIRWISE[combine]})"
+        call = f"tl.reduce({block}, {axis}, {PAIRWISE[combine]})"
     else:
         call = f"tl.{combine.removeprefix('a')}({block}, {axis})"
     return call + ("[:, None]" if axis else "[None, :]")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_autodiff.rulebook import Derivative
-from thunder_core import FusionExecutor, GradRule, Symbol, TensorProxy, current_trace, get_compile_data, put_grad
-from thunder_core.claiming import can_fuse
+from thunder_core import GradRule, Symbol, TensorProxy, current_trace, put_grad
+from thunder_core.claiming import fuser_for
 from thunder_prims import clang
 
 RULES: list[GradRule] = []
@@ -41,8 +41,7 @@ def wants(value: Any) -> bool:
 
 def last_line_fuses() -> bool:
     """Whether a fuser can take what was just recorded. Some rules are worth having only then."""
-    data, line = get_compile_data(), current_trace().scope[-1]
-    return data is not None and any(isinstance(ex, FusionExecutor) and can_fuse(ex, line) for ex in data.executors_list)
+    return fuser_for(current_trace().scope[-1]) is not None
 
 
 def slopes(symbol: Symbol, *formulas: Function | None) -> None:
