@@ -4,6 +4,7 @@ import inspect
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from conformance.judging import assert_like_eager, strict
@@ -49,6 +50,18 @@ def test_the_layers_around_and_inside_stay_compiled():
 def test_the_error_names_the_cause_and_the_line():
     with pytest.raises(thunder.FallbackError, match=r"(?s)time\.time\(\).*Timed\.forward:  self\.started = "):
         strict(Timed())(torch.ones(3))
+
+
+def test_the_error_names_a_function_of_an_extension_module():
+    with pytest.raises(thunder.FallbackError, match=r"because \S*RandomState\.rand\(\) cannot"):
+        strict(lambda x: x * np.random.rand())(torch.ones(3))
+
+
+def test_the_error_does_not_point_into_thunder():
+    layer = nn.Linear(3, 3)
+    layer.register_full_backward_pre_hook(lambda module, grads: None)
+    with pytest.raises(thunder.FallbackError, match=r"test_fallback\.py:\d+, in .*<lambda>"):
+        strict(lambda x: layer(x) + 1)(torch.ones(3, requires_grad=True))
 
 
 def test_routing_falls_back_only_where_it_happens():

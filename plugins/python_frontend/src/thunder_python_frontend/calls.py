@@ -186,7 +186,7 @@ def _call_c_method(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs:
         if name in natives.COMPARISONS and not issubclass(type_of(args[1]), natives.PURE_TYPES):
             return NotImplemented
         return natives.call_pure(method, tracing, *args, **kwargs)
-    return tracing.refuse_call(method)
+    return tracing.refuse_call(args[0] if name == "__call__" else method)
 
 
 def _call_on_inside(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

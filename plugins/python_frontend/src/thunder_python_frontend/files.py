@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 
+import thunder_torch_ops
 from thunder_python_frontend import libraries
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, thunder_torch_ops.__file__, __file__)
+)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
 def is_library_file(filename: str) -> bool:
-    """Whether it is part of Python, PyTorch, this package or a stand-in, where the user would not look for a cause."""
+    """Whether it is part of Python, PyTorch, the tracer or a stand-in, where the user would not look for a cause."""
     is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
     return is_standard or filename.startswith(_LIBRARY_FOLDERS + libraries.folders())
 

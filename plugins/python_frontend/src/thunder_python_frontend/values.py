@@ -116,7 +116,8 @@ def is_struct_sequence(kind: type) -> bool:
 
 def name_of(function: Any) -> str:
     """What to call a callable in a message."""
-    if not has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType)):
+    is_cython = type(function).__name__ == "cython_function_or_method"  # each version of Cython has its own class
+    if not (is_cython or has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType))):
         return f"a {type(function).__name__}"
     if has_type(function, types.ModuleType):
         return str(function.__name__)

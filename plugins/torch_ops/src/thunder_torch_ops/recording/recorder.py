@@ -79,7 +79,6 @@ class Recorder:
         self.trace = Trace(name)
         self.examples = Examples()
         self.inner_leaves: list[torch.Tensor] = []
-        self.undecomposed: dict[str, str] = {}  # why a function with a decomposition became opaque all the same
         self._named: set[str] = set()
         self._reshaped: dict[int, TensorProxy] = {}
         self._last_lines: list[BoundSymbol] = []
@@ -207,7 +206,6 @@ class Recorder:
             try:
                 return self._decomposed(symbol, function, args, kwargs)
             except Undecomposed as gap:
-                self.undecomposed[name_of(function)] = str(gap)
                 logger.debug("%s is opaque here: %s", name_of(function), gap, exc_info=gap.__cause__)
         return record_opaque(self.trace, self.examples, function, args, kwargs)
 
