@@ -40,7 +40,8 @@ def try_programs(kind, chunk, count):
     )
     @given(st.randoms(use_true_random=True))
     def matches_eager(source):
-        program = generate(random.Random(number := source.getrandbits(40)))
+        number = chunk << 32 | source.getrandbits(32)  # hypothesis has favourite seeds, which every chunk would repeat
+        program = generate(random.Random(number))
         note(f"THUNDER_TEST_SEED={number}\n{program}")
         judge(program)
 
