@@ -41,7 +41,8 @@ JUMPING = """
     {a} <= {number} | {a} != {a} | torch.where({a} > 0, {a}, {b}) | torch.where({b} < 1, {number}, {a})
     {a}.masked_fill({b} > 0, {number})
     {a} % 3 | {a}.fmod(-2) | {a} // 2 | {a} & {b} | {a} ^ {b} | ~{a} | {a}.logical_or({b}) | {a}.bool() | {a}.isinf()
-    {a}.nan_to_num(1, 2, 3) | F.leaky_relu({a}, 0.25) | F.hardtanh({a}) | {a}.amax({dims}, keepdim={flag})
+    {a}.nan_to_num(1, 2, 3) | F.leaky_relu({a}, 0.25) | F.hardtanh({a}.nan_to_num(0, 4, -4))
+    {a}.amax({dims}, keepdim={flag})
     {a}.amin({dims}) | {a}.max({d}).values | {a}.min({d}, keepdim=True).indices | {a}.argmax({d}) | {a}.max()
     {a}.any({d}) | {a}.all() | {a}.count_nonzero({d}) | {a}.sort(dim={d}, stable=True).values | {a}[{a} > 0]
     {a}.sign().prod({d}) | {a}.nansum({d})

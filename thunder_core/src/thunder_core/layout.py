@@ -35,6 +35,13 @@ def same_layout(shape: Sequence[Int], a: Sequence[Int], b: Sequence[Int]) -> boo
     return all(known_equal(x, y) or known_equal(size, 1) for size, x, y in zip(shape, a, b))
 
 
+def decide_same_layout(shape: Sequence[Int], a: Sequence[Int], b: Sequence[Int]) -> bool:
+    """As `same_layout`, but for symbolic sizes the example answers, and that answer is assumed from then on."""
+    axes = [(size, x, y) for size, x, y in zip(shape, a, b) if not known_equal(x, y)]
+    axes.sort(key=lambda axis: example(axis[0]) == 1 or example(axis[1]) == example(axis[2]))  # one difference will do
+    return not axes or all(size == 1 or x == y for size, x, y in axes) or any(size == 0 for size in shape)
+
+
 def is_contiguous(shape: Sequence[Int], strides: Sequence[Int]) -> bool:
     return same_layout(shape, strides, contiguous_strides(shape))
 

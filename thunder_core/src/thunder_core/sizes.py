@@ -294,7 +294,16 @@ def known_equal(a: Int, b: Int) -> bool:
     """Whether two sizes are equal on every call. It assumes nothing, so executors may ask."""
     if not isinstance(a, Size) and not isinstance(b, Size):
         return a == b
-    return example(a) == example(b) and (str(a) == str(b) or isinstance(_simplified(a - b), int))
+    return example(a) == example(b) and (str(a) == str(b) or _known_zero(a - b))
+
+
+def _known_zero(difference: Int) -> bool:
+    """`difference` is 0 in the example."""
+    difference, trace = _simplified(difference), get_tracectx()
+    if isinstance(difference, int):
+        return True
+    zeros = () if trace is None else trace.assumptions.unsolved
+    return any(isinstance(difference - zero, int) or isinstance(difference + zero, int) for zero in zeros)
 
 
 def known_at_least(a: Int, b: Int) -> bool:
@@ -346,6 +355,7 @@ class Assumptions:
 
     conditions: dict[str, Condition] = attrs.Factory(dict)
     replacements: dict[str, Int] = attrs.Factory(dict)
+    unsolved: list[Int] = attrs.Factory(list)  # each is 0, but eliminates no variable: `s0 // 2 - 1`
     on_data: dict[str, Condition] = attrs.Factory(dict)  # about sizes that only the computation finds out
 
     def solve(self, zero: Size) -> None:
@@ -362,3 +372,6 @@ class Assumptions:
             name, value = min(solutions, key=lambda solution: not known_at_least(solution[1], 2))
             self.replacements = {key: substitute(old, {name: value}) for key, old in self.replacements.items()}
             self.replacements[name] = value
+            self.unsolved = [substitute(old, {name: value}) for old in self.unsolved]
+        else:
+            self.unsolved.append(zero)

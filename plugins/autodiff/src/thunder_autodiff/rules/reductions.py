@@ -29,6 +29,13 @@ def extreme(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[
     put_grad(a, _spread(grad / prims.sum(is_extreme, dims), a, dims) * is_extreme)
 
 
+@derivative(ops.max_of_all, ops.min_of_all)
+def extreme_of_all(grad: TensorProxy, out: TensorProxy, input: TensorProxy) -> None:
+    """Here NaNs tie as well, and the other elements get 0 whatever `grad` is."""
+    is_extreme = (input == out) | (input != input)
+    put_grad(input, clang.where(is_extreme, grad / clang.sum(is_extreme), 0))
+
+
 @derivative(ops.max_along, ops.min_along)
 def extreme_along(grads: Any, out: Any, input: TensorProxy, dim: int, keepdim: bool = False) -> None:
     """Here only the element that the index names gets it."""

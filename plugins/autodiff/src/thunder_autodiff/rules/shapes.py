@@ -27,7 +27,7 @@ def transpose(grad: TensorProxy, out: TensorProxy, a: TensorProxy, permutation: 
 
 @derivative(prims.broadcast_in_dim)
 def broadcast(grad: TensorProxy, out: TensorProxy, a: TensorProxy, shape: Any, dims: Sequence[int]) -> None:
-    kept = {axis for axis, size in zip(dims, a.shape) if not known_equal(size, 1)}
+    kept = {axis for axis, size in zip(dims, a.shape) if known_equal(size, shape[axis]) or size != 1}
     summed = [axis for axis in range(out.ndim) if axis not in kept and not known_equal(out.shape[axis], 1)]
     put_grad(a, clang.reshape(ops.sum(grad, summed) if summed else grad, a.shape))
 

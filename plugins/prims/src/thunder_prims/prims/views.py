@@ -26,25 +26,31 @@ def broadcast_in_dim(a: TensorProxy, shape: Sequence[Int], broadcast_dimensions:
     return view_of(a, shape, strides)
 
 
-def view_strides(a: TensorProxy, shape: Sequence[Int]) -> tuple[Int, ...] | None:
-    """The strides with which `shape` reads the elements of `a` in order, if there are any."""
-    if a.is_contiguous():
+def view_strides(a: TensorProxy, shape: Sequence[Int], *, exactly: bool = False) -> tuple[Int, ...] | None:
+    """The strides with which `shape` reads the elements of `a` in order, if there are any.
+
+    For symbolic sizes, None may be too cautious for other calls. `exactly` assumes enough for it to be true of all.
+    """
+
+    def equal(x: Int, y: Int) -> bool:
+        return (exactly or example(x) == example(y)) and x == y
+
+    if a.is_contiguous() or any(equal(size, 0) for size in a.shape):
         return layout.contiguous_strides(shape)
     # The length and the step of each stretch of axes that acts as one, innermost first.
     runs: list[tuple[Int, Int]] = []
     for size, stride in zip(reversed(a.shape), reversed(a.strides)):
-        if known_equal(size, 1):
+        if equal(size, 1):
             continue
-        if runs and example(stride) == example(runs[-1][0] * runs[-1][1]) and stride == runs[-1][0] * runs[-1][1]:
+        if runs and equal(stride, runs[-1][0] * runs[-1][1]):
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
         else:
             runs.append((size, stride))
+    runs = runs or [(1, 1)]
     strides: list[Int] = []
     covered: Int = 1
     for size in reversed(shape):
-        if len(runs) > 1 and not known_equal(size, 1) and example(covered) == example(runs[0][0]):
-            if covered != runs[0][0]:
-                return None
+        if len(runs) > 1 and not known_equal(size, 1) and equal(covered, runs[0][0]):
             runs, covered = runs[1:], 1
         strides.append(runs[0][1] * covered)
         covered = covered * size

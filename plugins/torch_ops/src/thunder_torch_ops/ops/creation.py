@@ -141,7 +141,8 @@ def clone(input: TensorProxy, *, memory_format: Any = None) -> TensorProxy:
 
 @torch_symbol("Tensor.contiguous")
 def contiguous(input: TensorProxy, *, memory_format: Any = torch.contiguous_format) -> TensorProxy:
-    return clang.with_strides(input, strides_for(input, memory_format))
+    strides = strides_for(input, memory_format)
+    return input if layout.decide_same_layout(input.shape, input.strides, strides) else prims.restride(input, strides)
 
 
 @torch_symbol("Tensor.to")

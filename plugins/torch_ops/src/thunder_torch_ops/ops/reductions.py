@@ -11,7 +11,7 @@ import torch
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.definition import adapt, named_results, real_only, torch_symbol, unless, widened
+from thunder_torch_ops.definition import adapt, composite, named_results, real_only, torch_symbol, unless, widened
 from thunder_torch_ops.ops.binary import maximum, minimum
 
 
@@ -117,27 +117,30 @@ def argmin(input: TensorProxy, dim: int | None = None, keepdim: bool = False, **
     return _position(prims.argmin, input, *_axes(dim, keepdim, aliases))
 
 
-def _extreme(name: str, values: Symbol, positions: Symbol, pairwise: Symbol) -> tuple[Symbol, Callable[..., Any]]:
+def _extreme(name: str, values: Symbol, positions: Symbol, pairwise: Symbol) -> tuple[Symbol, Symbol, Any]:
     """`max` and `min` are three operators each: of all elements, along an axis, and of two tensors."""
+
+    def of_all(input: TensorProxy) -> Any:
+        return values(input)
 
     def along(input: TensorProxy, dim: int, keepdim: bool = False) -> Any:
         return named_results(name, values.meta(input, dim, keepdim), positions.meta(input, dim, keepdim))
 
-    along.__name__ = f"{name}_along"
-    symbol = torch_symbol(name)(along)
+    of_all.__name__, along.__name__ = f"{name}_of_all", f"{name}_along"
+    whole, partial = composite(getattr(torch, name))(of_all), torch_symbol(name)(along)
 
     def call(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, other: Any = None, **aliases: Any) -> Any:
         dim, keepdim = _axes(dim, keepdim, aliases)
         if other is not None or isinstance(dim, TensorProxy):
             return pairwise(input, dim if other is None else other)
-        return values(input) if dim is None else symbol(input, dim, keepdim)
+        return whole(input) if dim is None else partial(input, dim, keepdim)
 
     adapt(call, name)
-    return symbol, call
+    return whole, partial, call
 
 
-max_along, max = _extreme("max", amax, argmax, maximum)
-min_along, min = _extreme("min", amin, argmin, minimum)
+max_of_all, max_along, max = _extreme("max", amax, argmax, maximum)
+min_of_all, min_along, min = _extreme("min", amin, argmin, minimum)
 
 
 def _moments(

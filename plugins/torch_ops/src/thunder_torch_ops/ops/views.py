@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_core import Symbol, Tag, TensorProxy
+from thunder_core import Symbol, Tag, TensorProxy, layout
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.prims.views import view_of, view_strides
@@ -18,9 +18,17 @@ def view_symbol(*names: str, **fields: Any) -> Callable[[Callable[..., Any]], Sy
     return torch_symbol(*names, tags=[Tag.VIEW], **fields)
 
 
+def _view_or_copy(input: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
+    """A write shows which of the two it is. So a copy holds only for the sizes for which eager makes one too."""
+    result = clang.reshape(input, shape)
+    if result.storage is not input.storage:
+        view_strides(input, result.shape, exactly=True)
+    return result
+
+
 @view_symbol("Tensor.reshape", "torch.reshape")
 def reshape(input: TensorProxy, *sizes: Any, shape: Any = None) -> TensorProxy:
-    return clang.reshape(input, shape_argument(sizes, shape))
+    return _view_or_copy(input, shape_argument(sizes, shape))
 
 
 @adapter("Tensor.view")
@@ -39,7 +47,7 @@ adapt(lambda input, other: reshape(input, other.shape), "Tensor.reshape_as")
 def flatten(input: TensorProxy, start_dim: int = 0, end_dim: int = -1) -> TensorProxy:
     first, last = clang.canonical_dims((start_dim, end_dim), input.ndim)
     merged = math.prod(input.shape[first : last + 1])
-    return clang.reshape(input, (*input.shape[:first], merged, *input.shape[last + 1 :]))
+    return _view_or_copy(input, (*input.shape[:first], merged, *input.shape[last + 1 :]))
 
 
 @view_symbol()
@@ -51,6 +59,7 @@ def unflatten(input: TensorProxy, dim: int, sizes: Sequence[Int]) -> TensorProxy
 
 @view_symbol()
 def ravel(input: TensorProxy) -> TensorProxy:
+    layout.decide_same_layout(input.shape, input.strides, layout.contiguous_strides(input.shape))
     return clang.reshape(clang.contiguous(input), (input.numel(),))
 
 

@@ -12,6 +12,7 @@ from thunder_core import CannotCompile, NumberProxy, Size, TensorProxy, layout
 from thunder_core.sizes import Int
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import resolve, spellings
+from thunder_torch_ops.ops.creation import strides_for
 from thunder_torch_ops.recording.adoption import specialize
 
 if TYPE_CHECKING:
@@ -105,12 +106,13 @@ def length(recorder: Recorder, tensor: torch.Tensor) -> Int:
 
 
 @query("Tensor.is_contiguous")
-def is_contiguous(recorder: Recorder, tensor: torch.Tensor, **options: Any) -> bool:
+def is_contiguous(recorder: Recorder, tensor: torch.Tensor, *, memory_format: Any = torch.contiguous_format) -> bool:
+    answer = recorder.examples.real(tensor).is_contiguous(memory_format=memory_format)
     proxy = recorder.proxy_of(tensor)
-    if not layout.is_dense(proxy.shape, proxy.strides):  # a slice may cover all of its base on another call
-        for step, size in zip(proxy.strides, proxy.shape):
-            any(step * size == other for other in proxy.strides)
-    return bool(recorder.examples.real(tensor).is_contiguous(**options))
+    is_channels_last = memory_format in (torch.channels_last, torch.channels_last_3d) and proxy.ndim >= 4
+    strides = strides_for(proxy, memory_format if is_channels_last else torch.contiguous_format)
+    layout.decide_same_layout(proxy.shape, proxy.strides, strides)  # a slice may cover all of its base on another call
+    return bool(answer)
 
 
 @query("Tensor.storage_offset")

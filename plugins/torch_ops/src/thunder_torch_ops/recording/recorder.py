@@ -56,7 +56,7 @@ _VIEW_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "mH": lambda recorder, t: recorder.call(torch.adjoint, (t,), {}),
     "real": lambda recorder, t: recorder.call(torch.real, (t,), {}),
     "imag": lambda recorder, t: recorder.call(torch.imag, (t,), {}),
-    "data": lambda recorder, t: recorder.call(torch.detach, (t,), {}),
+    "data": lambda recorder, t: recorder.data_of(t),
 }
 _SAME_IN_EVERY_LANGUAGE = ("__getitem__", "__setitem__")
 _TAKING_BOUNDS = tuple(map(resolve, spellings("narrow", "select")))
@@ -166,6 +166,13 @@ class Recorder:
             getattr(tensor, name)  # for eager's error
             return _VIEW_ATTRIBUTES[name](self, tensor)
         raise CannotCompile(f"it reads a tensor's attribute {name!r}")
+
+    def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It is recorded as `detach`. But the example must hide its writes from autograd's checks, as in eager."""
+        detached = self.call(torch.detach, (tensor,), {})
+        data: torch.Tensor = detached.data
+        self.examples.bind(data, self.proxy_of(detached))
+        return data
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.trace.grad_enabled = torch.is_grad_enabled()
