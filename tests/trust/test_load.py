@@ -267,6 +267,16 @@ def test_compiling_takes_linear_work_and_no_deep_recursion(program, short, long)
     assert calls_to_compile(program, long) / long < 1.25 * calls_to_compile(program, short) / short
 
 
+@pytest.mark.parametrize("program", [pointwise, layers, writes, many_results])
+def test_a_long_region_is_cut_into_several(program, monkeypatch):
+    monkeypatch.setattr("thunder_core.partition.MAX_LINES", 7)
+    x, weight = torch.rand(4, 4, requires_grad=True), torch.rand(4, 4)
+    jitted = strict(program)
+    results = [function(x, weight, 40) for function in (jitted, program)]
+    torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), x)) for result in results])
+    assert sum(line.sym.is_fusion for line in thunder.last_traces(jitted)[-1].body) >= 3
+
+
 def test_a_write_through_a_long_chain_of_views():
     def program(x):
         view = x

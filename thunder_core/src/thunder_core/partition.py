@@ -22,6 +22,8 @@ from thunder_core.sizes import variables_in
 from thunder_core.symbol import BoundSymbol, Tag, names_in, tensors_among
 from thunder_core.trace import prune
 
+MAX_LINES = 4000  # in one region, because a code generator's time grows faster than the length of its function
+
 
 @attrs.frozen
 class Region:
@@ -119,7 +121,8 @@ class _Graph:
         members = collections.defaultdict(list)
         for index in range(len(self.lines)):
             members[(self.levels[index], self.devices[index]) if self.fused[index] else index].append(index)
-        groups = {group[-1]: group for group in members.values()}
+        pieces = (some[at : at + MAX_LINES] for some in members.values() for at in range(0, len(some), MAX_LINES))
+        groups = {group[-1]: group for group in pieces}
         leader = {index: last for last, group in groups.items() for index in group}
         waiting: dict[int, int] = {}
         followers = collections.defaultdict(list)
