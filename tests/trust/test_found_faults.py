@@ -82,3 +82,39 @@ def test_a_copy_becomes_a_view_at_the_sizes_where_it_does_in_eager(maybe_view):
         jitted(ours)
         program(theirs)
         assert torch.equal(ours, theirs), shape
+
+
+def test_an_alias_that_is_stored_to_itself_between_inputs_that_overlap():
+    def program(x, y):
+        x += 1
+        y.narrow(0, 1, 1)[0:] *= -1
+
+    ours, theirs = torch.ones(12), torch.ones(12)
+    for function, base in ((strict(program), ours), (program, theirs)):
+        function(base, base.view(2, 6)[:, :3])
+    assert torch.equal(ours, theirs)
+
+
+def made_without_grad(x):
+    with torch.no_grad():
+        return x[1:]
+
+
+@pytest.mark.parametrize(
+    "unwritable",
+    [lambda leaf: leaf[1:], lambda leaf: (leaf * 1).split([1, 3])[1], lambda leaf: made_without_grad(leaf * 1)],
+)
+@pytest.mark.parametrize("is_compiled_already", [False, True])
+def test_a_write_that_autograd_refuses_leaves_the_other_inputs_as_in_eager(unwritable, is_compiled_already):
+    def program(before, view, after):
+        before += 1
+        view.mul_(2)
+        after += 1
+
+    jitted, leaf = strict(program), torch.ones(4, requires_grad=True)
+    if is_compiled_already:
+        jitted(torch.zeros(2), (leaf * 1)[1:], torch.zeros(2))
+    before, after = torch.zeros(2), torch.zeros(2)
+    with pytest.raises(RuntimeError, match=r"view.*(in-place|inplace)"):
+        jitted(before, unwritable(leaf), after)
+    assert (before.tolist(), after.tolist()) == ([1, 1], [0, 0])

@@ -49,7 +49,12 @@ def functionalize(trace: Trace) -> Trace:
             output = _Functionalizer(trace, written, shared).run()
     except _NeedsOrder:
         return _in_order(trace, guard, storages_in(targets))
-    return trace.with_body([*guard, *lines], output)
+    with trace.recording() as early:
+        # Autograd may refuse a store of the tail. By then the other arguments would have been written.
+        tracked = [line.args[1] for line in lines if line.sym is prims.copy_ and Tag.TAIL in line.marks]
+        if tracked:
+            prims.require_writable(tracked)
+    return trace.with_body([*guard, *early, *lines], output)
 
 
 def _in_order(trace: Trace, guard: list[BoundSymbol], outside: set[Storage]) -> Trace:

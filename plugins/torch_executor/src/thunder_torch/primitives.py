@@ -14,6 +14,7 @@ from torch import Tensor
 
 from thunder_core import layout
 from thunder_torch.philox import uniform_philox
+from thunder_torch.private import takes_new_history
 
 _SAME_NAME = """
     abs neg sign reciprocal sqrt rsqrt ceil floor round trunc exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos
@@ -136,6 +137,11 @@ def overlaps(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     return any(position < len(written) for position in layout.overlapping(tensors))
 
 
+def require_writable(tensors: Sequence[Tensor]) -> None:
+    if not all(map(takes_new_history, tensors)):
+        raise RuntimeError("Autograd does not allow an in-place operation on this view")
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: _on_tensors(getattr(torch, name)) for name in _TENSORS_ONLY},
@@ -145,7 +151,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             div, var_mean, iota, uniform, philox_seed, uniform_philox, broadcast_in_dim, as_strided, restride,
-            with_history, pad, slice_scatter, as_strided_scatter, take, overlaps,
+            with_history, pad, slice_scatter, as_strided_scatter, take, overlaps, require_writable,
         )
     },
     "overwriting": lambda value, old: old.clone().copy_(value) if torch.is_grad_enabled() else value,

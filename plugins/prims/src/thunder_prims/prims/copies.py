@@ -108,3 +108,8 @@ def copy_(source: TensorProxy, destination: TensorProxy) -> None:
         same_shape(source.shape, destination.shape) and source.dtype == destination.dtype,
         lambda: f"prims.copy_ does not broadcast or convert, and got {source} for {destination}",
     )
+
+
+@primitive(Tag.MAY_RAISE, Tag.NOT_DIFFERENTIABLE)
+def require_writable(tensors: Sequence[TensorProxy]) -> None:
+    """Raise if autograd would refuse to track a write to one of them, as it does for a view of a leaf."""

@@ -70,7 +70,11 @@ def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
     if bases:
         unless(proxy.storage not in bases or not same_layout or real.is_conj(), "another view than eager's")
         if any(proxy is arg for _, arg in inputs):
-            proxy = prims.reshape(proxy, proxy.shape)  # a new object, as in eager
+            # A new object, as in eager. `reshape` may change the stride of an axis of size 1, which PyTorch would then
+            # take for a partial overlap with the original.
+            proxy = (
+                prims.transpose(proxy, tuple(range(proxy.ndim))) if 1 in shape else prims.reshape(proxy, proxy.shape)
+            )
     elif any(proxy.storage is arg.storage for _, arg in inputs):
         return prims.restride(proxy, strides_like(real, proxy.shape))
     elif not same_layout:
