@@ -246,7 +246,10 @@ def test_ctrl_c_while_tracing_is_being_undone_changes_nothing():
     Child(try_interrupts, None).result()
 
 
-def test_ctrl_c_while_a_backward_is_compiled():
+def test_ctrl_c_while_a_backward_is_compiled(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt_once(trace):
         if trace.name == "backward" and interrupts:
             signal.raise_signal(interrupts.pop())
