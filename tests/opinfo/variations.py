@@ -29,6 +29,10 @@ ARBITRARY = {
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), ("numbers less one", "numbers plus one")),
     # These ask for more singular vectors than the matrix has rank, and rounding picks the others.
     **dict.fromkeys(("svd_lowrank", "pca_lowrank"), ("all doubled", "numbers plus one")),
+    # A tensor that grows gets memory that nothing has written.
+    **dict.fromkeys(("resize_", "resize_as_"), ("larger", "all doubled", "smaller", "numbers plus one")),
+    # Nothing checks the offsets, so it reads past the end of shorter data.
+    "_segment_reduce": ("smaller",),
 }
 
 
