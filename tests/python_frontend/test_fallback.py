@@ -64,6 +64,15 @@ def test_the_error_does_not_point_into_thunder():
         strict(lambda x: layer(x) + 1)(torch.ones(3, requires_grad=True))
 
 
+def test_a_backward_hook_of_a_module_is_an_obstacle_only_with_gradients():
+    layer, x = nn.Linear(3, 3), torch.ones(3)
+    layer.register_full_backward_hook(lambda module, inputs, outputs: None)
+    with torch.no_grad():
+        torch.testing.assert_close(strict(layer)(x), layer(x))
+    with pytest.raises(thunder.FallbackError, match="a module that has a backward hook"):
+        strict(layer)(x)
+
+
 def test_routing_falls_back_only_where_it_happens():
     class Router(nn.Module):
         def __init__(self):

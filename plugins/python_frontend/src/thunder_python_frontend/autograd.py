@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.hooks import BackwardHook
 
 from thunder_core import CannotCompile
 from thunder_core.pytree import tree_leaves
@@ -156,6 +158,14 @@ def _made_by_prologue(tracing: Tracing, value: Any) -> Any:
     return unpack("hook", "{0}({1}, *{2})", make_function, value.__code__, _made_by_prologue(tracing, fields))
 
 
+def _set_up_module_hook(setup: Callable[..., Any], tracing: Tracing, hook: BackwardHook, values: Any) -> Any:
+    """Traced any further, it would be refused all the same, but for a reason that means nothing to the user."""
+    leaves = values if type(values) is tuple else (values,)
+    if torch.is_grad_enabled() and any(has_type(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves):
+        tracing.refuse("it calls a module that has a backward hook")
+    return tracing.call_python(setup, (hook, values), {})
+
+
 def models() -> dict[Any, Callable[..., Any]]:
     apply = vars(torch.autograd.Function)["apply"]  # it is written in C from PyTorch 2.14
     return {
@@ -164,4 +174,8 @@ def models() -> dict[Any, Callable[..., Any]]:
         getattr(apply, "__func__", apply): apply_function,
         torch.Tensor.register_hook: _register_hook,
         HookHandle.remove: lambda tracing, handle: tracing.refuse("it removes a tensor's hook"),
+        **{
+            setup: functools.partial(_set_up_module_hook, setup)
+            for setup in (BackwardHook.setup_input_hook, BackwardHook.setup_output_hook)
+        },
     }
