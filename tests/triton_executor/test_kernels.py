@@ -163,8 +163,14 @@ def test_the_benchmarks_kernels_load_vectors_and_spill_no_register(name, tmp_pat
     program, arguments = workloads.load(name)
     kernels = [kernel for fusion in fusions(program, *arguments) for kernel in fusion.kernels.compiled]
     assert name == "kernel_box_overlap" or any(re.search(r"ld\.global\S*\.v4", k.asm["ptx"]) for k in kernels)
+    tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+    ptx, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
     for kernel in kernels:
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-        usage = subprocess.run([tool, "-res-usage", tmp_path / "kernel.cubin"], capture_output=True, text=True).stdout
+        cubin.write_bytes(kernel.asm["cubin"])
+        if not triton.__version__.startswith("3.6."):
+            # Another assembler may choose to spill, to fit more blocks on a processor. It must not be forced to.
+            registers = min(255, 2048 // kernel.metadata.num_warps)
+            ptx.write_text(kernel.asm["ptx"].replace(".reqntid", f".maxnreg {registers}\n.reqntid"))
+            subprocess.run([tools / "ptxas", "-arch=sm_90a", ptx, "-o", cubin], check=True)
+        usage = subprocess.run([tools / "cuobjdump", "-res-usage", cubin], capture_output=True, text=True).stdout
         assert "STACK:0 " in usage, usage
