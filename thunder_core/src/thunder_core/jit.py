@@ -82,13 +82,13 @@ class Compiler:
         def jitted(*args: Any, **kwargs: Any) -> Any:
             entries = self.entries
             for entry in entries:
+                prologue, computation = entry.prologue, entry.computation
                 try:
-                    inputs = entry.prologue(args, kwargs)
+                    inputs = prologue(args, kwargs)
                 except Exception:  # something that it looks up is gone
                     continue
                 if inputs is None:
                     continue
-                computation = entry.computation
                 if computation is None:
                     stats.cache_hits += 1
                     return self._run_fallback(entry, args, kwargs)

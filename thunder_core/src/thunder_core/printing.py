@@ -64,8 +64,8 @@ class Printer:
             return None
         scope = self.globals
         for parent in parents:
-            module = scope.setdefault(parent, _Namespace(parent))
-            if not isinstance(module, _Namespace):
+            module = scope.setdefault(parent, _stand_in(parent))
+            if type(module) is not types.ModuleType or module.__doc__ is not _STAND_IN:
                 return None
             scope = vars(module)
         return path if scope.setdefault(last, target) is target else None
@@ -216,8 +216,12 @@ def line_that_raised(error: BaseException, function: Any) -> BoundSymbol | None:
     return next((function.bound_symbols.get(n) for frame, n in frames if frame.f_code is function.__code__), None)
 
 
-class _Namespace(types.ModuleType):
-    """Stands for a module in generated code, and holds only what that code uses."""
+_STAND_IN = "Stands for a module in generated code, and holds only what that code uses."
+
+
+def _stand_in(name: str) -> types.ModuleType:
+    """Not of a subclass, whose attributes the interpreter would look up the slow way."""
+    return types.ModuleType(name, _STAND_IN)
 
 
 _interned_devices: dict[torch.device, torch.device] = {}

@@ -14,7 +14,7 @@ from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.kernel_code import write_kernel
 from thunder_cpu.outgrowing import outgrown_conditions, without_products
 from thunder_cpu.pool import MIN_BYTES, pool, with_room
-from thunder_cpu.runtime import Argument, Earlier, Status, TensorArgument, make_builtin
+from thunder_cpu.runtime import DTYPE_CODES, Argument, Earlier, Status, TensorArgument, make_builtin
 from thunder_cpu.target import host
 from thunder_loops import Extent, Plan, plan_region
 from thunder_loops.extents import estimate, value_of
@@ -36,6 +36,15 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
     Status.ZERO_DIVISOR: lambda: RuntimeError("ZeroDivisionError"),
     Status.STRAY_WRITE: lambda: AssertionError("a fused kernel wrote into a guard zone, which is a bug in Thunder"),
 }
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).replace(".", "_")
+
+
+_DTYPES = {
+    _name_of(dtype): dtype for dtype in DTYPE_CODES
+}  # as globals, because an attribute of `torch` is slow to read
 
 
 def compile_fusion(region: Region, arguments: Sequence[Any] | None = None) -> Fusion:
@@ -64,7 +73,7 @@ def compile_fusion(region: Region, arguments: Sequence[Any] | None = None) -> Fu
     python = _write_launch(plan, len(region.inputs), passed)
     kernel = make_builtin(code.source, kinds, code.runs_long)
     namespace: dict[str, Any] = {
-        "torch": torch,
+        **_DTYPES,
         "kernel": guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel,
         "empty": torch_private.empty_strided,
         "pooled": pool.empty,
@@ -100,7 +109,7 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
 
 def _allocation(tensor: Tensor) -> str:
     count, dtype = tensor.buffer.size, tensor.buffer.dtype
-    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {dtype}"
+    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {_name_of(dtype)}"
     if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
         return f"empty({layout})"
     return f"pooled({layout}, {count if isinstance(count, int) else f'with_room({count})'})"
