@@ -118,3 +118,19 @@ def test_a_write_that_autograd_refuses_leaves_the_other_inputs_as_in_eager(unwri
     with pytest.raises(RuntimeError, match=r"view.*(in-place|inplace)"):
         jitted(before, unwritable(leaf), after)
     assert (before.tolist(), after.tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.half().erf().sum(),
+        lambda x: x.float().half().sum(),
+        lambda x: (x * 2).half(),
+        lambda x: x.half().digamma().sum(),
+    ],
+)
+def test_float64_is_rounded_to_float16(program, count):
+    x, jitted = torch.linspace(1, 3, count, dtype=torch.float64), strict(program)
+    torch.testing.assert_close(jitted(x), program(x))
+    assert claimed_lines(jitted, "cpu")

@@ -111,7 +111,9 @@ class Value:
     def convert(self, operation: str, type: str) -> Value:
         if type == self.type:
             return self
-        return self.function.pure(type, self.lanes, f"{operation} {self} to {spell_type(type, self.lanes)}")
+        result = self.function.pure(type, self.lanes, f"{operation} {self} to {spell_type(type, self.lanes)}")
+        # LLVM would merge this with a later rounding to `half`, into a call of a library that may be missing.
+        return result.intrinsic("arithmetic.fence") if (operation, type) == ("fptrunc", "float") else result
 
     def bits(self) -> Value:
         return self.convert("bitcast", f"i{bits_of(self.type)}")
