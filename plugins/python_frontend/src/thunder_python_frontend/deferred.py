@@ -56,4 +56,9 @@ def models() -> dict[Any, Callable[..., Any]]:
     def note_change(tracing: Tracing) -> None:
         tracing.log_write("the warning filters", "{0}()", filters_changed)
 
-    return dict(zip((print, warnings.warn, filters_changed), (_print, _warn, note_change)))
+    # Item by item, because mypy infers a display's type by joining its values, in an order that varies between runs.
+    table: dict[Any, Callable[..., Any]] = {}
+    table[print] = _print
+    table[warnings.warn] = _warn
+    table[filters_changed] = note_change
+    return table
