@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 from unittest import mock
 
+from sdpa_executor.eager_on_cuda import CUDNN_VERSION
+
 from thunder_cudnn import graphs, library
 
 HAS_CUDNN = importlib.util.find_spec("cudnn") is not None
@@ -18,6 +20,7 @@ def building_graphs():
     }
     with (
         mock.patch.multiple(library, handle_on_current_stream=lambda device: None, plan=lambda graph, device: 0),
+        contextlib.nullcontext() if HAS_CUDNN else mock.patch.object(library, "backend_version", lambda: CUDNN_VERSION),
         mock.patch.multiple(graphs, **uncached),
     ):
         yield

@@ -10,6 +10,7 @@ import attrs
 import torch
 from cudnn_executor import without_a_device
 from nvfuser_executor import stand_in
+from sdpa_executor import eager_on_cuda
 from triton_executor import without_a_gpu
 
 import thunder
@@ -48,6 +49,7 @@ def pretended_gpu(capability=(9, 0)):
     with contextlib.ExitStack() as stack:
         for library in (stand_in.standing_in, without_a_gpu.compiling_if_installed, without_a_device.building_graphs):
             stack.enter_context(library())
+        stack.enter_context(eager_on_cuda.choosing_kernels())
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda device=None: capability))
         for name, executor in installed_executors().items():
             if name in GPU_EXECUTORS:

@@ -1,10 +1,13 @@
 """The attention executors on a device, against attention written out in float64."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu.fusers import available
 from support import strict
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thunder
 from thunder_core.testing import claimed_lines
@@ -20,8 +23,8 @@ def inputs(dtype=torch.bfloat16, size=64, keys=128, key_heads=4):
     return [torch.randn(shape, dtype=dtype, device="cuda").transpose(1, 2).requires_grad_() for shape in shapes]
 
 
-def idle_first_row(keys=128):
-    return torch.ones(128, keys, dtype=torch.bool, device="cuda").tril(-1)
+def lower_triangle(keys=128, diagonal=0):
+    return torch.ones(128, keys, dtype=torch.bool, device="cuda").tril(diagonal)
 
 
 def learned_mask():
@@ -33,8 +36,9 @@ CASES = {
     "causal": ("cudnn sdpa nvfuser", lambda: inputs(torch.float16), {"is_causal": True, "scale": 0.1}),
     "causal, with more keys": ("cudnn sdpa", lambda: inputs(keys=192), {"is_causal": True}),
     "grouped": ("cudnn sdpa", lambda: inputs(key_heads=2), {"enable_gqa": True}),
-    "mask": ("cudnn sdpa", lambda: [*inputs(), idle_first_row()], {}),
-    "mask of odd width": ("sdpa", lambda: [*inputs(keys=77, key_heads=2), idle_first_row(77)], {"enable_gqa": True}),
+    "mask": ("cudnn sdpa", lambda: [*inputs(), lower_triangle()], {}),
+    "a row that attends to nothing": ("cudnn", lambda: [*inputs(), lower_triangle(diagonal=-1)], {}),
+    "mask of odd width": ("sdpa", lambda: [*inputs(keys=77, key_heads=2), lower_triangle(77)], {"enable_gqa": True}),
     "learned mask": ("sdpa", lambda: [*inputs(), learned_mask()], {}),
     "padded heads": ("sdpa", lambda: inputs(size=27), {}),
     "float32": ("sdpa", lambda: inputs(torch.float32, size=30), {}),
@@ -64,6 +68,75 @@ def test_values_and_gradients(executor, name):
     assert got[0].stride() == program(*args).stride()
     assert len(claimed_lines(jitted, executor)) == 2
     assert not any(line.sym.name.endswith("with_graph") for line in claimed_lines(jitted, "torch"))
+
+
+OPERATORS = {
+    SDPBackend.FLASH_ATTENTION: ["sdpfa_gradfwd", "sdpfa_bwd"],
+    SDPBackend.EFFICIENT_ATTENTION: ["sdpea_gradfwd", "sdpea_bwd"],
+    SDPBackend.CUDNN_ATTENTION: ["sdpca_gradfwd", "sdpca_bwd"],
+    SDPBackend.MATH: [],
+}
+
+
+def attend(*tensors):
+    return F.scaled_dot_product_attention(*tensors)
+
+
+def preferring(backend):
+    others = [other for other in OPERATORS if other != backend]
+    return contextlib.nullcontext() if backend is None else sdpa_kernel([backend, *others], set_priority=True)
+
+
+@pytest.mark.parametrize("backend", [None, *OPERATORS])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_sdpa_runs_eagers_kernel(backend, has_mask):
+    """The same kernel gives the same bits. The mask's first row attends to nothing, which kernels treat differently."""
+    args = [*inputs(), *([lower_triangle(diagonal=-1)] if has_mask else [])]
+    jitted = jitted_for("sdpa", attend)
+    with preferring(backend):
+        got, want = jitted(*args), attend(*args)
+        chosen = SDPBackend(torch._fused_sdp_choice(*args))
+    assert [line.sym.name for line in claimed_lines(jitted, "sdpa")] == OPERATORS[chosen]
+    assert torch.equal(got, want)
+    cotangent = torch.randn_like(want)
+    grads = (torch.autograd.grad(out, args[:3], cotangent) for out in (got, want))
+    torch.testing.assert_close(*grads, rtol=3e-2, atol=3e-2)
+    assert thunder.cache_misses(jitted) == 1
+
+
+def test_cudnn_takes_cotangents_of_different_layouts():
+    args = inputs()
+    jitted = jitted_for("sdpa", attend)
+    with preferring(SDPBackend.CUDNN_ATTENTION):
+        out = jitted(*args)
+    cotangent = torch.randn_like(out)
+    grads = (torch.autograd.grad(out, args, each, retain_graph=True) for each in (cotangent, cotangent.contiguous()))
+    torch.testing.assert_close(*grads, rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.parametrize("executor", ["cudnn", "sdpa"])
+@pytest.mark.parametrize(("queries", "keys", "has_mask"), [(200, 200, False), (704, 704, True), (1, 128, False)])
+def test_very_low_scores_give_finite_gradients(executor, queries, keys, has_mask):
+    q, k, v = (torch.randn(1, 2, n, 64, dtype=torch.bfloat16, device="cuda") / 10 for n in (queries, keys, keys))
+    q[..., 0] = 1.0
+    k[..., 0] = -960.0
+    mask = torch.ones(queries, keys, dtype=torch.bool, device="cuda").tril() if has_mask else None
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    out = strict(attend, executors=[available(executor), "sdpa"])(*leaves, mask)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out, leaves, torch.ones_like(out)))
+
+
+def test_deterministic_mode_is_guarded():
+    args = inputs()
+    jitted = jitted_for("sdpa", attend)
+    with preferring(SDPBackend.CUDNN_ATTENTION):
+        jitted(*args)
+        torch.use_deterministic_algorithms(True)
+        try:
+            jitted(*args)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert [line.sym.name for line in claimed_lines(jitted, "sdpa")] == OPERATORS[SDPBackend.FLASH_ATTENTION]
 
 
 @pytest.mark.parametrize("use_cudagraphs", [False, True])

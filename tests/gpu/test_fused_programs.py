@@ -202,7 +202,7 @@ def test_a_narrowing_cast_is_dropped_only_as_documented(fuser, lossy_casts):
     if not fuser.computes:
         pytest.skip("it needs the kernel's values")
     x = fuser.moved(torch.tensor([1.001, 2.003, 300.7]))
-    is_dropped = fuser.name == "nvfuser" if lossy_casts is None else lossy_casts
+    is_dropped = bool(lossy_casts)
     jitted = fuser.jit(lambda x, y: (x * 1).bfloat16() + y, lossy_casts=lossy_casts)
     assert torch.equal(jitted(x, x * 0), x if is_dropped else x.bfloat16().float())
     assert len(fuser.fusions(jitted)) == 1

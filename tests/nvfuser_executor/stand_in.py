@@ -37,6 +37,7 @@ OPERATORS = {
     "define_scalar": scalar,
     "size": lambda a, dim: torch.tensor(a.shape[dim]),
     "cast": torch.Tensor.to,
+    "abs": lambda a: torch.where(a > 0, a, -a),  # as in its runtime, so it makes -0.0 of 0.0
     "set": lambda a: a,
     "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "full": lambda shape, value, dtype: value.to(dtype).expand(shape).clone(),

@@ -46,11 +46,16 @@ def test_an_input_that_only_lends_its_shape_is_dropped(fuser):
     assert [each.expression for each in fusion.program.inputs] == ["y"]
 
 
-@pytest.mark.parametrize(("lossy_casts", "count"), [(None, 3), (False, 7)])
+@pytest.mark.parametrize(("lossy_casts", "count"), [(True, 3), (None, 7)])
 def test_chains_of_casts_collapse(fuser, lossy_casts, count):
     x = randn(9).bfloat16()
     jitted = fuser.check(lambda x, y: (x + y).sin() * x, x, x + 1, lossy_casts=lossy_casts, tolerance=2e-2)
     assert len(calls(*fuser.fusions(jitted), "cast")) == count
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_absolute_value_of_zero_is_positive(fuser, dtype):
+    fuser.check(lambda x: 1 / x.abs(), torch.tensor([0.0, -0.0, -2.0, float("nan")], dtype=dtype))
 
 
 def test_a_pointwise_update_is_stored_by_the_kernel_and_another_write_is_not(fuser):

@@ -10,7 +10,7 @@ from gpu.relabelling import compile_for_cuda, on_cpu
 from support import leaf
 
 from thunder_sdpa.executor import sdpea_bwd, sdpea_gradfwd, sdpfa_bwd, sdpfa_gradfwd
-from thunder_sdpa.layouts import with_strides
+from thunder_torch_ops.attention.layouts import with_strides
 
 
 def written_out(query, key, value, mask, is_causal, scale):

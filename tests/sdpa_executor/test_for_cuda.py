@@ -3,26 +3,34 @@
 A meta kernel checks the order, shapes and strides of its arguments. It has none of the real kernel's limits.
 """
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu.relabelling import compile_for_cuda
+from sdpa_executor import eager_on_cuda
+from sdpa_executor.eager_on_cuda import preferring_cudnn
 from support import leaf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from thunder_core import Tag, TensorProxy, layout
 from thunder_core.pytree import tree_map
-from thunder_sdpa.layouts import aligned
+from thunder_sdpa import kernels, private
+from thunder_torch_ops.attention.layouts import aligned
 
 FLASH, EFFICIENT = ["sdpfa_gradfwd", "sdpfa_bwd"], ["sdpea_gradfwd", "sdpea_bwd"]
+CUDNN = ["sdpca_gradfwd", "sdpca_bwd"]
 
 
 def compiled(
-    dtype=torch.bfloat16, size=16, value_size=None, keys=6, key_heads=4, mask=None, capability=(9, 0), **options
-):
+    dtype=torch.bfloat16, size=16, value_size=None, queries=6, keys=6, key_heads=4, mask=None, capability=(9, 0),
+    batch=2, **options,
+):  # fmt: skip
     def program(*tensors):
         return F.scaled_dot_product_attention(*tensors, **options)
 
-    shapes = (2, 4, 6, size), (2, key_heads, keys, size), (2, key_heads, keys, value_size or size)
+    shapes = (batch, 4, queries, size), (batch, key_heads, keys, size), (batch, key_heads, keys, value_size or size)
     args = *(leaf(*shape, dtype=dtype) for shape in shapes), mask
     return compile_for_cuda(program, *args, executors=["sdpa"], capability=capability)
 
@@ -50,10 +58,34 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("kernels", "case"), CASES.values(), ids=CASES)
-def test_the_kernels_give_what_the_trace_says(kernels, case):
-    program = compiled(**case)
-    assert program.names("sdpa") == kernels
+WHERE_CUDNN_IS_PREFERRED = {
+    "plain": (CUDNN, {}),
+    "causal, with more keys": (CUDNN, {"is_causal": True, "keys": 9}),
+    "dropout": (CUDNN, {"dropout_p": 0.25}),
+    "grouped": (CUDNN, {"key_heads": 2, "enable_gqa": True}),
+    "two sizes of head": (CUDNN, {"value_size": 32}),
+    "mask": (CUDNN, {"mask": torch.ones(6, 6, dtype=torch.bool)}),
+    "float32": (EFFICIENT, {"dtype": torch.float32}),
+    "padded": (FLASH, {"size": 13}),
+    "dropout that it would round": (FLASH, {"dropout_p": 0.1}),
+    "one query": (FLASH, {"queries": 1}),
+    "a mask over half a tile": (EFFICIENT, {"keys": 64, "mask": torch.ones(6, 64, dtype=torch.bool)}),
+}
+
+
+@pytest.mark.parametrize(("names", "case"), CASES.values(), ids=CASES)
+def test_the_kernels_give_what_the_trace_says(names, case):
+    assert_fits_the_meta_kernels(compiled(**case), names)
+
+
+@pytest.mark.parametrize(("names", "case"), WHERE_CUDNN_IS_PREFERRED.values(), ids=WHERE_CUDNN_IS_PREFERRED)
+def test_cudnn_is_taken_where_eager_takes_it_and_it_is_sound(names, case):
+    with preferring_cudnn():
+        assert_fits_the_meta_kernels(compiled(**case), names)
+
+
+def assert_fits_the_meta_kernels(program, names):
+    assert program.names("sdpa") == names
     for line in program.run_by("sdpa"):
         for proxy, tensor in zip(line.output, line.sym.python_impl(*tree_map(on_meta, line.args)), strict=True):
             if proxy is not None:
@@ -64,9 +96,58 @@ def test_the_kernels_give_what_the_trace_says(kernels, case):
     assert {grad.shape for grad in backward.output} == inputs
 
 
-@pytest.mark.parametrize("case", [{"dtype": torch.float64}, {"capability": (7, 0)}])
-def test_what_neither_kernel_takes(case):
+@pytest.mark.parametrize(
+    "case", [{"dtype": torch.float64}, {"capability": (7, 0)}, {"batch": 65536, "size": 1, "queries": 1, "keys": 1}]
+)
+def test_what_no_kernel_takes(case):
     assert compiled(**case).names("sdpa") == []
+
+
+@pytest.mark.parametrize(
+    ("backends", "names"),
+    [
+        ("EFFICIENT_ATTENTION FLASH_ATTENTION MATH", EFFICIENT),
+        ("CUDNN_ATTENTION MATH", CUDNN),
+        ("MATH FLASH_ATTENTION", []),
+    ],
+)
+def test_the_callers_priority_is_followed(backends, names):
+    with sdpa_kernel([getattr(SDPBackend, name) for name in backends.split()], set_priority=True):
+        assert compiled().names("sdpa") == names
+
+
+def test_a_build_with_no_flash_kernel_is_not_asked_for_it(monkeypatch):
+    monkeypatch.setattr(eager_on_cuda, "HAS_FLASH", False)
+    assert compiled().names("sdpa") == compiled(size=13).names("sdpa") == EFFICIENT
+
+
+def test_symbolic_lengths_are_guarded_where_cudnn_has_a_limit():
+    def program(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, mask)
+
+    args = leaf(2, 4, 24, 16, dtype=torch.bfloat16), torch.ones(24, 24, dtype=torch.bool)
+    with preferring_cudnn():
+        result = compile_for_cuda(program, *args, executors=["sdpa"], cache="symbolic values")
+    assert result.names("sdpa") == CUDNN
+    assert all(limit in result.forward.python() for limit in ("% 128", "65535"))
+
+
+def test_a_boolean_mask_excludes_keys_with_eagers_number():
+    with preferring_cudnn():
+        program = compiled(mask=torch.ones(6, 6, dtype=torch.bool))
+    (conversion,) = (line for line in program.forward.body if line.sym.name == "where")
+    assert conversion.args[2] == (-65504 if torch.__version__ < "2.12" else -math.inf)
+
+
+def test_cudnn_gets_the_result_and_its_gradient_laid_out_as_the_query(monkeypatch):
+    def backward(grad, query, key, value, out, *rest, scale):
+        assert grad.stride() == out.stride() == query.stride()
+        return grad, grad, grad
+
+    monkeypatch.setattr(private, "cudnn_backward", backward)
+    q, grad = torch.randn(2, 6, 4, 8).transpose(1, 2), torch.randn(2, 4, 6, 8)
+    grads = kernels.cudnn_backward(grad, q, q, q, None, grad, None, None, None, 0.0, False, None, (q.stride(),) * 3)
+    assert torch.equal(grads[0], grad)
 
 
 def test_padding_keeps_the_scale_of_the_real_size():

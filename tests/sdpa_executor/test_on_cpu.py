@@ -127,9 +127,10 @@ def test_double_backward_is_eagers():
     for function in (attend_causally, jitted):
         with pytest.raises(RuntimeError, match=r"derivative for .*flash_attention_for_cpu_backward is not implemented"):
             penalty(function, args)
+    assert claimed(jitted) == ["sdpfa_gradfwd", "sdpfa_bwd"]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         torch.testing.assert_close(penalty(jitted, args), penalty(attend_causally, args), rtol=1e-4, atol=1e-4)
-    assert claimed(jitted) == ["sdpfa_gradfwd", "sdpfa_bwd"]
+    assert claimed(jitted) == []
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from thunder_core.layout import same_layout
 from thunder_cudnn import graphs
-from thunder_cudnn.problem import ALIGNMENT, Layout, Problem
+from thunder_cudnn.problem import Layout, Problem
+from thunder_torch_ops.attention.layouts import ALIGNMENT
 
 
 def forward(

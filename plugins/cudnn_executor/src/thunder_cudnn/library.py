@@ -28,6 +28,10 @@ def cudnn() -> Any:
     return importlib.import_module("cudnn")
 
 
+def backend_version() -> int:
+    return int(cudnn().backend_version())
+
+
 @functools.cache
 def why_unavailable() -> str | None:
     if importlib.util.find_spec("cudnn") is None:
@@ -35,7 +39,7 @@ def why_unavailable() -> str | None:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return "there is no CUDA device: it needs an NVIDIA GPU, its driver and a CUDA build of PyTorch"
     try:
-        version = cudnn().backend_version()
+        version = backend_version()
     except Exception as error:
         return f"cuDNN does not load ({error}): {_REMEDY}"
     return f"it needs cuDNN 9, and found {version}: upgrade PyTorch" if version < _OLDEST_BACKEND else None

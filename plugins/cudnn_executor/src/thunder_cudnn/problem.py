@@ -10,11 +10,16 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import Decline, Size, TensorProxy, layout
+from thunder_core import Decline, layout
 from thunder_core.layout import may_overlap_itself
+from thunder_core.symbol import proxies_in, tensors_among
+from thunder_cudnn import library
+from thunder_torch_ops.attention import limits
+from thunder_torch_ops.attention.calls import Attention
+from thunder_torch_ops.attention.choice import Kernel
+from thunder_torch_ops.attention.layouts import ALIGNMENT
 
-ALIGNMENT = 16  # bytes, of each row
-_ROW = ALIGNMENT // 2  # the same, in 16-bit floats
+_ROW = ALIGNMENT // 2  # each row starts at a multiple of this many 16-bit floats
 
 
 @attrs.frozen
@@ -60,43 +65,48 @@ class Problem:
         return Layout(shape, (shape[1] * shape[2], shape[2], 1, 1))
 
 
-def describe(
-    result: TensorProxy, training: bool, query: TensorProxy, key: TensorProxy, value: TensorProxy,
-    attn_mask: TensorProxy | None = None, dropout_p: Any = 0.0, is_causal: bool = False, *, scale: Any = None,
-    enable_gqa: bool = False,
-) -> Problem | Decline:  # fmt: skip
-    """It takes the arguments of `scaled_dot_product_attention`. cuDNN itself refuses more, when a graph is built."""
-    inputs = query, key, value
-    tensors = [*inputs, *([] if attn_mask is None else [attn_mask])]
-    if query.device.type != "cuda":
-        return Decline(f"it runs on CUDA devices, and {query.name} is on {query.device}")
-    if not (torch.backends.cudnn.enabled and torch.backends.cuda.cudnn_sdp_enabled()):
-        return Decline("cuDNN's attention is switched off in torch.backends")
-    if training and torch.are_deterministic_algorithms_enabled():
-        return Decline("its backward is not deterministic")
-    if query.dtype not in (torch.float16, torch.bfloat16):  # cuDNN lets the others through until it looks for a kernel
-        return Decline("it takes only float16 and bfloat16")
-    is_symbolic = any(isinstance(size, Size) for tensor in tensors for size in (*tensor.shape, *tensor.strides))
-    if is_symbolic or not all(
-        isinstance(number, (int, float)) for number in (dropout_p, 1 if scale is None else scale)
-    ):
-        return Decline("it would compile a kernel for each value of a symbolic size or number")
-    if any(tensor.ndim != 4 or 0 in tensor.shape for tensor in inputs):  # with no queries, cuDNN kills the process
-        return Decline("it takes tensors of rank 4 that are not empty")
-    if key.shape[:2] != value.shape[:2] or query.shape[0] != key.shape[0]:
-        return Decline("it does not broadcast batches, or the heads of keys against those of values")
-    if query.shape[3] % _ROW or value.shape[3] % _ROW or key.shape[2] == 1 or dropout_p >= 1:
-        return Decline(f"it needs heads of a multiple of {_ROW} features, more than one key, and dropout below 1")
+def describe(call: Attention) -> Problem | Decline:
+    """The problem for a call that cuDNN may be asked for. cuDNN itself refuses more, when a graph is built."""
+    if reason := _why_not_asked(call):
+        return Decline(reason)
+    query, key, value, out = (Layout.for_input(tensor.shape, tensor.strides) for tensor in (*call.inputs, call.result))
     bias = None
-    if attn_mask is not None:
-        if is_causal or (training and attn_mask.requires_grad):
-            return Decline("it takes no mask together with is_causal, and none that needs a gradient")
-        if attn_mask.ndim > 4 or attn_mask.dtype not in (torch.bool, query.dtype) or key.shape[2] % _ROW:
-            return Decline(f"its masks are boolean or of the query's dtype, for a multiple of {_ROW} keys")
-        shape = (*(1, 1, 1, 1, *attn_mask.shape)[-4:-2], query.shape[2], key.shape[2])
+    if call.attn_mask is not None:
+        shape = (*(1, 1, 1, 1, *call.attn_mask.shape)[-4:-2], query.shape[2], key.shape[2])
         bias = Layout.for_input(shape, layout.contiguous_strides(shape))
-    q, k, v, out = (Layout.for_input(tensor.shape, tensor.strides) for tensor in (*inputs, result))
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
     return Problem(
-        query.device, query.dtype, q, k, v, out.dense, bias, float(dropout_p), bool(is_causal), scale, training
+        device=call.query.device,
+        dtype=call.query.dtype,
+        query=query,
+        key=key,
+        value=value,
+        out=out.dense,
+        bias=bias,
+        dropout_p=float(call.dropout_p),
+        is_causal=bool(call.is_causal),
+        scale=1 / math.sqrt(query.shape[3]) if call.scale is None else float(call.scale),
+        training=call.is_training,
     )
+
+
+def _why_not_asked(call: Attention) -> str | None:
+    query = call.query
+    switches = call.choice.switches
+    if query.device.type != "cuda":
+        return f"it runs on CUDA devices, and {query.name} is on {query.device}"
+    if Kernel.CUDNN not in switches.enabled or not torch.backends.cudnn.enabled:
+        return "cuDNN's attention is switched off in torch.backends"
+    # Installing this executor is a preference for cuDNN, which yields only to an order that the user has set.
+    if not switches.has_stock_order and switches.fused[:1] != [Kernel.CUDNN] and call.choice.kernel is not Kernel.CUDNN:
+        return "sdpa_kernel gives another kernel priority"
+    tensors = tensors_among((*call.inputs, call.attn_mask))
+    numbers = [call.dropout_p, call.scale, *(size for tensor in tensors for size in (*tensor.shape, *tensor.strides))]
+    if proxies_in(numbers):
+        return "it would compile a kernel for each value of a symbolic size or number"
+    if reason := limits.why_no_fused_kernel(call):
+        return reason
+    if reason := limits.why_not_cudnn(call, library.backend_version()):
+        return f"cuDNN {reason}"
+    if call.attn_mask is not None and (call.is_causal or call.key.shape[2] % _ROW):
+        return f"it takes a mask only without is_causal, and for a multiple of {_ROW} keys"
+    return None

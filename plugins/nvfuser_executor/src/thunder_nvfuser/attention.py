@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from thunder_core import (
@@ -22,12 +22,13 @@ from thunder_core import (
     transform,
 )
 from thunder_core.executors import Implementation
+from thunder_core.symbol import proxies_in
 from thunder_nvfuser import private
 from thunder_nvfuser.options import option
-from thunder_prims import prims
-
-ATTENTION = "torch.nn.functional.scaled_dot_product_attention"
-_MAX_HEAD = 192  # that the flash kernel's backward takes on every device
+from thunder_prims import clang
+from thunder_torch_ops.attention import calls, limits
+from thunder_torch_ops.attention.calls import Attention
+from thunder_torch_ops.attention.choice import ATTENTION, Kernel
 
 
 def _forward_meta(query: TensorProxy, *rest: Any) -> tuple[TensorProxy, ...]:
@@ -64,41 +65,37 @@ backward = _primitive("nv_sdpfa_bwd", _backward_meta, _backward_unfused)
 
 
 def implementation_for(line: BoundSymbol) -> Implementation:
-    return Implementation(checker=_check, grad_transform=functools.partial(_attend, line.output, True))
+    """It has no execution transform, since a fusion executor is offered only primitives."""
+    return attrs.evolve(calls.implementation_for(line, _check, _attend), execution_transform=None)
 
 
-def _check(
-    query: TensorProxy, key: TensorProxy, value: TensorProxy, attn_mask: Any = None, dropout_p: Any = 0.0,
-    is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False,
-) -> bool | Decline:  # fmt: skip
+def _check(call: Attention) -> bool | Decline:
+    query, key, _ = call.inputs
     if query.device.type != "cuda" or not option("nv_enable_sdpa"):
         return Decline("it takes attention only on CUDA devices, with nv_enable_sdpa=True")
-    if query.dtype not in (torch.float16, torch.bfloat16) or torch.cuda.get_device_capability(query.device) < (8, 0):
-        return Decline("its attention needs 16-bit floats and compute capability 8.0")
-    if attn_mask is not None or not isinstance(dropout_p, (int, float)) or not isinstance(scale or 1.0, (int, float)):
-        return Decline("its attention takes no mask, and only constants for dropout_p and scale")
-    if query.ndim != 4 or key.shape != value.shape or key.shape != (*query.shape[:2], key.shape[-2], query.shape[3]):
-        return Decline("its attention needs tensors of rank 4 that differ only in length")
-    if int(query.shape[3]) % 8 or query.shape[3] > _MAX_HEAD or any(t.strides[3] != 1 for t in (query, key, value)):
-        return Decline(f"its attention needs heads of adjacent elements, a multiple of 8 up to {_MAX_HEAD}")
-    if dropout_p >= 1 or (is_causal and query.shape[2] != key.shape[2]):
-        return Decline("its attention cannot drop everything, and is causal only for as many queries as keys")
+    if Kernel.FLASH not in call.choice.switches.fused or call.choice.kernel is Kernel.MATH:
+        return Decline("its attention is the flash kernel, which eager does not allow for this call")
+    if reason := limits.why_no_fused_kernel(call):
+        return Decline(reason)
+    if reason := limits.why_not_flash(call):
+        return Decline(f"the flash kernel {reason}")
+    if proxies_in((call.dropout_p, call.scale)) or query.shape[1] != key.shape[1]:
+        return Decline("its attention takes no grouped queries, and only constants for dropout_p and scale")
+    if int(query.shape[3]) % 8 or any(tensor.strides[3] != 1 for tensor in call.inputs):
+        return Decline("its attention needs heads of a multiple of 8 adjacent elements")
     return True
 
 
-def _attend(
-    result: TensorProxy, training: bool, query: TensorProxy, key: TensorProxy, value: TensorProxy,
-    attn_mask: None = None, dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, **unused: Any,
-) -> TensorProxy:  # fmt: skip
-    options = float(dropout_p), bool(is_causal), None if scale is None else float(scale)
-    out, *saved = forward(query, key, value, *options)
-    if dropout_p:
+def _attend(call: Attention, with_backward: bool) -> TensorProxy:
+    options = float(call.dropout_p), bool(call.is_causal), None if call.scale is None else float(call.scale)
+    out, *saved = forward(*call.inputs, *options)
+    if call.dropout_p:
         lines = current_trace().scope
         lines[-1] = lines[-1].marked(Tag.RANDOM)
-    attended: TensorProxy = out if result.is_contiguous() else prims.restride(out, result.strides)
-    if training:
-        grads = backward(get_grad(attended), query, key, value, attended, *saved, *options)
-        for tensor, grad in zip((query, key, value), grads):
+    attended = clang.with_strides(out, call.result.strides)
+    if with_backward:
+        grads = backward(get_grad(attended), *call.inputs, attended, *saved, *options)
+        for tensor, grad in zip(call.inputs, grads):
             put_grad(tensor, grad)
     return attended
 
@@ -116,8 +113,12 @@ def nvfuser_attention(trace: Trace, executors_list: Sequence[Executor]) -> Trace
                 return executor.name
         return None
 
-    body, lines = trace.body, []
+    def rewritten(line: BoundSymbol) -> list[BoundSymbol]:
+        return trace.rewrite(line, lambda *args, **kwargs: _attend(Attention.of(line), with_backward=False))
+
+    body = trace.body
+    lines = []
     for line in body:
         is_ours = line.sym.id == ATTENTION and taker(line) == "nvfuser"
-        lines += trace.rewrite(line, functools.partial(_attend, line.output, False)) if is_ours else [line]
+        lines += rewritten(line) if is_ours else [line]
     return trace if lines == body else trace.with_body(lines)

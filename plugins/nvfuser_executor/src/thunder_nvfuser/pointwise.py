@@ -38,6 +38,9 @@ def apply(builder: Builder, name: str, dtype: torch.dtype, *operands: Any) -> Va
         name = "ne" if name == "bitwise_xor" else name
     if name in _ROUNDING and not dtype.is_floating_point:
         return operands[0]
+    if name == "abs" and dtype.is_floating_point:  # nvFuser's is `a > 0 ? a : -a`, which makes -0.0 of 0.0
+        is_zero = apply(builder, "eq", dtype, operands[0], 0)
+        return apply(builder, "where", dtype, is_zero, 0.0, builder.pointwise("abs", *operands))
     if name == "sign":  # 0 for NaN, as in eager
         above, below = (builder.cast(apply(builder, side, dtype, operands[0], 0), dtype) for side in ("gt", "lt"))
         return builder.pointwise("sub", above, below)

@@ -1,8 +1,7 @@
-"""PyTorch's switches for fused attention, traced as the plain operators that they stand for."""
+"""The fast paths of PyTorch's transformer layers, traced as the plain operators that they stand for."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -52,18 +51,9 @@ def is_left_aligned(src: Any, kept: Any) -> bool:
     return not (kept[:, 1:] > kept[:, :-1]).any()
 
 
-def _choose_attention_kernels(tracing: Tracing, backends: Any, set_priority: Any = False) -> Any:
-    """Executors choose the kernels. Only the plain one is asked for to get another result: second derivatives."""
-    allowed = [backend.name for backend in (tracing.as_list(backends) if type(backends) is list else [backends])]
-    if allowed == ["MATH"] and torch.is_grad_enabled():
-        tracing.refuse("it asks for the math kernel of attention")
-    return contextlib.nullcontext()
-
-
 def models() -> dict[Any, Callable[..., Any]]:
     return {
         torch.backends.mha.get_fastpath_enabled: _is_fast_path_enabled,
-        torch.nn.attention.sdpa_kernel: _choose_attention_kernels,
         _ENCODER_FORWARD: _encode,
         private.nested_from_mask: _pack,
         private.is_mask_left_aligned: lambda tracing, *args: tracing.call(is_left_aligned, args, {}),

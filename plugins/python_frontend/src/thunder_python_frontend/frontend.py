@@ -187,6 +187,10 @@ class PythonTracer(Tracer):
         if mode is not None:
             prologue = _prologue(lambda script: script.check("{0}() is None", private.foreign_mode))
             return Program(prologue, fallback=Fallback(self.name, f"it is called under {mode}", None, self.data.fn))
+        if modes.is_capturing():  # the graph would record the operators that tracing runs, too
+            prologue = _prologue(lambda script: script.check("not {0}()", modes.is_capturing))
+            reason = "it would have to be compiled while a CUDA graph is being captured"
+            return Program(prologue, fallback=Fallback(self.name, reason, None, self.data.fn))
         if self._programs >= self.max_programs and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
             reason = f"it has been compiled {self._programs} times, and something that it reads keeps changing"
             return self._fallback(_prologue(lambda script: None), Obstacle(reason, None), None)

@@ -13,6 +13,7 @@ from thunder_core.proxies import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 from thunder_python_frontend.script import Pinned, Script
+from thunder_torch_ops import private as torch_private
 from thunder_torch_ops.autocast import autocast_state
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ SETTINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.is_autocast_enabled: torch.set_autocast_enabled,
     torch.get_autocast_dtype: torch.set_autocast_dtype,
     torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
+    torch_private.enabled_attention_kernels: torch_private.enable_attention_kernels,
+    torch_private.attention_order: torch_private.set_attention_order,
 }
 
 
@@ -32,11 +35,20 @@ def unusual_modes() -> tuple[Any, ...]:
     return private.foreign_mode(), autocast_state(), torch.is_inference_mode_enabled(), torch.get_default_device()
 
 
+def is_capturing() -> bool:
+    """Whether the caller is capturing a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def guard_modes(prologue: Script, *, has_checked_tensors: bool) -> None:
     """Guard the modes as they are now. The check of the tensors covers most of them at no cost."""
     prologue.location = None
     prologue.check("{0}() is not {1}", _named(torch.is_grad_enabled), torch.is_grad_enabled())
     prologue.check("{0}() is not {1}", _named(torch.get_default_dtype), torch.get_default_dtype())
+    if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:  # `device="cuda"` means the current one
+        prologue.check(
+            "{0}() != {1}", Pinned(private.current_cuda_device, "current_device"), private.current_cuda_device()
+        )
     if private.has_function_mode() or not has_checked_tensors:
         prologue.check("{0}() != {1}", unusual_modes, unusual_modes())
         return

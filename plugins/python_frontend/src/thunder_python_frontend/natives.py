@@ -31,6 +31,7 @@ from thunder_core import is_tracing
 from thunder_core.jit import jit
 from thunder_python_frontend import (
     arrays,
+    attention,
     attributes,
     autograd,
     builtin_models,
@@ -226,6 +227,7 @@ def _table() -> dict[int, tuple[Any, Model]]:
         **{function: functools.partial(_constant, answer) for function, answer in private.CONSTANT_QUERIES.items()},
         **_operator_models(),
         **builtin_models.models(),
+        **attention.models(),
         **autograd.models(),
         **deferred.models(),
         **fast_paths.models(),

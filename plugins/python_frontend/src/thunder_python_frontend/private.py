@@ -18,6 +18,9 @@ has_function_mode = _C._is_torch_function_mode_enabled
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 set_grad_enabled = _C._set_grad_enabled
 InferenceMode = _C._InferenceMode
+current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)  # only CUDA builds have it
+get_attention_order = _C._get_sdp_priority_order
+set_attention_order = _C._set_sdp_priority_order
 nested_from_mask = torch._nested_tensor_from_mask
 is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
@@ -36,16 +39,18 @@ CONSTANT_QUERIES: dict[Callable[..., Any], Any] = {
     _C._log_api_usage_once: None,
 }
 OVERRIDE_QUERIES = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+# Whether cuDNN may run attention depends on these too.
+CUDNN_ATTENTION_QUERIES = (
+    _C._get_deterministic_algorithms,
+    _C._get_deterministic_algorithms_warn_only,
+    _C._get_cudnn_enabled,
+)
 AMBIENT_QUERIES = (
     _C._get_privateuse1_backend_name,
     _C._is_autocast_available,
-    _C._get_deterministic_algorithms,
-    _C._get_cudnn_enabled,
+    *CUDNN_ATTENTION_QUERIES,
     _C._get_mkldnn_enabled,
     _C._get_default_device,
-    _C._get_flash_sdp_enabled,
-    _C._get_mem_efficient_sdp_enabled,
-    _C._get_math_sdp_enabled,
     _C._is_fwd_grad_enabled,
 )
 group_tensors = _C._group_tensors_by_device_and_dtype

@@ -1,1 +1,1 @@
-"""PyTorch's flash and memory-efficient attention kernels for Thunder."""
+"""PyTorch's flash, memory-efficient and cuDNN attention kernels for Thunder."""

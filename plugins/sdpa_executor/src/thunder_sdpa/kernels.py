@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thunder_core import layout
 from thunder_sdpa import private
-from thunder_sdpa.layouts import aligned, heads_inside_positions, with_adjacent_features, with_strides
+from thunder_torch_ops.attention.layouts import aligned, heads_inside_positions, with_adjacent_features, with_strides
 
 Strides = tuple[int, ...]
 
@@ -63,3 +65,34 @@ def efficient_backward(
     wanted = [True, True, True, len(strides) == 4]
     grads = private.efficient_backward(*inputs, out, logsumexp, seed, offset, dropout_p, wanted, is_causal, scale=scale)
     return tuple(map(with_strides, grads, strides))
+
+
+def cudnn_forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
+    scale: float | None, strides: Strides, for_backward: bool,
+) -> tuple[Tensor, Any, Tensor, Tensor]:  # fmt: skip
+    inputs = aligned(query), aligned(key), aligned(value), None if mask is None else with_adjacent_features(mask)
+    out, logsumexp, *_, seed, offset, _ = private.cudnn(*inputs, for_backward, dropout_p, is_causal, scale=scale)
+    return with_strides(out, strides), logsumexp, seed, offset
+
+
+def cudnn_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, logsumexp: Tensor,
+    seed: Tensor, offset: Tensor, dropout_p: float, is_causal: bool, scale: float | None, strides: tuple[Strides, ...],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    query, key, value = map(aligned, (query, key, value))
+    # PyTorch finds its plan by the strides of the query, and takes those of the result and its gradient for granted.
+    expected = _cudnn_result_strides(out.shape, query.stride())
+    grad, out = (aligned(with_strides(tensor, expected)) for tensor in (grad, out))
+    mask = None if mask is None else with_adjacent_features(mask)
+    lengths = None, None, query.shape[2], key.shape[2]  # the first two are for ragged batches
+    saved = out, logsumexp, seed, offset
+    grads = private.cudnn_backward(grad, query, key, value, *saved, mask, *lengths, dropout_p, is_causal, scale=scale)
+    return tuple(map(with_strides, grads, strides))
+
+
+@functools.lru_cache(256)
+def _cudnn_result_strides(shape: torch.Size, query_strides: Strides) -> Any:
+    """Its axes are in the order of the query's, with those that are broadcast outermost."""
+    order = sorted(range(3), key=lambda axis: (query_strides[axis] == 0, query_strides[axis]))
+    return layout.dense_strides(shape, (3, *order))

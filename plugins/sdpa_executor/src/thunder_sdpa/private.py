@@ -10,3 +10,5 @@ flash = _aten._scaled_dot_product_flash_attention.default
 flash_backward = _aten._scaled_dot_product_flash_attention_backward.default
 efficient = _aten._scaled_dot_product_efficient_attention.default
 efficient_backward = _aten._scaled_dot_product_efficient_attention_backward.default
+cudnn = _aten._scaled_dot_product_cudnn_attention.default
+cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default

@@ -8,7 +8,7 @@ import torch
 
 from thunder_core import TensorProxy
 from thunder_prims.dtypes import accumulation_dtype
-from thunder_sdpa.layouts import heads_inside_positions
+from thunder_torch_ops.attention.layouts import heads_inside_positions
 
 _LOGSUMEXP_ROWS = 32  # the memory-efficient kernel keeps a multiple of this many
 
@@ -40,6 +40,16 @@ def efficient_forward(
         logsumexp = TensorProxy("logsumexp", like=query, shape=(*query.shape[:2], rows), dtype=torch.float32)
     if dropout_p:  # this kernel keeps its random state on the host, which also keeps it out of CUDA graphs
         seed, offset = (TensorProxy(name, shape=(), dtype=torch.int64, device="cpu") for name in ("seed", "offset"))
+    return _attended(query, value, strides), logsumexp, seed, offset
+
+
+def cudnn_forward(
+    query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, dropout_p: Any, is_causal: bool, scale: Any,
+    strides: Any, for_backward: bool,
+) -> tuple[Any, ...]:  # fmt: skip
+    rows = (*query.shape[:-1], 1)
+    logsumexp = TensorProxy("logsumexp", like=query, shape=rows, dtype=torch.float32) if for_backward else None
+    seed, offset = (TensorProxy(name, like=query, shape=(), dtype=torch.int64) for name in ("seed", "offset"))
     return _attended(query, value, strides), logsumexp, seed, offset
 
 

@@ -11,6 +11,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 InferenceMode = torch._C._InferenceMode  # native, so that Ctrl-C cannot leave it on
 TensorBase = torch._C.TensorBase
 
+choose_attention_kernel = torch._fused_sdp_choice
+_ATTENTION_KERNELS = ("math", "flash", "mem_efficient", "cudnn", "overrideable")  # by their values in `SDPBackend`
+ATTENTION_GETTERS = [getattr(torch._C, f"_get_{name}_sdp_enabled") for name in _ATTENTION_KERNELS]
+ATTENTION_SETTERS = [getattr(torch._C, f"_set_sdp_use_{name}") for name in _ATTENTION_KERNELS]
+
+
+def enabled_attention_kernels() -> bytes:
+    return bytes([kernel for kernel, is_enabled in enumerate(ATTENTION_GETTERS) if is_enabled()])
+
+
+def enable_attention_kernels(kernels: bytes) -> None:
+    for kernel, enable in enumerate(ATTENTION_SETTERS):
+        enable(kernel in kernels)
+
+
+def attention_order() -> bytes:
+    return bytes(torch._C._get_sdp_priority_order())
+
+
+def set_attention_order(kernels: bytes) -> None:
+    torch._C._set_sdp_priority_order(list(kernels))
+
 
 class AtenWatcher(TorchDispatchMode):
     """Passes each ATen call through `handler(operator, args, kwargs)`."""

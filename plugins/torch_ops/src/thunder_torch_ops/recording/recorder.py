@@ -33,11 +33,13 @@ from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Int
 from thunder_core.symbol import tensors_among
 from thunder_torch_ops import private
+from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.definition import Undecomposed, language, path_of, resolve, spellings, unless, with_out
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.recording import autograd
 from thunder_torch_ops.recording.adoption import adopt
+from thunder_torch_ops.recording.attention import with_choice
 from thunder_torch_ops.recording.callables import is_operator, takes_proxies
 from thunder_torch_ops.recording.examples import Examples, require_ordinary
 from thunder_torch_ops.recording.observation import record_opaque
@@ -83,6 +85,7 @@ class Recorder:
         self._reshaped: dict[int, TensorProxy] = {}
         self._last_lines: list[BoundSymbol] = []
         self._replacements: dict[Any, Symbol] = {}
+        self._outer_switches = Switches.current()
         self._exit = contextlib.ExitStack()
         if (data := get_compile_data()) is not None:
             self.trace.language = data.langctx
@@ -182,7 +185,12 @@ class Recorder:
                 return QUERIES[function](self, *args, **kwargs)
             if function in _RESHAPING_IN_PLACE:
                 return self._reshape_in_place(function, args, kwargs)
-            return self._operator(self._replacements.get(function, function), tuple(args), kwargs)
+            result = self._operator(self._replacements.get(function, function), tuple(args), kwargs)
+            if function in ATTENTION_FUNCTIONS:
+                lines = self.trace.scope[first_new:]
+                chosen = (with_choice(line, self.examples, args, kwargs, self._outer_switches) for line in lines)
+                self.trace.scope[first_new:] = chosen
+            return result
         finally:
             self._note(self.trace.scope[first_new:])
 

@@ -1,4 +1,4 @@
-"""The strides that the kernels need and give. Tensors are indexed by batch, head, position and feature."""
+"""The strides that attention kernels need and give. Tensors are indexed by batch, head, position and feature."""
 
 from __future__ import annotations
 
