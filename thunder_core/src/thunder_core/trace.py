@@ -29,6 +29,9 @@ class Runner(Protocol):
 
     def backward_traces(self) -> list[Trace]: ...
 
+    def results_in(self, output: Any) -> Any:
+        """The part of the trace's output that the caller gets to see. The runner keeps the rest to itself."""
+
 
 def _name_of(name_or_function: Any) -> str:
     return str(getattr(name_or_function, "__name__", name_or_function or "computation"))

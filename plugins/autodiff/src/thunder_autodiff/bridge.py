@@ -34,6 +34,9 @@ class GradMode:
     def backward_traces(self) -> list[Trace]:
         return []
 
+    def results_in(self, output: Any) -> Any:
+        return output
+
 
 Positions = dict[str, int]
 
@@ -184,6 +187,9 @@ class Bridge:
                 backward_pass.function_for(backward_pass.usual_pattern())
         ordered = sorted(self.passes, key=lambda backward_pass: len(backward_pass.lines))
         return [stage for backward_pass in ordered for stage in backward_pass.stages]
+
+    def results_in(self, output: Any) -> Any:
+        return output[0]
 
 
 class _DeadEnd(torch.autograd.Function):

@@ -11,9 +11,32 @@ from torch import Tensor
 from thunder_core import layout
 from thunder_cudagraphs import private
 
+ALIGNMENT = 32
+"""Libraries choose kernels by an address modulo this many bytes."""
+
 
 def empty_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def stand_in_for(tensor: Tensor) -> Tensor:
+    """An empty tensor that is aligned like this one too, so that it gets the kernels that the warm-up chose."""
+    offset = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    if not offset or not tensor.numel():
+        return empty_like(tensor)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.new_empty(offset + extent).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """The same elements, in a storage of its own that does not keep their memory allocated."""
+    memory = tensor.untyped_storage()
+    storage = private.storage_at(memory.data_ptr(), tensor.device, memory.nbytes())
+    with torch.inference_mode(False):  # it is used in every mode
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    private.copy_lazy_bits(alias, tensor)
+    return alias
 
 
 class Copier:

@@ -1,7 +1,9 @@
 """What this package contributes to Thunder."""
 
 from thunder_core import Executor, Transform, hookimpl
-from thunder_cudagraphs.regions import cudagraphs, cudagraphs_executor
+from thunder_cudagraphs.executor import cudagraphs_executor
+from thunder_cudagraphs.regions import cudagraphs
+from thunder_cudagraphs.scalars import device_scalars
 
 THUNDER_HOOK_VERSION = 1
 
@@ -13,4 +15,4 @@ def thunder_executors() -> list[Executor]:
 
 @hookimpl
 def thunder_transforms() -> list[Transform]:
-    return [cudagraphs]
+    return [device_scalars, cudagraphs]

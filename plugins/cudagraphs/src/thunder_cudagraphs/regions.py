@@ -11,7 +11,6 @@ import torch
 
 from thunder_core import (
     BoundSymbol,
-    Executor,
     NumberProxy,
     Proxy,
     Symbol,
@@ -19,60 +18,70 @@ from thunder_core import (
     TensorProxy,
     Trace,
     get_compile_data,
-    get_compile_option,
+    statements,
     transform,
 )
 from thunder_core.claiming import report_failure
+from thunder_core.proxies import Storage
 from thunder_core.statements import python_del
 from thunder_core.symbol import names_in, proxies_in, tensors_among
 from thunder_core.trace import prune
 from thunder_cudagraphs import device
-from thunder_cudagraphs.replaying import Replayer, Roles
+from thunder_cudagraphs.executor import cudagraphs_executor, wants_graphs
+from thunder_cudagraphs.graph import Run
+from thunder_cudagraphs.replaying import Replayer
+from thunder_cudagraphs.scalars import device_scalar
 
+_RUNS_OTHER_CODE = frozenset({Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.TAIL})
 # A replay runs no Python, and nothing is known of what an opaque operator does on the host.
-_NEEDS_THE_HOST = frozenset({Tag.CHECK, Tag.BARRIER, Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.TAIL})
-
-
-class CudaGraphsExecutor(Executor):
-    """It claims no line itself, but runs those that the transform has gathered."""
-
-    def unavailable(self) -> str | None:
-        return device.why_unavailable()
-
-
-cudagraphs_executor = CudaGraphsExecutor("cudagraphs", priority=20)
+_NEEDS_THE_HOST = _RUNS_OTHER_CODE | {Tag.CHECK, Tag.BARRIER}
 
 
 @transform(stage="late")
 def cudagraphs(trace: Trace) -> Trace:
-    if trace.in_order or not get_compile_option("use_cudagraphs", "whether finished traces are replayed as graphs"):
+    if not wants_graphs(trace):
         return trace
-    body = trace.body
-    devices = _devices(body, names_in(trace.args))
-    runs = [(where, [line for _, line in run]) for where, run in itertools.groupby(zip(devices, body), lambda x: x[0])]
+    body = [line for line in trace.body if line.sym is not python_del]
+    runs = _runs(body, names_in(trace.args))
+    last_reader = {
+        arg.name: index for index, (_, run) in enumerate(runs) for line in run for arg in line.flat_proxy_args
+    }
+    returned, visible = names_in(trace.output), _visible(trace, body)
     numbers = itertools.count()
     lines: list[BoundSymbol] = []
-    for position, (where, run) in enumerate(runs):
-        if where is None or sum(not line.is_view and not _is_deletion(line) for line in run) < 2:
+    for index, (where, run) in enumerate(runs):
+        if where is None or sum(not line.is_view for line in run) < 2:
             lines += run  # a replay with its copies is more launches than one
             continue
-        later = (line for _, some in runs[position + 1 :] for line in some if not _is_deletion(line))
-        needed = names_in([trace.output, [line.flat_proxy_args for line in later]])
-        lines += _as_graph(trace, run, needed, where, f"cudagraph_{next(numbers)}")
-    return trace if lines == body else trace.with_body(_with_valid_deletions(trace, lines))
+        made = names_in([line.flat_proxy_outs for line in run])
+        needed = {name for name in made if name in returned or last_reader.get(name, index) > index}
+        lines += _as_graph(trace, run, needed, visible, where, f"cudagraph_{next(numbers)}")
+    return trace.with_body(_with_deletions(trace, lines)) if next(numbers) else trace
 
 
-def _is_deletion(line: BoundSymbol) -> bool:
-    return line.sym is python_del
+def _visible(trace: Trace, body: Sequence[BoundSymbol]) -> set[Storage]:
+    """The memory that the caller, or any code but ours, may get hold of."""
+    results = trace.output if trace.runner is None else trace.runner.results_in(trace.output)
+    handed_on = [line.flat_proxy_args for line in body if not _RUNS_OTHER_CODE.isdisjoint(line.tags)]
+    return {tensor.storage for tensor in tensors_among(proxies_in([results, handed_on]))}
 
 
-def _devices(lines: Sequence[BoundSymbol], known: set[str]) -> list[torch.device | None]:
-    """For each line, the device of the graph that could hold it."""
-    devices: list[torch.device | None] = []
+def _runs(lines: Sequence[BoundSymbol], known: set[str]) -> list[tuple[torch.device | None, list[BoundSymbol]]]:
+    """Consecutive lines, with the device of the graph that could hold them.
+
+    Work on numbers needs nothing that a graph makes, so it goes before the run that it would have cut.
+    """
+    runs: list[tuple[torch.device | None, list[BoundSymbol]]] = [(None, [])]
     for line in lines:
-        devices.append(devices[-1] if _is_deletion(line) and devices else _device_of(line, known))
+        where = _device_of(line, known)
         known |= names_in(line.flat_proxy_outs)
-    return devices
+        if line.sym in (statements.number, statements.integer, device_scalar):
+            runs[-1 if runs[-1][0] is None else -2][1].append(line)
+        elif where == runs[-1][0]:
+            runs[-1][1].append(line)
+        else:
+            runs += [(None, []), (where, [line])] if where and runs[-1][0] else [(where, [line])]
+    return runs
 
 
 def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
@@ -94,10 +103,9 @@ def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
 
 
 def _as_graph(
-    trace: Trace, run: list[BoundSymbol], needed: set[str], where: torch.device, name: str
+    trace: Trace, working: list[BoundSymbol], needed: set[str], visible: set[Storage], where: torch.device, name: str
 ) -> list[BoundSymbol]:
-    """A graph's results are copied out. So it gives bases, and the views that are needed later are made after it."""
-    working = [line for line in run if not _is_deletion(line)]
+    """A graph's results may be copied out. So it gives bases, and the views that are needed later are made after it."""
     escaping = [out for line in working for out in line.flat_proxy_outs if out.name in needed]
     views = prune((line for line in working if line.is_view), escaping, keep=lambda line: False)
     wanted = needed | names_in([line.flat_proxy_args for line in views])
@@ -108,35 +116,38 @@ def _as_graph(
     read = proxies_in([line.flat_proxy_args for line in working])
     inputs = tuple(proxy for proxy in read if proxy.name not in defined)
     inner = trace.with_body(working, outputs, name=name, args=inputs, runner=None, provenance="cudagraphs")
-    inner = inner.with_body(_with_valid_deletions(inner, working))
+    inner = inner.with_body(_with_deletions(inner, working))
     data = get_compile_data()
     assert data is not None
     report = functools.partial(report_failure, data, cudagraphs_executor, location=working[0].location)
-    replayer = Replayer(inner.python_callable(), inner.python(), where, _roles(trace, working, inputs), report)
+    replayer = Replayer(_describe(trace, inner, visible, where), inner.python(), report)
     symbol = Symbol(name, lambda *inputs: outputs, is_fusion=True, executor=cudagraphs_executor, python_impl=replayer)
     return [BoundSymbol(symbol, inputs, {}, outputs, tuple(working), working[0].location), *views]
 
 
-def _roles(trace: Trace, lines: Sequence[BoundSymbol], inputs: Sequence[Proxy]) -> Roles:
-    tensors = {position: proxy for position, proxy in enumerate(inputs) if isinstance(proxy, TensorProxy)}
-    written = {tensor.storage for line in lines for tensor in line.written}
+def _describe(trace: Trace, inner: Trace, visible: set[Storage], where: torch.device) -> Run:
+    tensors = {position: proxy for position, proxy in enumerate(inner.args) if isinstance(proxy, TensorProxy)}
+    written = {tensor.storage for line in inner.body for tensor in line.written}
     sharers = collections.Counter(tensor.storage for tensor in tensors.values())
     arguments = tensors_among(proxies_in(trace.args))
     lasting = {arg.storage for arg in arguments if arg.name in trace.parameters or arg.storage in written}
-    return Roles(
+    return Run(
+        function=inner.python_callable(),
+        device=where,
         tensors=tuple(tensors),
-        numbers=tuple(position for position in range(len(inputs)) if position not in tensors),
+        numbers=tuple(position for position in range(len(inner.args)) if position not in tensors),
         written=tuple(position for position, tensor in tensors.items() if tensor.storage in written),
-        resident=frozenset(position for position, tensor in tensors.items() if tensor.storage in lasting),
-        aliased=tuple(i for i, tensor in tensors.items() if tensor.storage in written and sharers[tensor.storage] > 1),
+        lasting=frozenset(position for position, tensor in tensors.items() if tensor.storage in lasting),
+        aliased=frozenset(i for i, each in tensors.items() if each.storage in written and sharers[each.storage] > 1),
+        hidden=frozenset(position for position, tensor in enumerate(inner.output) if tensor.storage not in visible),
     )
 
 
-def _with_valid_deletions(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+def _with_deletions(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Each tensor is deleted after its last use, which regrouping has changed."""
     kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
     result = []
-    for line in reversed([line for line in lines if not _is_deletion(line)]):
+    for line in reversed(lines):
         dead = [t for t in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)) if t.name not in kept]
         kept.update(tensor.name for tensor in dead)
         result += [BoundSymbol(python_del, tuple(dead), {}, None, (), line.location), line] if dead else [line]

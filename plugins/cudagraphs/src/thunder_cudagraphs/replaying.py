@@ -1,7 +1,7 @@
-"""A run of lines that is replayed as a CUDA graph, one for each set of shapes and numbers.
+"""Chooses how each call of a run of lines is served: by a graph that it has, by a new one, or as the lines are.
 
-The first call with a set runs the lines as they are, which compiles their kernels and has nothing to undo. The second
-captures them. From then on a call copies its arguments in, replays, and copies the results out.
+The first call of a kind runs the lines as they are, which compiles their kernels and has nothing to undo. The second
+captures them.
 """
 
 from __future__ import annotations
@@ -12,118 +12,117 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
-from thunder_cudagraphs import device
-from thunder_cudagraphs.copying import Copier, empty_like
+from thunder_cudagraphs import device, private
+from thunder_cudagraphs.copying import ALIGNMENT
+from thunder_cudagraphs.graph import Graph, Run
+from thunder_cudagraphs.pools import StreamPools, pools_of
+from thunder_cudagraphs.waits import run_noting_waits
 
-MAX_GRAPHS = 8  # each holds the memory of all its temporaries
-MAX_WARM_KEYS = 64
+MAX_GRAPHS = 128  # of one run; a block that is jitted once may serve every layer of a model
+MAX_KINDS = 256  # that are remembered without a graph
+MAX_FAILURES = 3  # another thread can make a sound capture fail
+LARGE = 1 << 20  # bytes; copying less costs less than capturing again when it moves
 
-
-@attrs.frozen
-class Roles:
-    """Positions among the arguments."""
-
-    tensors: tuple[int, ...]
-    numbers: tuple[int, ...]
-    written: tuple[int, ...]
-    resident: frozenset[int]  # likely to stay where they are, such as parameters, so not copied until they move
-    aliased: tuple[int, ...]  # written through another argument too, so never copied
+_thread = threading.local()
 
 
-class _Graph:
-    def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], roles: Roles, in_place: frozenset[int],
-        where: torch.device,
-    ) -> None:  # fmt: skip
-        self.addresses = {position: args[position].data_ptr() for position in in_place}
-        self._copied = [position for position in roles.tensors if position not in in_place]
-        self._static = {position: empty_like(args[position]) for position in self._copied}
-        self._written = roles.written
-        self._copied_back = [position for position in roles.written if position in self._static]
-        self._copy_in = Copier(list(self._static.values()))
-        self._copy_back = Copier([self._static[position] for position in self._copied_back])
-        fixed = [self._static.get(position, arg) for position, arg in enumerate(args)]
-        self._replay, self._outputs = device.capture(lambda: function(*fixed), where)
-        self._copy_out = Copier(self._outputs)
+@attrs.define
+class _Kind:
+    """Calls that need the same kernels at the same lasting addresses."""
 
-    def moved(self, args: Sequence[Any]) -> set[int]:
-        return {position for position, address in self.addresses.items() if args[position].data_ptr() != address}
-
-    def __call__(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
-        self._copy_in(list(self._static.values()), [args[position] for position in self._copied])
-        self._replay()
-        if self._written:
-            self._copy_back([args[i] for i in self._copied_back], [self._static[i] for i in self._copied_back])
-            torch.autograd.graph.increment_version([args[position] for position in self._written])
-        results = tuple(map(empty_like, self._outputs))  # the next replay overwrites the graph's own
-        self._copy_out(results, self._outputs)
-        return results
+    unmoved: dict[int, int]  # the addresses of the large arguments that have been the same in every call
+    warm_threads: set[object] = attrs.Factory(set)  # libraries make a handle for each thread, which no capture can
+    graphs: list[Graph] = attrs.Factory(list)
 
 
 class Replayer:
     """`report` is told why the lines cannot be captured. They then run as they are."""
 
-    def __init__(
-        self, function: Callable[..., Any], source: str, where: torch.device, roles: Roles,
-        report: Callable[[Exception], None],
-    ) -> None:  # fmt: skip
+    def __init__(self, run: Run, source: str, report: Callable[[Exception], None]) -> None:
         self.source, self.captures, self.replays = source, 0, 0
-        self._function, self._device, self._roles, self._report = function, where, roles, report
-        self._resident = roles.resident
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._warm: set[Hashable] = set()
+        self._run, self._report = run, report
+        self._lasting = sorted(run.lasting | run.aliased)
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._failures = 0
         self._is_capturable = True
-        self._lock = threading.Lock()  # the fixed buffers are one call's at a time
+        self._is_watched = False
 
     def __call__(self, *args: Any) -> Any:
-        stream = device.current_stream(self._device) if self._is_capturable else None
+        stream = device.current_stream(self._run.device) if self._is_capturable else None
         if stream is None:
-            return self._function(*args)
-        key = self._key(args, stream)
-        with self._lock, torch.no_grad():
-            graph = self._graphs.get(key)
-            if graph is not None and (moved := graph.moved(args)):
-                # After a second move nothing more is taken to stay, so capturing comes to an end.
-                self._resident = self._resident - moved if self._resident == self._roles.resident else frozenset()
-                del self._graphs[key]
-                graph = None
-            if graph is None and len(self._graphs) < MAX_GRAPHS:
-                if key not in self._warm:
-                    return self._warm_up(key, args)
-                graph = self._capture(key, args)
-            if graph is None:
-                return self._function(*args)
-            self.replays += 1
-            return graph(args)
-
-    def _key(self, args: Sequence[Any], stream: Hashable) -> Hashable:
-        """The trace fixes dtypes and devices. Of numbers, 1 == 1.0 and 0.0 == -0.0, so their text is taken."""
-        roles = self._roles
-        layouts = [(args[i].shape, args[i].stride()) for i in roles.tensors]
-        return stream, *layouts, *[repr(args[i]) for i in roles.numbers], *[args[i].data_ptr() for i in roles.aliased]
-
-    def _warm_up(self, key: Hashable, args: Sequence[Any]) -> Any:
-        if len(self._warm) >= MAX_WARM_KEYS:
-            self._warm.clear()
-        result, has_waited = device.warm_up(lambda: self._function(*args), self._device)
-        self._warm.add(key)
-        if has_waited:
-            self._give_up(RuntimeError("an operator makes the host wait for the device"))
+            return self._run.function(*args)
+        # Hooks show saved tensors to the caller, who may use them on another stream.
+        lends = bool(self._run.hidden) and not private.has_saved_tensor_hooks()
+        key = self._key(args, stream, lends)
+        pools = pools_of(self._run.device, stream)
+        with pools.lock, torch.no_grad():
+            kind = self._kinds.get(key) or self._new_kind(key, args)
+            graph = next((graph for graph in kind.graphs if graph.takes(args) and graph.can_replay()), None)
+            if graph is None and _this_thread() in kind.warm_threads:
+                graph = self._capture(kind, args, pools, lends)
+            if graph is not None:
+                self.replays += 1
+                return graph(args)
+        result = self._run.function(*args) if self._is_watched else self._run_watched(args)
+        kind.warm_threads.add(_this_thread())
         return result
 
-    def _capture(self, key: Hashable, args: Sequence[Any]) -> _Graph | None:
-        in_place = self._resident.union(self._roles.aliased)
+    def _key(self, args: Sequence[Any], stream: Hashable, lends: bool) -> Hashable:
+        """The trace fixes dtypes and devices. Of numbers, 1 == 1.0 and 0.0 == -0.0, so their text is taken."""
+        layouts = [(args[i].shape, args[i].stride(), args[i].data_ptr() % ALIGNMENT) for i in self._run.tensors]
+        numbers = [repr(args[i]) for i in self._run.numbers]
+        addresses = [args[i].data_ptr() for i in self._lasting]
+        return stream, lends, private.kernel_settings(), *layouts, *numbers, *addresses
+
+    def _new_kind(self, key: Hashable, args: Sequence[Any]) -> _Kind:
+        if len(self._kinds) >= MAX_KINDS + self.captures:
+            self._forget_kinds()
+        unmoved = {i: args[i].data_ptr() for i in self._run.tensors if args[i].nbytes >= LARGE}
+        return self._kinds.setdefault(key, _Kind(unmoved))
+
+    def _forget_kinds(self) -> None:
+        """If no call has ever come again, the lasting arguments may be what changes. They are copied from now on."""
+        self._kinds = {key: kind for key, kind in list(self._kinds.items()) if kind.graphs}
+        if not self._kinds:
+            self._lasting = sorted(self._run.aliased)
+
+    def _run_watched(self, args: Sequence[Any]) -> Any:
+        result, waiting = run_noting_waits(lambda: self._run.function(*args))
+        self._is_watched = True
+        if waiting:
+            self._give_up(RuntimeError(f"{waiting[0]} makes the host wait for the device"))
+        return result
+
+    def _capture(self, kind: _Kind, args: Sequence[Any], pools: StreamPools, lends: bool) -> Graph | None:
+        pool = pools.pool_for_capture() if self.captures < MAX_GRAPHS else None
+        if pool is None:
+            return None
+        kind.unmoved = {i: address for i, address in kind.unmoved.items() if args[i].data_ptr() == address}
+        lent = pools.lent_addresses()
+        borrowed = [i for i in self._run.tensors if args[i].untyped_storage().data_ptr() in lent]
+        # Where each call comes while the last one's loan is in use, each new loan would keep all graphs from replaying.
+        blocked = [graph for graph in kind.graphs if graph.loan and graph.takes(args) and not graph.is_lending()]
         try:
-            self._graphs[key] = _Graph(self._function, args, self._roles, in_place, self._device)
-        except Exception as error:
-            self._give_up(error)
+            graph = Graph(self._run, args, {*self._lasting, *kind.unmoved, *borrowed}, pool, lends and len(blocked) < 2)
+        except BaseException as error:
+            pool.is_open = False
+            if not isinstance(error, Exception):
+                raise
+            self._failures += 1
+            if self._failures >= MAX_FAILURES:
+                self._give_up(error)
             return None
         self.captures += 1
-        return self._graphs[key]
+        kind.graphs.append(graph)
+        return graph
 
     def _give_up(self, error: Exception) -> None:
         self._is_capturable = False
-        self._graphs.clear()
+        self._kinds = {}
         self._report(error)
+
+
+def _this_thread() -> object:
+    """A thread's id is given to another when it ends."""
+    return vars(_thread).setdefault("token", object())

@@ -1,0 +1,19 @@
+"""The executor `cudagraphs`. It claims no line itself, but runs those that the transforms have gathered."""
+
+from __future__ import annotations
+
+from thunder_core import Executor, Trace, get_compile_option
+from thunder_cudagraphs import device
+
+
+class CudaGraphsExecutor(Executor):
+    def unavailable(self) -> str | None:
+        return device.why_unavailable()
+
+
+cudagraphs_executor = CudaGraphsExecutor("cudagraphs", priority=20)
+
+
+def wants_graphs(trace: Trace) -> bool:
+    is_asked = get_compile_option("use_cudagraphs", "whether finished traces are replayed as graphs")
+    return bool(is_asked) and not trace.in_order
