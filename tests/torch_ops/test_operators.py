@@ -135,7 +135,17 @@ def test_private_api_behaves_as_assumed():
     with private.AtenWatcher(lambda operator, args, kwargs: seen.append(operator) or operator(*args, **kwargs)):
         x.add_(1)
     assert private.written_arguments(seen[0]) == ["self"] and private.is_operator(seen[0])
-    assert private.named_arguments(seen[0], (x, 1), {}) == {"self": x, "other": 1}
+    assert private.parameter_types(seen[0]) == {"self": "Tensor", "other": "Tensor", "alpha": "number"}
+    assert private.base_name(seen[0]) == "add_" and private.has_results(seen[0])
+    assert torch.ops.aten.add_.Scalar in private.overloads_of(seen[0])
+    assert private.identity_of(x.untyped_storage()) == private.storage_identity(x)
+    assert private.storage_without_memory(2**50, x.device).nbytes() == 2**50 and not private.is_zero(x)
+    with (
+        torch.inference_mode(),
+        private.AtenWatcher(lambda operator, args, kwargs: seen.append(operator) or x.detach()),
+    ):
+        x.narrow(0, 0, 1)
+    assert seen[-1] is torch.ops.aten.slice.Tensor
     assert private.storage_identity(x[1:]) == private.storage_identity(x) != private.storage_identity(x + 0)
     assert private.is_native_operator(torch.linalg.inv) and not private.is_native_operator(print)
     with torch.autograd.graph.save_on_cpu():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-InferenceMode = torch._C._InferenceMode  # native, so that Ctrl-C cannot leave it on
 TensorBase = torch._C.TensorBase
 
 choose_attention_kernel = torch._fused_sdp_choice
@@ -35,22 +36,78 @@ def set_attention_order(kernels: bytes) -> None:
 
 
 class AtenWatcher(TorchDispatchMode):
-    """Passes each ATen call through `handler(operator, args, kwargs)`."""
+    """Passes each ATen call through `handler(operator, args, kwargs)`, after composite operators have been opened."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()
         self.handler = handler
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first call imports Dynamo, which takes seconds
 
+    # The inherited pair also sets flags that all threads share, which only Dynamo reads.
+    def __enter__(self) -> AtenWatcher:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_composite(operator):  # autograd opens it, except in inference mode
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         return self.handler(operator, args, kwargs or {})
 
 
-def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKENDS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    if not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has_kernel(_COMPOSITE) and not any(map(has_kernel, _BACKENDS))
+
+
+def count_watchers() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
+def remove_watchers(kept: int) -> None:
+    """Take off the watchers that an interrupt has left on."""
+    while count_watchers() > kept:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class FunctionWatcher(torch.overrides.TorchFunctionMode):
+    """Passes each call of a function of PyTorch's through `handler(function, args, kwargs)`."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(function, args, kwargs or {})
+
+
+def base_name(operator: Any) -> str:
+    """The name of an operator, without its namespace and its overload."""
+    return str(operator._schema.name).rpartition("::")[2]
+
+
+def overloads_of(operator: Any) -> list[Any]:
+    packet = operator.overloadpacket
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+def parameter_types(operator: Any) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in operator._schema.arguments}
+
+
+def has_results(operator: Any) -> bool:
+    return bool(operator._schema.returns)
 
 
 def written_arguments(operator: Any) -> list[str]:
@@ -71,10 +128,11 @@ def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.utils._pytree import tree_map_only
 
-    mode = FakeTensorMode(allow_fallback_kernels=False)
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs))
-    with mode:
-        return operator(*args, **kwargs)
+    with _python_dispatch._disable_current_modes():
+        mode = FakeTensorMode(allow_fallback_kernels=False)
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs))
+        with mode:
+            return operator(*args, **kwargs)
 
 
 def is_native_operator(function: Any) -> bool:
@@ -85,6 +143,36 @@ def is_native_operator(function: Any) -> bool:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def identity_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def generator_identity(generator: Any) -> int:
+    """The dispatcher hands out a new object for the same generator."""
+    return int(generator._cdata)
+
+
+def storage_without_memory(nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    storage: Any = torch._C._construct_storage_from_data_pointer(0, device, nbytes)
+    return storage
+
+
+def is_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the tensors of zeros that autograd makes without memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def set_lazy_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+
+
+def node_class(function: Any) -> type:
+    """The class of the `grad_fn` that an `autograd.Function` gives."""
+    node: type = function._backward_cls
+    return node
 
 
 def has_saved_tensor_hooks() -> bool:

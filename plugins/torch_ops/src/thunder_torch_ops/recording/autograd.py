@@ -72,8 +72,8 @@ def grad(
     if any(map(examples.is_outside, inputs)):
         _require_plain_leaves(recorder, [tensor for tensor in examples.outside if tensor.requires_grad], inputs)
     real: Any = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
-    found = torch.autograd.grad(
-        real[0], real[1], real[2], retain_graph, create_graph, allow_unused=allow_unused or materialize_grads
+    found = examples.run(
+        torch.autograd.grad, *real, retain_graph, create_graph, allow_unused=allow_unused or materialize_grads
     )
     proxies = [tuple(map(examples.proxy, tensors)) for tensors in (outputs, inputs, cotangents)]
     described = tuple(None if g is None else TensorProxy(like=input) for g, input in zip(found, proxies[1]))
@@ -86,11 +86,16 @@ def grad(
             continue
         # Autograd may hand out a cotangent itself, or an expanded tensor. The traced gradient is neither.
         with torch.set_grad_enabled(create_graph):
-            results.append(torch.empty_like(input).copy_(gradient))
-        examples.bind(results[-1], proxy)  # type: ignore[arg-type]
+            copy = examples.run(_copied_like, gradient, input)
+        examples.bind(copy, proxy)
+        results.append(copy)
         if examples.has_placeholder_gradients or examples.unknown:
             examples.unknown.add(proxy.storage)
     return tuple(results)
+
+
+def _copied_like(source: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(like).copy_(source)
 
 
 def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
@@ -207,7 +212,7 @@ def _trace_backward(
     backward: Callable[..., Any],
 ) -> tuple[Trace, tuple[Any, ...]]:
     trace, examples = recorder.trace, recorder.examples
-    cotangents = {id(out): torch.ones_like(examples.real(out).detach()) for out in outputs}
+    cotangents = {id(out): examples.run(torch.ones_like, examples.real(out).detach()) for out in outputs}
     for out in outputs:
         examples.bind(cotangents[id(out)], TensorProxy(like=recorder.proxy_of(out)))
     parameters = tuple(map(recorder.proxy_of, cotangents.values()))

@@ -1,8 +1,7 @@
-"""The real tensors that Python holds while it is traced, and the undoing of what happens to them."""
+"""The real tensors that Python holds while it is traced."""
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +9,14 @@ from typing import Any
 import torch
 
 from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, TensorProxy, layout
-from thunder_core.entries import default_generator
+from thunder_core.journal import current_journal
 from thunder_core.proxies import Storage
 from thunder_core.sizes import example
 from thunder_prims.dtypes import is_inexact
 from thunder_torch_ops import private
+from thunder_torch_ops.dispatch.journal import AtenJournal
+from thunder_torch_ops.dispatch.lazy import LazyMemory
+from thunder_torch_ops.dispatch.overlay import Geometry
 
 
 class _History(torch.autograd.Function):
@@ -36,6 +38,11 @@ def with_history(values: Sequence[torch.Tensor], parents: Sequence[torch.Tensor]
     return aliases
 
 
+def zeros_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    count = Geometry(dtype, tuple(shape), tuple(strides)).nbytes // dtype.itemsize
+    return torch.zeros(count, dtype=dtype, device=device).as_strided_(shape, strides)
+
+
 def require_ordinary(tensor: torch.Tensor) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise CannotCompile(f"it uses a {type(tensor).__name__}, which is a subclass of Tensor")
@@ -46,27 +53,26 @@ def require_ordinary(tensor: torch.Tensor) -> None:
 
 
 class Examples:
-    """Operators never see an outside tensor, only its *shadow*: the same memory, with a history of its own."""
+    """Operators never see an outside tensor, only its *shadow*: the same memory, with a history of its own.
+
+    No operator changes that memory, and the tensors that operators give hold no values: see `LazyMemory`.
+    """
 
     def __init__(self) -> None:
         self._proxies: dict[int, tuple[Any, TensorProxy]] = {}
         self._shadows: dict[int, torch.Tensor] = {}
         self._arguments: dict[int, TensorProxy] = {}
         self._originals: dict[int, torch.Tensor] = {}
-        self._outside_memory: dict[int, list[torch.Tensor]] = {}
-        self._zeros: dict[torch.device, torch.Tensor] = {}
-        self._undo: list[tuple[Callable[[Any], Any], Any]] = []
-        self._saved_generators: set[torch.Generator] = set()
+        self._outer_watchers = private.count_watchers()
+        journal = current_journal.get()
+        self.journal = journal if isinstance(journal, AtenJournal) else AtenJournal()
+        self.memory = LazyMemory(self._held, self.journal)
         self.unknown: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False
 
     def close(self) -> None:
-        while self._undo:  # a step is dropped only once it is done, so an interrupted call can be repeated
-            restore, saved = self._undo[-1]
-            with private.InferenceMode(True):
-                restore(saved)
-            self._undo.pop()
-        for table in (self._proxies, self._shadows, self._originals, self._outside_memory, self._zeros):
+        private.remove_watchers(self._outer_watchers)
+        for table in (self._proxies, self._shadows, self._originals, vars(self.memory)):
             table.clear()
 
     def add_outside(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
@@ -75,7 +81,6 @@ class Examples:
             if not tensor.is_leaf:
                 (shadow,) = with_history([shadow], [shadow])
         self._shadows[id(tensor)], self._originals[id(shadow)] = shadow, tensor
-        self._outside_memory.setdefault(private.storage_identity(tensor), []).append(shadow)
         self._arguments[id(tensor)] = proxy
         self.bind(tensor, proxy)
 
@@ -119,31 +124,25 @@ class Examples:
         """What Python gets for a leaf of a result."""
         return self._originals.get(id(value), value)
 
-    def placeholder(self, value: Any, parents: Sequence[torch.Tensor], is_transient: bool = False) -> Any:
-        """Zeros for a leaf of a result that must not be computed twice.
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function of PyTorch's on examples."""
+        return self.memory.run(function, *args, **kwargs)
 
-        Transient results are never all in memory when the program runs, and may not fit. So they share their zeros.
-        """
+    def _held(self) -> list[torch.Tensor]:
+        tensors = (reference() for reference, _ in list(self._proxies.values()))
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def placeholder(self, value: Any, parents: Sequence[torch.Tensor]) -> Any:
+        """Zeros for a leaf of a result that must not be computed twice."""
         if not isinstance(value, TensorProxy):
             return value
         shape, strides = ([example(size) for size in sizes] for sizes in (value.shape, value.strides))
-        if is_transient and value.is_contiguous():
-            zeros = self._shared_zeros(math.prod(shape) * value.dtype.itemsize, value.device)
-            tensor = torch.empty(0, dtype=value.dtype, device=value.device).set_(zeros, 0, shape, strides)
-        else:
-            tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device).zero_()
+        tensor = self.run(zeros_strided, shape, strides, value.dtype, value.device)
         if is_inexact(value.dtype):
             (tensor,) = with_history([tensor], parents)
         self.unknown.add(value.storage)
         self.bind(tensor, value)
         return tensor
-
-    def _shared_zeros(self, count: int, device: torch.device) -> torch.UntypedStorage:
-        """A storage of its own, so that no two placeholders are taken for views of each other."""
-        if device not in self._zeros or len(self._zeros[device]) < count:
-            self._zeros[device] = torch.zeros(count, dtype=torch.uint8, device=device)
-        zeros: torch.UntypedStorage = self._zeros[device].untyped_storage()[:count]
-        return zeros
 
     def parameters(self) -> frozenset[str]:
         """The names of the outside tensors that only an optimizer overwrites."""
@@ -154,17 +153,3 @@ class Examples:
         """The names of the outside tensors whose memory meets another's."""
         tensors = self.outside
         return frozenset(self.argument(tensors[index]).name for index in layout.overlapping(tensors))
-
-    def before_write(self, tensor: torch.Tensor) -> None:
-        for shadow in self._outside_memory.pop(private.storage_identity(tensor), ()):
-            with torch.inference_mode():
-                memory = shadow.data
-                for axis, stride in enumerate(memory.stride()):  # copy_ refuses an expanded destination
-                    memory = memory.narrow(axis, 0, min(1, memory.shape[axis])) if stride == 0 else memory
-                self._undo.append((memory.copy_, memory.clone()))
-
-    def before_random(self, source: torch.Generator | torch.device) -> None:
-        generator = source if isinstance(source, torch.Generator) else default_generator(source)
-        if generator is not None and generator not in self._saved_generators:
-            self._saved_generators.add(generator)
-            self._undo.append((generator.set_state, generator.get_state()))

@@ -18,11 +18,16 @@ from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Condition, Int
 from thunder_core.symbol import UNREPEATABLE, tensors_among
 from thunder_prims import prims
+from thunder_prims.dtypes import is_inexact
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import autocast_state
+from thunder_torch_ops.dispatch.calls import AtenCall
+from thunder_torch_ops.dispatch.direct_reads import reads_directly
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.recording.adoption import specialize, strides_like
-from thunder_torch_ops.recording.examples import Examples, require_ordinary
+from thunder_torch_ops.recording.examples import Examples, require_ordinary, zeros_strided
+
+_CONVERTING = (torch.as_tensor, torch.asarray)  # they may give a tensor back as it is
 
 
 @attrs.define
@@ -38,40 +43,29 @@ class Observation:
     has_placeholders: bool = False
     piece_counts: set[int] = attrs.Factory(set)  # of the lists that were made from something that is no list
 
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with private.AtenWatcher(self.watch):
+            return function(*args, **kwargs)
+
     def watch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        named = private.named_arguments(operator, args, kwargs)
-        written = private.written_arguments(operator)
-        if "running_mean" in named and named.get("training", True):  # the norms' schemas leave this out
-            written += ["running_mean", "running_var"]
-        for tensor in tree_leaves([named.get(name) for name in written]):
-            if isinstance(tensor, torch.Tensor):
-                self.examples.before_write(tensor)
-                self.written.append(tensor)
-        if torch.Tag.nondeterministic_seeded in operator.tags:
-            self._before_random(named)
-        is_custom = operator.namespace not in ("aten", "prims")
-        result = self._custom(operator, args, kwargs) if is_custom else self._native(operator, args, kwargs, named)
+        call = AtenCall.of(operator, args, kwargs)
+        named = call.arguments
+        self.written += call.written
+        if call.is_random:
+            self.tags |= {Tag.RANDOM} if named.get("generator") is None else {Tag.RANDOM, Tag.EFFECT}
+        result = self._custom(call, args, kwargs) if call.schema.is_custom else self._native(call)
         lists = (value for value in named.values() if isinstance(value, list))
         if isinstance(result, list) and not any(isinstance(item, torch.Tensor) for some in lists for item in some):
             self.piece_counts.add(len(result))
         return result
 
-    def _native(self, operator: Any, args: Any, kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
-        self.reads_data |= torch.Tag.data_dependent_output in operator.tags
-        if operator.__name__.startswith("_pack_padded") or torch.Tag.dynamic_output_shape in operator.tags:
-            self._note_sizes(named, result)
+    def _native(self, call: AtenCall) -> Any:
+        result, tags = call.run(), call.operator.tags
+        self.reads_data |= torch.Tag.data_dependent_output in tags
+        if call.schema.name == "_pack_padded_sequence" or torch.Tag.dynamic_output_shape in tags:
+            self._note_sizes(call.arguments, result)
         return result
-
-    def _before_random(self, named: dict[str, Any]) -> None:
-        if named.get("dropout_p") == 0:
-            return
-        generator = named.get("generator")
-        self.tags.add(Tag.RANDOM if generator is None else Tag.EFFECT)
-        tensors = [leaf for leaf in tree_leaves(named) if isinstance(leaf, torch.Tensor)]
-        device = named.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-        self.examples.before_random(device)
 
     def _note_sizes(self, named: dict[str, Any], result: Any) -> None:
         if "indices" in named:
@@ -80,25 +74,43 @@ class Observation:
         else:
             self.data_dependent_sizes.update(len(t) if t.ndim else 1 for t in tree_leaves(result))
 
-    def _custom(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _custom(self, call: AtenCall, args: Any, kwargs: dict[str, Any]) -> Any:
         """Its kernel is the user's code, whose effects must not happen twice."""
-        if operator.namespace in ("c10d", "_c10d_functional", "profiler"):
-            raise CannotCompile(f"it calls {operator}, which cannot be replayed")
+        if call.operator.namespace in ("c10d", "_c10d_functional", "profiler"):
+            raise CannotCompile(f"it calls {call.operator}, which cannot be replayed")
+        if call.is_effect:
+            self.tags.add(Tag.EFFECT)
+            return None
         try:
-            fake = private.fake_result(operator, args, kwargs)
+            fake = private.fake_result(call.operator, args, kwargs)
         except Exception:
             self.reads_data = True  # it has no fake kernel, or its shapes depend on data
-            return operator(*args, **kwargs)
+            return call.run()
         self.has_placeholders = True
-        if fake is None and not private.written_arguments(operator):
-            self.tags.add(Tag.EFFECT)
+        for tensor in call.written:
+            self.examples.memory.count_write(tensor)
 
         def placeholder(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device).zero_()
+            return zeros_strided(value.shape, value.stride(), value.dtype, value.device)
 
         return tree_map(placeholder, fake)
+
+
+def _with_values(examples: Examples, arguments: Any) -> Any:
+    """The arguments of a function that reads lengths, or numbers in a list, straight from memory."""
+
+    def readable(value: Any, is_in_a_list: bool) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(readable(item, True) for item in value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        is_number = is_in_a_list and value.numel() == 1
+        return examples.memory.value_of(value) if is_number or not is_inexact(value.dtype) else value
+
+    args, kwargs = arguments
+    return [readable(arg, False) for arg in args], {name: readable(arg, False) for name, arg in kwargs.items()}
 
 
 def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -107,13 +119,11 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     leaves = tree_leaves((real_args, real_kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     before = [_metadata(tensor) for tensor in tensors]
-    for leaf in leaves:
-        if isinstance(leaf, torch.Generator):
-            examples.before_random(leaf)
     histories = {id(tensor): tensor.grad_fn for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()}
     seen = Observation(examples)
-    with private.AtenWatcher(seen.watch):
-        result = function(*real_args, **real_kwargs)
+    if reads_directly(function) and not (function in _CONVERTING and isinstance(args[0], torch.Tensor)):
+        real_args, real_kwargs = _with_values(examples, (real_args, real_kwargs))
+    result = examples.run(seen.run, function, real_args, real_kwargs)
     name = name_of(function)
     if before != [_metadata(tensor) for tensor in tensors]:
         raise CannotCompile(f"{name} changes a tensor's shape or memory in place")

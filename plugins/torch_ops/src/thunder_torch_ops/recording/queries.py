@@ -132,20 +132,20 @@ def _scalar(recorder: Recorder, proxy: TensorProxy, value: Any) -> Any:
 
 @query("Tensor.item")
 def item(recorder: Recorder, tensor: torch.Tensor) -> Any:
-    number = _scalar(recorder, recorder.proxy_of(tensor), tensor.item())
+    number = _scalar(recorder, recorder.proxy_of(tensor), recorder.examples.run(tensor.item))
     return number.specialize() if tensor.dtype is torch.bool else number  # `is True` has no hook
 
 
 @query("Tensor.__bool__", "is_nonzero")
 def truth(recorder: Recorder, input: torch.Tensor) -> bool:
     proxy = recorder.proxy_of(input)
-    value = bool(input)
+    value = recorder.examples.run(bool, input)
     return bool(_scalar(recorder, proxy if proxy.dtype is torch.bool else clang.ne(proxy, 0), value))
 
 
 @query("Tensor.__int__")
 def as_int(recorder: Recorder, tensor: torch.Tensor) -> Any:
-    int(tensor)  # for eager's error
+    recorder.examples.run(int, tensor)  # for eager's error
     number = item(recorder, tensor)
     if isinstance(number, Size):
         return number
@@ -154,13 +154,13 @@ def as_int(recorder: Recorder, tensor: torch.Tensor) -> Any:
 
 @query("Tensor.__index__")
 def as_index(recorder: Recorder, tensor: torch.Tensor) -> Any:
-    tensor.__index__()  # for eager's error
+    recorder.examples.run(tensor.__index__)  # for eager's error
     return as_int(recorder, tensor)
 
 
 @query("Tensor.__float__")
 def as_float(recorder: Recorder, tensor: torch.Tensor) -> Any:
-    float(tensor.detach())  # for eager's error
+    recorder.examples.run(float, tensor.detach())  # for eager's error
     number = item(recorder, tensor)
     if tensor.is_floating_point():
         return number

@@ -71,10 +71,10 @@ _RESHAPING_IN_PLACE = {
 
 
 class Recorder:
-    """Runs each operator on real examples and records it. Python is handed the real results.
+    """Passes each operator through PyTorch's own dispatcher, and records it. Python is handed the results.
 
-    So errors, dtypes, strides and `requires_grad` are eager's own, with no rule to get wrong. On exit, writes to
-    outside tensors and draws of random numbers are undone.
+    So errors, dtypes, strides and `requires_grad` are eager's own, with no rule to get wrong. No outside tensor is
+    written, and no generator advances.
     """
 
     def __init__(self, name: str = "computation") -> None:
@@ -166,7 +166,7 @@ class Recorder:
         if name == "nbytes":
             return proxy.numel() * tensor.itemsize
         if name in _VIEW_ATTRIBUTES:
-            getattr(tensor, name)  # for eager's error
+            self.examples.run(getattr, tensor, name)  # for eager's error
             return _VIEW_ATTRIBUTES[name](self, tensor)
         raise CannotCompile(f"it reads a tensor's attribute {name!r}")
 
@@ -253,24 +253,16 @@ class Recorder:
                 return self._run(lambda *a, **k: call_eagerly(symbol, a, k), args, kwargs, lines, traced)
         self.trace.scope += lines
         parents = [self.examples.real(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        is_transient = any(Tag.RECOMPUTE in leaf.tags for leaf in leaves)
-        return tree_map(lambda leaf: self.examples.placeholder(leaf, parents, is_transient), traced)
+        return tree_map(lambda leaf: self.examples.placeholder(leaf, parents), traced)
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any], lines: list[BoundSymbol], traced: Any) -> Any:
         examples = self.examples
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         inputs = [(examples.real(tensor), examples.proxy(tensor)) for tensor in tensors]
         written = {tensor.storage for line in lines for tensor in line.written}
-        for real, proxy in inputs:
-            if proxy.storage in written:
-                examples.before_write(real)
-        for line in lines:
-            for leaf in line.leaves() if Tag.RANDOM in line.tags else ():
-                for out in tensors_among(leaf.flat_proxy_outs):
-                    examples.before_random(out.device)
         real_args, real_kwargs = tree_map(examples.real, (args, kwargs))
         with tracectx(None):
-            result = function(*real_args, **real_kwargs)
+            result = examples.run(function, *real_args, **real_kwargs)
         if result is NotImplemented:
             return result
         try:
@@ -310,7 +302,7 @@ class Recorder:
             change = opaque_symbol(function, frozenset({Tag.EFFECT})).bind(original, *args[1:], output=None, **kwargs)
             self._last_lines.append(change.marked(Tag.TAIL))
         proxy = self.proxy_of(self.call(_RESHAPING_IN_PLACE[function], args, kwargs))
-        function(*map(self.examples.real, args), **kwargs)
+        self.examples.run(function, *map(self.examples.real, args), **kwargs)
         self.examples.bind(tensor, proxy)
         return tensor
 

@@ -1,0 +1,250 @@
+"""The journal of a call, kept in terms of ATen's operators: those are what every way of running a call has in common.
+
+Writes are matched by counting: the first few to each storage have been made. Until an attempt has passed them, it
+works on an overlay of that storage, which holds the values that were overwritten.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core.journal import Journal
+from thunder_core.pytree import tree_map
+from thunder_torch_ops import private
+from thunder_torch_ops.dispatch.calls import AtenCall, Selection, has_plain_memory
+from thunder_torch_ops.dispatch.direct_reads import reads_directly, showing
+from thunder_torch_ops.dispatch.draws import Draws, dropout_in_steps
+from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
+
+
+@attrs.frozen
+class _OldValues:
+    geometry: Geometry
+    selection: Selection | None
+    values: torch.Tensor
+
+    @staticmethod
+    def of(tensor: torch.Tensor, selection: Selection | None = None) -> _OldValues:
+        if selection is not None:
+            with contextlib.suppress(IndexError, RuntimeError):  # the write itself reports a bad index
+                return _OldValues(Geometry.of(tensor), selection, selection(tensor))
+        return _OldValues(Geometry.of(tensor), None, tensor.clone())
+
+    def put_into(self, overlay: Overlay) -> None:
+        geometry = self.geometry
+        overlay.fetch(geometry, self.selection)
+        if self.selection is None:
+            geometry.on(overlay.storage).copy_(self.values)
+            return
+        length = overlay.storage.nbytes() // geometry.dtype.itemsize
+        memory = geometry._replace(shape=(length,), strides=(1,), offset=0).on(overlay.storage)
+        memory[geometry.addresses(memory.device, self.selection)] = self.values
+
+
+@attrs.define
+class _Write:
+    """One of eager's writes. Without `old` values nothing has read what it overwrote, and a later attempt skips it."""
+
+    old: Sequence[_OldValues] | None
+    error: Exception | None = None
+
+
+class AtenJournal(Journal):
+    def __init__(self) -> None:
+        self.draws = Draws()
+        self.results: list[tuple[Any, Any]] = []  # of Python functions, each after the function and its arguments
+        self._writes: dict[int, list[_Write]] = {}
+        self._last_write: _Write | None = None
+        self._effects = 0
+        self.start(())
+
+    def __bool__(self) -> bool:
+        return self.has_writes or self.has_operators or bool(self.results)
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._writes)
+
+    @property
+    def has_operators(self) -> bool:
+        return bool(len(self.draws) or self._effects)
+
+    def start(self, arguments: Sequence[Any]) -> None:
+        self._arguments = arguments
+        self._argument_memory: set[int] | None = None
+        self._passed_writes = dict.fromkeys(self._writes, 0)  # only of the storages that have not caught up
+        self._passed_draws = self._passed_effects = self._passed_results = 0
+        self._overlays: dict[int, Overlay | None] = {}
+        self._is_recording = False
+
+    # Recording
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._is_recording = True
+        try:
+            with private.AtenWatcher(self._handle):
+                yield
+        finally:
+            self._is_recording = False
+
+    def once(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self._passed_results == len(self.results):
+            self.results.append(((function, args), function(*args)))
+        called, result = self.results[self._passed_results]
+        if called != (function, args):  # Python has made the recorded call where it could not be seen
+            return function(*args)
+        self._passed_results += 1
+        return result
+
+    @property
+    def has_results_ahead(self) -> bool:
+        return self._passed_results < len(self.results)
+
+    def note_writes(self, tensor: torch.Tensor, count: int, overwritten: Sequence[torch.Tensor] | None) -> None:
+        old = None if overwritten is None else [_OldValues.of(view.detach()) for view in overwritten]
+        for _ in range(count):
+            self._add_write(tensor, old)
+            old = old and []
+
+    def _add_write(self, tensor: torch.Tensor, old: Sequence[_OldValues] | None) -> None:
+        self._last_write = _Write(old)
+        self._writes.setdefault(private.storage_identity(tensor), []).append(self._last_write)
+
+    def note_error(self, error: Exception) -> None:
+        if self._last_write is not None:
+            self._last_write.error = error
+
+    def _record_write(self, call: AtenCall, tensor: torch.Tensor) -> bool:
+        if self._argument_memory is None:
+            tensors = (argument for argument in self._arguments if isinstance(argument, torch.Tensor))
+            self._argument_memory = set(map(private.storage_identity, tensors))
+        if private.storage_identity(tensor) not in self._argument_memory:
+            return False
+        if call.selection(tensor) is not None:  # an index may be overwritten later
+            call = call.map(lambda other: other if other is tensor or other.is_floating_point() else other.clone())
+        self._add_write(tensor, [_OldValues.of(tensor, call.selection(tensor))])
+        return True
+
+    # Replaying
+
+    def replaying(self) -> contextlib.AbstractContextManager[Any]:
+        return private.FunctionWatcher(self._call) if self._is_behind else contextlib.nullcontext()
+
+    def rewound(self, storage: torch.UntypedStorage) -> Overlay | None:
+        """A private copy of a storage as the call found it, in all that the call has read. `None` if it still is."""
+        old = [values for write in self._writes.get(private.identity_of(storage), ()) for values in write.old or ()]
+        if not old:
+            return None
+        overlay = Overlay(storage)
+        for values in reversed(old):
+            values.put_into(overlay)
+        return overlay
+
+    def is_skipped(self, tensor: torch.Tensor, number: int) -> bool:
+        """Whether the rewound storage of a tensor shows the write with this number already."""
+        writes = self._writes.get(private.storage_identity(tensor), ())
+        return number < len(writes) and writes[number].old is None
+
+    @property
+    def _is_behind(self) -> bool:
+        return bool(self._passed_writes) or self._passed_draws < len(self.draws) or self._passed_effects < self._effects
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._is_recording or not self._is_behind:
+            return function(*args, **kwargs)
+        if self._passed_writes and reads_directly(function):
+            args, kwargs = tree_map(self._readable, (args, kwargs))
+        with private.AtenWatcher(self._handle):
+            return function(*args, **kwargs)
+
+    def _readable(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or (past := self._as_it_was(value, None)) is value:
+            return value
+        return showing(past, value)
+
+    def _as_it_was(self, tensor: torch.Tensor, selection: Selection | None) -> torch.Tensor:
+        memory = private.storage_identity(tensor) if has_plain_memory(tensor) else None
+        if memory is None or memory not in self._passed_writes:
+            return tensor
+        if memory not in self._overlays:
+            self._overlays[memory] = self.rewound(tensor.untyped_storage())
+        overlay = self._overlays[memory]
+        if overlay is None:
+            return tensor
+        overlay.fetch(Geometry.of(tensor), selection)
+        return Geometry.of(tensor).on(overlay.storage)
+
+    def _handle(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = AtenCall.of(operator, args, kwargs)
+        if call.schema.is_view:
+            return operator(*args, **kwargs)
+        if call.schema.name == "native_dropout":
+            with private.AtenWatcher(self._handle):
+                return dropout_in_steps(*args, **kwargs)
+        stand_ins = self._stand_ins(call) if self._passed_writes else {}
+        is_recorded = is_needed = False
+        written = list(filter(has_plain_memory, call.written))
+        for tensor in written:
+            write = self._pass_write(tensor)
+            if write is None:
+                stand_ins.pop(id(tensor), None)
+                is_recorded |= self._is_recording and self._record_write(call, tensor)
+            elif write.error is not None:
+                raise write.error
+            elif write.old is None:
+                stand_ins[id(tensor)] = torch.empty_like(tensor)
+                continue
+            is_needed = True
+        if written and not (is_needed or call.is_random):
+            return None if not call.schema.has_results else written[0] if len(written) == 1 else tuple(written)
+        try:
+            result = self._run(call.map(lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else call)
+        except Exception as error:
+            if is_recorded:
+                self.note_error(error)
+            raise
+        originals = {id(stand_ins[id(tensor)]): tensor for tensor in call.tensors if id(tensor) in stand_ins}
+        return tree_map(lambda leaf: originals.get(id(leaf), leaf), result) if originals else result
+
+    def _stand_ins(self, call: AtenCall) -> dict[int, torch.Tensor]:
+        """The arguments that have not caught up, on their overlays. An index is needed first, to apply it."""
+        found = {id(t): self._as_it_was(t, None) for t in call.tensors if call.selection(t) is None}
+        indexing = call.map(lambda tensor: found.get(id(tensor), tensor))
+        found |= {id(t): self._as_it_was(t, indexing.selection(t)) for t in call.tensors if id(t) not in found}
+        return {id(tensor): found[id(tensor)] for tensor in call.tensors if found[id(tensor)] is not tensor}
+
+    def _pass_write(self, tensor: torch.Tensor) -> _Write | None:
+        """The record of the next write to a tensor's memory, if it has been made."""
+        memory = private.storage_identity(tensor)
+        if memory not in self._passed_writes:
+            return None
+        writes = self._writes[memory]
+        write = writes[self._passed_writes[memory]]
+        self._passed_writes[memory] += 1
+        if self._passed_writes[memory] == len(writes):
+            del self._passed_writes[memory]
+            self._overlays.pop(memory, None)
+        return write
+
+    def _run(self, call: AtenCall) -> Any:
+        if call.is_random and self._passed_draws < len(self.draws):
+            self._passed_draws += 1
+            return self.draws.repeat(self._passed_draws - 1, call)
+        if call.is_random and self._is_recording:
+            result = self.draws.make(call)
+            self._passed_draws += 1
+            return result
+        if call.is_effect and self._passed_effects < self._effects:
+            self._passed_effects += 1
+            return None
+        result = call.run()
+        if call.is_effect and self._is_recording:
+            self._effects += 1
+            self._passed_effects += 1
+        return result
