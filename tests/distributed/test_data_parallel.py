@@ -1,6 +1,7 @@
 import copy
 import gc
 import inspect
+import operator
 import weakref
 
 import pytest
@@ -106,6 +107,40 @@ def test_autograd_grad_leaves_what_no_sync_has_left(world, strategy):
     torch.testing.assert_close(model.scale.grad, reference.scale.grad)
 
 
+def in_place(change):
+    return lambda model: [change(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+
+
+CHANGES = {
+    "dropped": lambda model: model.zero_grad(),
+    "zeroed": lambda model: optimizer_for(model).zero_grad(set_to_none=False),
+    "zeroed at once": lambda model: torch.optim.SGD(model.parameters(), foreach=True).zero_grad(set_to_none=False),
+    "zeroed through data": in_place(lambda grad: grad.data.zero_()),
+    "halved": in_place(lambda grad: grad.div_(2)),
+    "doubled by an operator": in_place(lambda grad: operator.imul(grad, 2)),
+    "added to": lambda model: sum(p.square().sum() for p in model.up.parameters()).backward(),
+}
+
+
+@three_ranks
+@each_strategy
+def test_what_is_done_to_grad_is_done_to_what_no_sync_has_left(world, strategy):
+    reference, model = make()
+    model, rank = wrapped(model, strategy), dist.get_rank()
+    for change in CHANGES.values():
+        with model.no_sync():
+            model(*batch(0, rank)).backward()
+        sum(reference(*batch(0, other)) / world for other in range(world)).backward()
+        change(model), change(reference)
+        model(*batch(1, rank)).backward()
+        sum(reference(*batch(1, other)) / world for other in range(world)).backward()
+        assert {type(parameter.grad) for parameter in model.parameters()} == {torch.Tensor, type(None)}
+        for each in (model, reference):
+            optimizer_for(each).step()
+            each.zero_grad()
+        torch.testing.assert_close(full_state_dict(model), dict(reference.state_dict()))
+
+
 def deep(width=16, depth=6):
     return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
 
@@ -168,7 +203,7 @@ def test_tracing_under_zero3_needs_no_memory_for_the_whole_model(world):
 
     def watched(*args):
         tensor = placeholder(*args)
-        addresses.append(tensor.data_ptr())
+        addresses.extend([] if tensor is None else [tensor.data_ptr()])
         return tensor
 
     model = strict(fsdp(deep(), FSDPType.ZERO3), executors=())
@@ -228,13 +263,9 @@ def test_several_results_of_which_one_is_unused(world, strategy):
 @two_ranks
 @each_strategy
 def test_two_calls_in_one_trace(world, strategy):
-    def used_whole():
-        model = Model()
-        del model.unused
-        return model
-
-    reference, model = make(used_whole)
+    reference, model = make()
     assert_trains_like(Pick(reference, 2), strict(Pick(STRATEGIES[strategy](model), 2)))
+    assert model.unused.weight.grad is None
 
 
 @two_ranks

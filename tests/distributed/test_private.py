@@ -1,10 +1,6 @@
 """What the package relies on in PyTorch's private API."""
 
-import datetime
-
-import pytest
 import torch
-import torch.distributed as dist
 
 from thunder_distributed import private
 
@@ -38,9 +34,3 @@ def test_what_a_backward_pass_says_of_itself():
     loss.backward()
     assert seen == [(True, True, False), "end", (True, True, False), "end", (True, False, True), "end"]
     assert not private.is_in_backward()
-
-
-@pytest.mark.parametrize("world", [2])
-def test_the_timeout_of_a_group(world):
-    timeout = datetime.timedelta(seconds=47)
-    assert private.timeout_of(dist.new_group(timeout=timeout)) == timeout

@@ -100,6 +100,9 @@ class ShardedBucket(Bucket):
                 pieces.append(shard.new_zeros(width - shard.numel()))
         return torch.cat(pieces).unsqueeze(0)
 
+    def pack_own_shards(self) -> torch.Tensor:
+        return self.pack_shards([shard.detach() for shard in self.parameters])
+
     def unpack_parameters(self, rows: torch.Tensor) -> list[torch.Tensor]:
         """Copies, so that each is freed after its own last use."""
         return [

@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 
 from thunder_distributed import accumulation
 from thunder_distributed.forward import replace_forward, run_forward
-from thunder_distributed.groups import require_agreement, resolve_group, twin_of
-from thunder_distributed.plan import FSDPType, Groups, Plan
+from thunder_distributed.groups import require_agreement, resolve_group
+from thunder_distributed.plan import FSDPType, Plan
 from thunder_distributed.sharding import Sharding, shardings_in
 from thunder_distributed.startup import Initializer, distribute, unwrapped
 
@@ -28,7 +28,7 @@ def ddp(module: Module, bucket_size_in_mb: float = 25, *, process_group: Process
     if any(parameter.is_meta for parameter in original.parameters()):
         raise ValueError("ddp needs parameters with values, and these are on the meta device. fsdp can make them")
     distribute(original, group, {})
-    _install(original, Plan(original, Groups(group), None, bucket_size_in_mb * 2**20))
+    _install(original, Plan(original, group, None, bucket_size_in_mb * 2**20))
     return module
 
 
@@ -55,7 +55,7 @@ def fsdp(
     }
     shardings = {parameter: Sharding(shape, _first_long_axis(shape), group) for parameter, shape in shapes.items()}
     distribute(original, group, shardings, None if device is None else torch.device(device), initialize)
-    _install(original, Plan(original, Groups(group, twin_of(group)), sharding_strategy, bucket_size_in_mb * 2**20))
+    _install(original, Plan(original, group, sharding_strategy, bucket_size_in_mb * 2**20))
     return module
 
 

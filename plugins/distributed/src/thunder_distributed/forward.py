@@ -60,4 +60,7 @@ def trace_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwar
     unshard = plan_symbols.unshard_unsaved if plan.strategy is FSDPType.ZERO3 else plan_symbols.unshard
     gathered = unshard(plan, plan.parameters, syncs)
     values = [value if shard.requires_grad else value.detach() for value, shard in zip(gathered, plan.parameters)]
-    return call_with_items(plan.places, [values[index] for index in plan.holders], forward, args, kwargs)
+    result = call_with_items(plan.places, [values[index] for index in plan.holders], forward, args, kwargs)
+    if plan.strategy is FSDPType.ZERO3:
+        plan_symbols.end_of_call(plan)
+    return result

@@ -44,8 +44,18 @@ def _unshard(symbol: Symbol, plan: Plan, shards: Sequence[TensorProxy], syncs: b
     return values
 
 
+def _hand_out(plan: Plan, values: Sequence[TensorProxy]) -> Any:
+    copies = plan_symbols.hand_out(plan, values)
+    grads = [get_grad(copy, optional=True) for copy in copies]
+    plan_symbols.begin_backward(plan)
+    for value, grad in zip(values, grads):
+        put_grad(value, grad)
+    return copies
+
+
 RULES = [
     *(GradRule(symbol, functools.partial(_collective, symbol)) for symbol in prims.ADJOINTS),
     *(GradRule(symbol, functools.partial(_unshard, symbol)) for symbol in plan_symbols.UNSHARDING),
     GradRule(plan_symbols.replicate, _replicate),
+    GradRule(plan_symbols.hand_out, _hand_out),
 ]

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
-
-from thunder_distributed import private
-
-_twins: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 def resolve_group(group: ProcessGroup | None) -> ProcessGroup:
@@ -29,15 +24,6 @@ def resolve_group(group: ProcessGroup | None) -> ProcessGroup:
     if not isinstance(group, ProcessGroup):
         raise TypeError(f"Expected a torch.distributed.ProcessGroup or None, not {group!r}")
     return group
-
-
-def twin_of(group: ProcessGroup) -> ProcessGroup:
-    """Another group of the same ranks. Collectives have to keep their order only within one group."""
-    if group not in _twins:
-        is_part = group is not dist.group.WORLD  # then the other ranks do not come here, and must not be waited for
-        ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
-        _twins[group] = dist.new_group(ranks, private.timeout_of(group), backend, use_local_synchronization=is_part)
-    return _twins[group]
 
 
 def device_for(group: ProcessGroup) -> torch.device:

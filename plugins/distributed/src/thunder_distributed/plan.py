@@ -7,16 +7,16 @@ branches, compile at different moments, or fall back to Python alone.
 from __future__ import annotations
 
 import collections
+import copy
 import enum
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch.distributed import ProcessGroup
 
-from thunder_distributed import prims, private
+from thunder_distributed import local_gradients, prims, private
 from thunder_distributed.buckets import Bucket, Grads, ShardedBucket, fill_buckets
 from thunder_distributed.sharding import shardings_in
 
@@ -26,25 +26,16 @@ class FSDPType(enum.Enum):
     ZERO3 = enum.auto()  # backward gathers them again
 
 
-@attrs.frozen
-class Groups:
-    """Gathers have a group of their own: how they interleave with reductions depends on the trace."""
-
-    reducing: ProcessGroup
-    gathering: ProcessGroup | None = None
-
-    def __deepcopy__(self, memo: Any) -> Groups:
-        return self  # a process group cannot be copied
-
-
 class Plan:
     """`strategy` is `None` where every rank has whole parameters.
 
     `places` are where the modules keep `parameters`, and `holders` says which one is in each. Tied ones have several.
     """
 
-    def __init__(self, module: torch.nn.Module, groups: Groups, strategy: FSDPType | None, capacity: float) -> None:
-        self.module, self.groups, self.strategy, self.capacity = module, groups, strategy, capacity
+    def __init__(
+        self, module: torch.nn.Module, group: ProcessGroup, strategy: FSDPType | None, capacity: float
+    ) -> None:
+        self.module, self.group, self.strategy, self.capacity = module, group, strategy, capacity
         self.names = tuple(name for name, _ in module.named_parameters())
         self.parameters = tuple(module.parameters())
         tables = map(private.parameters_of, module.modules())
@@ -55,12 +46,14 @@ class Plan:
         self.shardings = tuple(map(shardings.get, self.parameters))
         self.is_lent_to_backward = False
         self.unreduced: set[int] = set()  # the parameters for which `no_sync` may have left a local gradient
-        self._kept: dict[int, torch.Tensor] = {}  # those gradients, where they have another shape than the parameter
         self._buckets: dict[Any, list[Any]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no gradients, and its buckets are made again."""
-        return vars(self) | {"unreduced": set(), "_kept": {}, "_buckets": {}}
+    def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
+        """A copy has the same group and no gradients, and its buckets are made again."""
+        twin = memo[id(self)] = object.__new__(Plan)
+        memo[id(self.group)] = self.group
+        vars(twin).update(copy.deepcopy(vars(self) | {"unreduced": set(), "_buckets": {}}, memo))
+        return twin
 
     @property
     def trainable(self) -> tuple[int, ...]:
@@ -86,8 +79,8 @@ class Plan:
     def _bucket(self, members: list[int]) -> Bucket:
         parameters = [self.parameters[index] for index in members]
         if self.strategy is None:
-            return Bucket(members, parameters, self.groups.reducing)
-        return ShardedBucket(members, parameters, self.groups.reducing, [self.shardings[index] for index in members])
+            return Bucket(members, parameters, self.group)
+        return ShardedBucket(members, parameters, self.group, [self.shardings[index] for index in members])
 
     def reductions(self, members: Sequence[int]) -> list[Bucket]:
         """Modules tend to run in the order in which they were made, and backward goes the other way."""
@@ -101,7 +94,7 @@ class Plan:
 
     def start_gather(self, packed: Any) -> Any:
         """A future of every rank's row. It takes a tensor or a proxy."""
-        return prims.all_gather(packed, self.groups.gathering, True)
+        return prims.all_gather(packed, self.group, True)
 
     def unshard(self, shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         whole: dict[int, torch.Tensor] = {}
@@ -125,7 +118,7 @@ class Plan:
 
     def pack_gradients(self, bucket: Bucket, grads: Grads) -> torch.Tensor:
         if self.unreduced:
-            grads = [_sum(self._take_unreduced(index), grad) for index, grad in zip(bucket.members, grads)]
+            grads = [sum_of(self._take_unreduced(index), grad) for index, grad in zip(bucket.members, grads)]
         return bucket.pack_gradients(grads)
 
     def _take_unreduced(self, index: int) -> torch.Tensor | None:
@@ -135,7 +128,7 @@ class Plan:
             return None
         self.unreduced.remove(index)
         if self.strategy is not None:
-            return self._kept.pop(index, None)
+            return local_gradients.take(parameter)
         grad, parameter.grad = parameter.grad, None
         return grad
 
@@ -144,17 +137,17 @@ class Plan:
         for index, grad in zip(members, grads):
             if private.will_accumulate(self.parameters[index]):
                 self.unreduced.add(index)
-                if grad is not None:  # never in place: the first may be a cotangent, or another parameter's too
-                    self._kept[index] = self._kept[index] + grad if index in self._kept else grad
+                if grad is not None:
+                    local_gradients.keep(self.parameters[index], grad)
 
     @torch.no_grad()
     def reduce_unreduced(self) -> None:
         members = [index for index in self.trainable if index in self.unreduced]
         for index, grad in zip(members, self.reduce(members, [None] * len(members))):
-            self.parameters[index].grad = _sum(self.parameters[index].grad, grad)
+            self.parameters[index].grad = sum_of(self.parameters[index].grad, grad)
         self.unreduced.clear()
-        self._kept.clear()
 
 
-def _sum(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+def sum_of(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    """`None` is a gradient that does not exist."""
     return second if first is None else first if second is None else first + second

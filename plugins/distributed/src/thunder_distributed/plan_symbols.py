@@ -6,22 +6,24 @@ them into the lines for one bucket, around the ordinary collectives.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from thunder_core import Tag, TensorProxy
+from thunder_core import AnyProxy, Symbol, Tag, TensorProxy
+from thunder_core.sizes import Int
 from thunder_distributed import uncompiled
 from thunder_distributed.buckets import Bucket, ShardedBucket
-from thunder_distributed.plan import Plan
-from thunder_distributed.prims import primitive
+from thunder_distributed.ordering import Order
+from thunder_distributed.plan import Plan, sum_of
+from thunder_distributed.prims import FutureProxy, primitive
 from thunder_prims.prims.views import view_of
 
 Proxies = Sequence[TensorProxy]
 
 
-def _like(tensor: torch.Tensor | TensorProxy, shape: Sequence[int]) -> TensorProxy:
+def _like(tensor: torch.Tensor | TensorProxy, shape: Sequence[Int]) -> TensorProxy:
     return TensorProxy(shape=tuple(shape), dtype=tensor.dtype, device=tensor.device)
 
 
@@ -57,8 +59,27 @@ def _unpack_parameters_meta(bucket: ShardedBucket, rows: TensorProxy) -> Proxies
     return tuple(_like(rows, shape) for shape in bucket.shapes)
 
 
-def _own_shards(bucket: ShardedBucket) -> torch.Tensor:
-    return bucket.pack_shards(bucket.parameters)
+def _copies_meta(plan: Plan, values: Proxies) -> Proxies:
+    return tuple(TensorProxy(like=value) for value in values)
+
+
+def _copies(plan: Plan, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return tuple(value.clone() for value in values)
+
+
+def _gather_meta(packed: TensorProxy, plan: Plan, order: AnyProxy) -> FutureProxy:
+    return FutureProxy(_like(packed, (plan.group.size(), packed.shape[1])))
+
+
+def _reduce_meta(packed: TensorProxy, bucket: Bucket, order: AnyProxy) -> FutureProxy:
+    return FutureProxy(_like(packed, (1, bucket.width)))
+
+
+def _in_order(name: str, meta: Callable[..., Any], start: Callable[..., Any]) -> Symbol:
+    """A collective that an `Order` starts. It prints as the plain one does."""
+    symbol = primitive(name, meta, start, Tag.COLLECTIVE)
+    symbol.id = f"{symbol.id}_in_order"
+    return symbol
 
 
 track = primitive("track", _nothing, _nothing, Tag.MAY_RAISE)
@@ -69,14 +90,30 @@ unshard = primitive("unshard", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE)
 unshard_unsaved = primitive("unshard_unsaved", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE, Tag.RECOMPUTE)
 UNSHARDING = (unshard, unshard_unsaved)
 
+end_of_call = primitive("end_of_call", _nothing, _nothing, Tag.MAY_RAISE)
+"""(plan): its module returns here. Its tag only keeps it in the trace."""
+hand_out = primitive("hand_out", _copies_meta, _copies)
+"""(plan, values): what later lines get from a call. Backward cannot compute these again, and so needs no gather yet."""
+begin_backward = primitive("begin_backward", _nothing, _nothing, Tag.EFFECT)
+"""(plan): the backward of a call starts here."""
+
 reduce_gradients = primitive("reduce_gradients", _reduce_gradients_meta, Plan.reduce, Tag.COLLECTIVE)
 keep_gradients = primitive("keep_gradients", _nothing, Plan.keep_gradients, Tag.EFFECT)
 
 pack_gradients = primitive("pack_gradients", _pack_gradients_meta, Plan.pack_gradients, Tag.EFFECT)
 unpack_gradients = primitive("unpack_gradients", _unpack_gradients_meta, Bucket.unpack_gradients)
 pack_shards = primitive("pack_shards", _pack_shards_meta, ShardedBucket.pack_shards)
-pack_own_shards = primitive("pack_own_shards", lambda bucket: _pack_shards_meta(bucket, bucket.parameters), _own_shards)
+pack_own_shards = primitive(
+    "pack_own_shards", lambda bucket: _pack_shards_meta(bucket, bucket.parameters), ShardedBucket.pack_own_shards
+)
 unpack_parameters = primitive("unpack_parameters", _unpack_parameters_meta, ShardedBucket.unpack_parameters)
+add_gradients = primitive("add_gradients", lambda first, second: TensorProxy(like=first), sum_of)
+
+agree_on_order = primitive("agree_on_order", lambda plan, needs: AnyProxy("order"), Order, Tag.COLLECTIVE)
+gather_in_order = _in_order("all_gather", _gather_meta, lambda packed, plan, order: order.start_gather(packed))
+reduce_in_order = _in_order(
+    "reduce_scatter", _reduce_meta, lambda packed, bucket, order: order.start_reduction(packed, bucket)
+)
 
 after = primitive("after", _nothing, _nothing, Tag.BARRIER)
 """No later line runs before its arguments exist. A fuser would otherwise touch every weight at the start."""

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 from torch.utils import _pytree
 
 all_leaves = _pytree.tree_leaves  # it knows the containers that libraries register, such as a model's output
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+zero_each, multiply_each, divide_each = torch._foreach_zero_, torch._foreach_mul_, torch._foreach_div_
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -30,12 +30,6 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the writes to a tensor."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def timeout_of(group: ProcessGroup) -> datetime.timedelta:
-    backend: Any = group._get_backend(group._device_types[0])
-    timeout: datetime.timedelta = backend.options._timeout
-    return timeout
 
 
 def is_in_backward() -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_core import CannotCompile, Tag, Trace, transform
-from thunder_core.symbol import names_in
-from thunder_distributed.plan_symbols import UNSHARDING, replicate, track
+from thunder_core import CannotCompile, Tag, TensorProxy, Trace, transform
+from thunder_core.symbol import names_in, tensors_among
+from thunder_distributed.plan_symbols import UNSHARDING, end_of_call, hand_out, replicate, track
 from thunder_distributed.uncompiled import refuse_write
 from thunder_prims import prims
 from thunder_torch_ops.autograd_symbols import autograd_grad
@@ -48,4 +48,29 @@ def replicate_parameters(trace: Trace) -> Trace:
     return trace.with_body(lines)
 
 
-TRANSFORMS = [check_parameter_uses, replicate_parameters]
+@transform(stage="autodiff", before=["inner_gradients"])
+def separate_calls(trace: Trace) -> Trace:
+    """Under ZeRO-3, keep backward from gathering for a call before it is done with the collectives that follow it."""
+    if not any(line.sym is end_of_call for line in trace.bound_symbols):
+        return trace
+    body = trace.body
+    last_collective = max(index for index, line in enumerate(body) if Tag.COLLECTIVE in line.tags)
+    pure = [(index, line) for index, line in enumerate(body) if Tag.TAIL not in line.marks]
+    last_read = {arg.name: index for index, line in pure for arg in line.flat_proxy_args}
+    made: list[TensorProxy] = []
+    copies: dict[str, Any] = {}
+    with trace.recording() as lines:
+        for index, line in enumerate(body):
+            if line.sym is not end_of_call:
+                lines.append(line if Tag.TAIL in line.marks else line.swap(copies))
+                made = [] if line.sym in UNSHARDING else made
+                made += tensors_among(line.flat_proxy_outs)
+            elif index < last_collective and not trace.in_order and any(value.requires_grad for value in made):
+                leaving = tuple(value for value in made if last_read.get(value.name, 0) > index)
+                with trace.recording(like=line) as handing:
+                    copies.update(zip((value.name for value in leaving), hand_out(line.args[0], leaving)))
+                lines += handing
+    return trace.with_body(lines)
+
+
+TRANSFORMS = [check_parameter_uses, replicate_parameters, separate_calls]

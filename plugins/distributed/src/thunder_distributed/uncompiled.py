@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from thunder_core.lending import call_with_items, passes_on, set_items
-from thunder_distributed import communication, private
+from thunder_distributed import communication, ordering, private
 from thunder_distributed.plan import FSDPType, Plan
 
 
@@ -31,15 +31,18 @@ class _Call:
         weakref.finalize(ending, self.clean_up)  # a backward pass that raises only drops its callbacks
         plan = self.plan
         buckets = plan.gathers(for_backward=True) if plan.strategy is FSDPType.ZERO3 else []
+        if buckets and self.syncs:  # no rank can need more than all of them first, so the answer is known
+            proposals = ordering.propose(plan, [len(buckets)] * len(plan.reductions(self.members)))
+            self.gathers += [] if proposals is None else [proposals]
         scratch: dict[Any, torch.Tensor] = {}  # no one reads what arrives
         for bucket in sorted(buckets, key=lambda bucket: -bucket.width):
             first = bucket.parameters[0]
             if (first.dtype, first.device) not in scratch:
                 scratch[first.dtype, first.device] = first.new_empty(bucket.rows * bucket.width)
         for bucket in buckets:
-            row = bucket.pack_shards([shard.detach() for shard in bucket.parameters])[0]
+            row = bucket.pack_own_shards()[0]
             ignored = scratch[row.dtype, row.device][: bucket.rows * len(row)]
-            self.gathers.append(communication.all_gather_single(ignored, row, plan.groups.gathering, async_op=True))
+            self.gathers.append(communication.all_gather_single(ignored, row, plan.group, async_op=True))
 
     def end_backward(self) -> None:
         for work in self.gathers or ():

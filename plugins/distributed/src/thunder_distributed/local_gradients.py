@@ -1,0 +1,84 @@
+"""The whole gradients that `no_sync` leaves on a rank under `fsdp`.
+
+They do not fit a shard's `grad`, so they ride on it. Whatever clears, replaces or scales `grad` then does the same to
+them, as it does under `ddp`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from thunder_distributed import private
+
+_ALIASING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
+_CLEARING = (Tensor.zero_, torch.zero_, private.zero_each)
+_SCALING: dict[Any, Any] = {
+    **dict.fromkeys((Tensor.mul_, private.multiply_each), torch.mul),
+    **dict.fromkeys((Tensor.div_, private.divide_each), torch.div),
+}
+
+
+@attrs.define
+class _Load:
+    whole: Tensor | None
+    shard: Tensor  # what `grad` is without it
+
+
+class Carrier(Tensor):
+    """A shard of a gradient, with this rank's part of the whole that is still to be reduced into it."""
+
+    load: _Load
+
+    @staticmethod
+    def of(load: _Load) -> Carrier:
+        carrier = load.shard.as_subclass(Carrier)
+        carrier.load = load
+        return carrier
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.as_plain_tensors():
+            result = function(*args, **kwargs or {})
+        first = args[0] if args else None
+        if function in _ALIASING and isinstance(first, Carrier):
+            return Carrier.of(first.load)
+        for position, target in enumerate(first if isinstance(first, (list, tuple)) else [first]):
+            if not isinstance(target, Carrier) or target.load.whole is None:
+                continue
+            if function in _CLEARING:
+                target.load.whole = None
+            elif function in _SCALING:
+                factor = args[1] if len(args) > 1 else kwargs["other"]
+                target.load.whole = _scaled(target.load.whole, _SCALING[function], factor, position)
+        return result
+
+
+def _scaled(whole: Tensor, operator: Any, factor: Any, position: int) -> Tensor:
+    factor = factor[position] if isinstance(factor, (list, tuple)) else factor
+    if isinstance(factor, Tensor) and factor.numel() != 1:
+        raise RuntimeError("A gradient that no_sync has left under fsdp can be scaled only by a single number")
+    scaled: Tensor = operator(whole, factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    return scaled
+
+
+def keep(parameter: Tensor, whole: Tensor) -> None:
+    grad = parameter.grad
+    if isinstance(grad, Carrier):  # never in place: the first may be a cotangent, or another parameter's too
+        grad.load.whole = whole if grad.load.whole is None else grad.load.whole + whole
+    else:
+        shard = torch.zeros_like(parameter) if grad is None else grad
+        parameter.grad = Carrier.of(_Load(whole, shard))
+
+
+def take(parameter: Tensor) -> Tensor | None:
+    """The whole gradient, after which `grad` is a plain tensor again."""
+    grad = parameter.grad
+    if not isinstance(grad, Carrier):
+        return None
+    whole, grad.load.whole = grad.load.whole, None
+    parameter.grad = grad.load.shard
+    return whole
