@@ -31,7 +31,7 @@ def is_claimed(line: BoundSymbol) -> bool:
 
 def can_fuse(executor: FusionExecutor, line: BoundSymbol) -> bool | Decline:
     """Whether a fusion executor can take every primitive of a line."""
-    if is_claimed(line) or Tag.TAIL in line.marks:
+    if is_claimed(line) or Tag.TAIL in line.marks or Tag.JOURNALED in line.tags:
         return False
     for leaf in line.leaves():
         verdict = False if is_claimed(leaf) else executor.can_fuse(leaf)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from thunder_core.errors import SourceLocation
 from thunder_core.frontends import Program
+from thunder_core.journal import Journal, Stopped, current_journal
 from thunder_core.pipeline import Pipeline, Stages
 from thunder_core.printing import Printer, line_that_raised
 from thunder_core.symbol import UNREPEATABLE, Tag, tensors_among
@@ -36,13 +38,14 @@ class Entry:
     epilogue: Callable[..., Any] | None = None
     pipeline: Pipeline | None = None
     _generated: Callable[..., Any] | None = None  # the computation without its wrappers
+    _resume: Callable[..., Any] | None = None  # the computation on a given journal, if it needs one
 
     @staticmethod
     def of_fallback(program: Program) -> Entry:
         return Entry(program, Stages([program.prologue], [], []), program.prologue.python_callable())
 
     @staticmethod
-    def compile(program: Program, pipeline: Pipeline) -> Entry:
+    def compile(program: Program, pipeline: Pipeline, new_journal: Callable[[], Journal]) -> Entry:
         stages = pipeline.compile(program)
         trace = stages.computation[-1]
         function = generated = trace.python_callable()
@@ -51,12 +54,20 @@ class Entry:
         if trace.runner is not None:
             function = trace.runner.wrap(function, pipeline.finish)
         epilogue = stages.epilogue[-1].python_callable() if stages.epilogue else None
-        computation = _without_autocast(_rewinding_randomness(function, trace))
+        computation, resume = _without_autocast(function), None
+        if any(Tag.JOURNALED in line.tags for line in trace.body):
+            resume = _on_a_journal(computation, new_journal)
+            computation = functools.partial(resume, None)
         prologue = program.faster_prologue if len(stages.prologue) == 1 else None
         prologue = prologue or stages.prologue[-1].python_callable()
-        return Entry(program, stages, prologue, computation, epilogue, pipeline, generated)
+        return Entry(program, stages, prologue, computation, epilogue, pipeline, generated, resume)
 
-    def failure(self, error: BaseException) -> tuple[bool, SourceLocation | None]:
+    def resume(self, journal: Journal | None, arguments: Sequence[Any]) -> Any:
+        """Run the computation, after other attempts at the same call."""
+        assert self.computation is not None
+        return self.computation(*arguments) if self._resume is None else self._resume(journal, *arguments)
+
+    def failure(self, error: Exception, journal: Journal | None) -> tuple[bool, SourceLocation | None]:
         """Whether the call can be run again after the computation raised `error`, and the user's line that did."""
         failed = line_that_raised(error, self._generated)
         if failed is None:
@@ -64,9 +75,12 @@ class Entry:
         lines = self.stages.computation[-1].bound_symbols
         index = lines.index(failed)
         done = lines[:index] + [line for line in lines[index : index + 1] if Tag.MAY_RAISE not in line.tags]
+        done = [line for line in done if not line.is_repeatable]
         outside = {tensor.storage for tensor in tensors_among(self.stages.computation[-1].args)}
         has_written = any(tensor.storage in outside for line in done for tensor in line.written)
         has_acted = any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in done)
+        if journal is not None and {Tag.OPAQUE, Tag.REPEATABLE} <= failed.tags and Tag.MAY_RAISE in failed.tags:
+            journal.note_error(error)  # a later attempt skips this write, and has to see it fail
         return not has_written and not has_acted, lines[index].location
 
 
@@ -89,34 +103,19 @@ def _disabling_autocast(function: Callable[..., Any], device_type: str) -> Calla
     return computation
 
 
-def _rewinding_randomness(function: Callable[..., Any], trace: Trace) -> Callable[..., Any]:
-    """If the computation may stop half way and be run again, give the second run the same random numbers."""
-    devices: set[torch.device] = set()
-    may_stop = False
-    for line in trace.body:
-        may_stop |= bool(devices) and (Tag.CHECK in line.tags or Tag.MAY_RAISE in line.tags)
-        if Tag.RANDOM in line.tags:
-            devices.update(tensor.device for tensor in tensors_among(line.flat_proxy_outs))
-    if not may_stop:
-        return function
-    generators = [generator for device in devices if (generator := default_generator(device)) is not None]
-
-    def computation(*args: Any) -> Any:
-        states = [generator.get_state() for generator in generators]
+def _on_a_journal(function: Callable[..., Any], new_journal: Callable[[], Journal]) -> Callable[..., Any]:
+    def computation(journal: Journal | None, *args: Any) -> Any:
+        journal = new_journal() if journal is None else journal
+        journal.start(args)
+        token = current_journal.set(journal)
         try:
             return function(*args)
-        except Exception:
-            for generator, state in zip(generators, states):
-                generator.set_state(state)
-            raise
+        except Exception as error:
+            raise Stopped(error, journal) from None
+        finally:
+            current_journal.reset(token)
 
     return computation
-
-
-def default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return torch.default_generator if device.type == "cpu" else None
 
 
 def _through_file(function: Callable[..., Any], trace: Trace, path: Path) -> Callable[..., Any]:

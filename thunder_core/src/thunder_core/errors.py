@@ -42,7 +42,7 @@ class CannotCompile(Exception):
 
 
 class CheckFailed(Exception):
-    """A computation met data that takes another path than the one it was traced on. It has written nothing."""
+    """A computation met data that takes another path than the one it was traced on. The call can start again."""
 
 
 class FallbackError(RuntimeError):

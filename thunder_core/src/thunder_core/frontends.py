@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from thunder_core.errors import SourceLocation
+from thunder_core.journal import Journal
 from thunder_core.trace import Trace
 
 if TYPE_CHECKING:
@@ -60,6 +61,15 @@ class Tracer(abc.ABC):
     @abc.abstractmethod
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
         """A fallback under the guards of `program`, which a later stage could not compile."""
+
+    def new_journal(self) -> Journal:
+        """An empty record for one call. Only a frontend whose programs write or draw needs to give one."""
+        raise NotImplementedError(f"{type(self).__name__} gives no journal for a call that may have to start again")
+
+    def replay(self, function: Callable[..., Any], journal: Journal, args: Any, kwargs: Any) -> Any:
+        """Run a call as Python, without repeating what the journal records."""
+        with journal.replaying():
+            return function(*args, **kwargs)
 
     def why_miss(self, old: Program, new: Program) -> str | None:
         """What `old` relied on that did not hold for the call that gave `new`, in words."""

@@ -16,6 +16,7 @@ from thunder_core.config import jit_is_off
 from thunder_core.entries import Entry
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
 from thunder_core.frontends import Fallback, Frontend, Program
+from thunder_core.journal import Journal, Stopped, current_journal, is_replaying
 from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline import Pipeline
@@ -27,6 +28,7 @@ from thunder_core.trace import Trace
 logger = logging.getLogger("thunder")
 
 MAX_ENTRIES = 32
+MAX_COMPILATIONS_IN_A_CALL = 4
 
 
 @attrs.define(eq=False)
@@ -96,16 +98,20 @@ class Compiler:
                     result = computation(*inputs[0])
                 except CheckFailed:
                     continue
+                except Stopped as stopped:
+                    failure, journal = stopped.error, stopped.journal
                 except Exception as error:
-                    failure = error
+                    failure, journal = error, None
                 else:
                     stats.cache_hits += 1
                     if stats.last_entry is not entry:
                         self._promote(entry)
                     return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+                if isinstance(failure, CheckFailed):
+                    return self._search(set(entries[: entries.index(entry) + 1]), journal, args, kwargs)
                 stats.cache_hits += 1
-                return self._recover(entry, failure, args, kwargs)
-            return self._miss(entries, jitted, args, kwargs)
+                return self._recover(entry, failure, journal, args, kwargs)
+            return self._search(set(entries), None, args, kwargs)
 
         return jitted
 
@@ -117,47 +123,76 @@ class Compiler:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             self._lock.held.release()
 
-    def _miss(
-        self, tried: tuple[Entry, ...], retry: Callable[..., Any], args: Any, kwargs: Any, is_retry: bool = False
-    ) -> Any:
-        with self._lock.held:
-            if not set(self.entries) <= set(tried):  # another thread has compiled in the meantime
-                entry = None
-            else:
-                self.stats.cache_misses += 1
-                # In a context of its own, so that no interrupt can leave the caller tracing.
-                entry = self.stats.last_entry = contextvars.copy_context().run(self._compile, args, kwargs)
-        if entry is None:
-            return retry(*args, **kwargs)
-        fallback = entry.program.fallback
-        if fallback is not None:
-            result = self._run_fallback(entry, args, kwargs)
-            if fallback.unless_it_raises:
-                self._keep(entry)
-            return result
-        assert entry.computation is not None
-        try:
-            inputs = entry.prologue(args, kwargs)
-        except Exception:
-            logger.debug("The new prologue of %s raised", self.name, exc_info=True)
-            inputs = None
-        if inputs is None and not is_retry:  # tracing itself has changed what it read, as a lazy import does
-            with self._lock.held:
-                self.entries = tuple(other for other in self.entries if other is not entry)
-                self.stats.cache_misses -= 1
-            return self._miss(self.entries, retry, args, kwargs, is_retry=True)
-        try:
-            if inputs is None:
-                raise CheckFailed
-            result = entry.computation(*inputs[0])
-        except CheckFailed:  # a branch on random numbers, or state that another thread has changed
-            self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
+    def _search(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        """Go on with the entries that have not been tried, and then compile one."""
+        if is_replaying.get():
             return self.data.fn(*args, **kwargs)
-        except Exception as error:
-            failure = error
-        else:
-            return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
-        return self._recover(entry, failure, args, kwargs)
+        compilations = 0
+        while compilations < MAX_COMPILATIONS_IN_A_CALL:
+            entry, is_new = self._next_entry(tried, journal, args, kwargs)
+            tried.add(entry)
+            compilations += is_new
+            fallback = entry.program.fallback
+            inputs: Any = _inputs_of(entry, args, kwargs) if fallback is None or not is_new else ()
+            if inputs is None:
+                if is_new:  # tracing itself has changed what it read, as a lazy import does
+                    self._discard(entry)
+                continue
+            if fallback is not None:
+                self.stats.cache_hits += not is_new
+                self.stats.last_entry = entry
+                result = self._as_python(journal, args, kwargs) if journal else fallback.run(*args, **kwargs)
+                if is_new and fallback.unless_it_raises:
+                    self._keep(entry)
+                return result
+            try:
+                result = entry.resume(journal, inputs[0])
+            except Stopped as stopped:
+                failure, journal = stopped.error, stopped.journal
+            except Exception as error:
+                failure = error
+            else:
+                self.stats.cache_hits += not is_new
+                self._promote(entry)
+                return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+            if not isinstance(failure, CheckFailed):
+                self.stats.cache_hits += not is_new
+                return self._recover(entry, failure, journal, args, kwargs)
+            if is_new and not journal:  # with one, another thread has drawn first, and tracing now sees the numbers
+                break
+        self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
+        return self._as_python(journal, args, kwargs)
+
+    def _next_entry(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> tuple[Entry, bool]:
+        """An entry to try, and whether it has been compiled for this call."""
+        entry = next((entry for entry in self.entries if entry not in tried), None)
+        if entry is not None:
+            return entry, False
+        with self._lock.held:
+            entry = next((entry for entry in self.entries if entry not in tried), None)
+            if entry is not None:  # another thread has compiled in the meantime
+                return entry, False
+            self.stats.cache_misses += 1
+            # In a context of its own, so that no interrupt can leave the caller tracing.
+            context = contextvars.copy_context()
+            context.run(current_journal.set, journal)
+            entry = self.stats.last_entry = context.run(self._compile, args, kwargs)
+            return entry, True
+
+    def _discard(self, entry: Entry) -> None:
+        with self._lock.held:
+            self.entries = tuple(other for other in self.entries if other is not entry)
+            self.stats.cache_misses -= 1
+
+    def _as_python(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        if not journal:
+            return self.data.fn(*args, **kwargs)
+        journal.start(())
+        token = is_replaying.set(True)
+        try:
+            return self.tracer.replay(self.data.fn, journal, args, kwargs)
+        finally:
+            is_replaying.reset(token)
 
     @property
     def name(self) -> str:
@@ -188,7 +223,7 @@ class Compiler:
     def _entry(self, program: Program) -> Entry:
         if program.fallback is None:
             try:
-                return Entry.compile(program, Pipeline(self.data))
+                return Entry.compile(program, Pipeline(self.data), self.tracer.new_journal)
             except CannotCompile as refusal:
                 program = self.tracer.give_up(program, refusal.reason, refusal.location)
             except RecursionError:
@@ -208,21 +243,29 @@ class Compiler:
             self.stats.fallbacks.append(fallback)
             logger.info("%s", fallback)
             if self.data.fallback is FALLBACK_OPTIONS.WARN:
-                warnings.warn(str(fallback), FallbackWarning, stacklevel=5)
+                warnings.warn(str(fallback), FallbackWarning, stacklevel=6)
 
-    def _recover(self, entry: Entry, error: Exception, args: Any, kwargs: Any) -> Any:
+    def _recover(self, entry: Entry, error: Exception, journal: Journal | None, args: Any, kwargs: Any) -> Any:
         """Only ordinary Python knows which effects precede an exception, and who catches it."""
-        repeatable, location = entry.failure(error)
+        repeatable, location = entry.failure(error, journal)
         if not repeatable:
             if location is not None:
                 error.add_note(f"  {location}")
             raise error
-        result = self.data.fn(*args, **kwargs)
+        result = self._as_python(journal, args, kwargs)
         try:
             self._report(Fallback(self.name, f"its computation raised {error!r}", location, self.data.fn))
         except FallbackError as refusal:
             raise refusal from error
         return result
+
+
+def _inputs_of(entry: Entry, args: Any, kwargs: Any) -> Any:
+    try:
+        return entry.prologue(args, kwargs)
+    except Exception:  # something that it looks up is gone
+        logger.debug("A prologue raised", exc_info=True)
+        return None
 
 
 def jit(target: Any = None, /, **options: Any) -> Any:

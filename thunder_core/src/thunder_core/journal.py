@@ -25,12 +25,8 @@ class Journal(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def has_writes(self) -> bool: ...
-
-    @property
-    @abc.abstractmethod
-    def has_operators(self) -> bool:
-        """Whether a random operator, or one with an effect, has been recorded."""
+    def has_results_ahead(self) -> bool:
+        """Whether an earlier attempt has called `once` more often than this one has so far."""
 
     @abc.abstractmethod
     def start(self, arguments: Sequence[Any]) -> None:
@@ -58,6 +54,15 @@ class Journal(abc.ABC):
     @abc.abstractmethod
     def note_error(self, error: Exception) -> None:
         """Record that the last write raised, and may have been made in part."""
+
+
+class Stopped(Exception):
+    """A computation raised `error`, after it had done what `journal` records."""
+
+    def __init__(self, error: Exception, journal: Journal) -> None:
+        super().__init__(error)
+        self.error = error
+        self.journal = journal
 
 
 current_journal: ContextVar[Journal | None] = ContextVar("thunder_journal", default=None)

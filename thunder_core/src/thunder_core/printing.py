@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core.errors import TOO_DEEP, CannotCompile, SourceLocation
+from thunder_core.journal import journaled
 from thunder_core.names import identifier
 from thunder_core.proxies import Proxy, TensorProxy
 from thunder_core.sizes import Expression
@@ -141,6 +142,10 @@ class Printer:
 
     def statement(self, line: BoundSymbol) -> str:
         text = line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
+        if Tag.JOURNALED in line.marks and line.sym.executor is not None:
+            contexts = [self.reference(journaled, "journaled")]
+            contexts += [self.reference(torch.no_grad, "torch.no_grad")] * (Tag.NO_GRAD in line.marks)
+            return f"with {', '.join(f'{context}()' for context in contexts)}: {text}"
         if (
             self.profiled
             and line.location is not None

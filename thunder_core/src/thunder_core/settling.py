@@ -9,7 +9,7 @@ from thunder_core import statements
 from thunder_core.errors import CannotCompile
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Condition, Size, substitute, variables_in
-from thunder_core.symbol import UNREPEATABLE, BoundSymbol, names_in, tensors_among
+from thunder_core.symbol import BoundSymbol, names_in, tensors_among
 from thunder_core.trace import Trace
 
 
@@ -62,7 +62,7 @@ def _with_missing_checks(trace: Trace) -> list[BoundSymbol]:
     for line in trace.body:
         body.append(line)
         defined.update(out.name for out in line.flat_proxy_outs)
-        effect = line if line.tags & UNREPEATABLE else effect
+        effect = effect if line.is_repeatable else line
         ready = [condition for condition in missing if names_in(condition) <= defined]
         if ready and effect is not None:
             raise CannotCompile(

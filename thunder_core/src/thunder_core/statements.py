@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunder_core.errors import CheckFailed
 from thunder_core.proxies import IntegerProxy, NumberProxy, number_proxy
-from thunder_core.sizes import example
+from thunder_core.sizes import Size, example
 from thunder_core.symbol import BoundSymbol, Symbol, Tag
 
 if TYPE_CHECKING:
@@ -44,6 +44,9 @@ check = _statement("check", _print_check, Tag.CHECK, Tag.BARRIER)
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_TOTAL = frozenset({*_INFIX, "neg", "pos", "abs", "truth", "min", "max", "float", "isnan", "isinf", "isfinite"}) - {
+    "pow"
+}
 _BUILTINS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "min": min, "max": max, "round": round}
 
 
@@ -65,6 +68,14 @@ def _print_number(line: BoundSymbol, printer: Printer) -> str:
 
 
 number = Symbol("number", _number_meta, "prims.number", is_prim=True, python_printer=_print_number)
+fallible_number = Symbol(
+    "fallible_number",
+    _number_meta,
+    "prims.fallible_number",
+    is_prim=True,
+    tags={Tag.MAY_RAISE},
+    python_printer=_print_number,
+)
 # A new variable of symbolic sizes may appear in any later shape, where dataflow does not see it.
 integer = Symbol(
     "integer", _number_meta, "prims.integer", is_prim=True, tags={Tag.BARRIER}, python_printer=_print_number
@@ -74,10 +85,22 @@ integer = Symbol(
 def compute_number(name: str, *operands: Any) -> Any:
     """Record a function of run-time numbers, named as in `operator`, `math` or the builtins."""
     values = (x.value if isinstance(x, NumberProxy) else example(x) for x in operands)
-    if type(_number_function(name)(*values)) is not int:
-        return number(name, *operands)
+    try:
+        value = _number_function(name)(*values)
+    except (ArithmeticError, ValueError):  # the program may catch it, and then holds for these numbers only
+        for operand in (operand for operand in operands if isinstance(operand, (NumberProxy, Size))):
+            operand.specialize() if isinstance(operand, NumberProxy) else operator.index(operand)
+        raise
+    if type(value) is not int:
+        return (number if _always_succeeds(name, operands) else fallible_number)(name, *operands)
     result: IntegerProxy = integer(name, *operands)
     return result.as_size()
 
 
-STATEMENTS = frozenset({unpack, python_return, python_del, assign, check, number, integer})
+def _always_succeeds(name: str, operands: tuple[Any, ...]) -> bool:
+    if name in ("truediv", "floordiv", "mod"):
+        return isinstance(operands[1], (int, float))
+    return name in _TOTAL
+
+
+STATEMENTS = frozenset({unpack, python_return, python_del, assign, check, number, fallible_number, integer})

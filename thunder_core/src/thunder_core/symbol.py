@@ -40,12 +40,15 @@ class Tag(enum.StrEnum):
     CHECK = "check"  # may send the call to another entry
     COLLECTIVE = "collective"
     EFFECT = "effect"  # any other effect: runs exactly once, in order
+    SELECTIVE = "selective"  # it writes only the elements that its other arguments select, and may do so twice
+    JOURNALED = "journaled"  # the call's journal records it, so that it does not happen again if the call does
+    REPEATABLE = "repeatable"  # of a write: the call may start again after it
 
     NO_GRAD = "no grad"  # of a line: it was called with grad mode off
     TAIL = "tail"  # of a line: it gives results their aliasing, so it is never fused and autograd itself tracks it
 
 
-UNDROPPABLE = frozenset({Tag.WRITE, Tag.MAY_RAISE, Tag.BARRIER, Tag.CHECK, Tag.COLLECTIVE, Tag.EFFECT})
+UNDROPPABLE = frozenset({Tag.WRITE, Tag.MAY_RAISE, Tag.BARRIER, Tag.CHECK, Tag.COLLECTIVE, Tag.EFFECT, Tag.JOURNALED})
 UNREPEATABLE = frozenset({Tag.WRITE, Tag.COLLECTIVE, Tag.EFFECT})
 _INHERITED = UNDROPPABLE | {Tag.RANDOM}
 
@@ -204,6 +207,13 @@ class BoundSymbol:
     @property
     def has_effect(self) -> bool:
         return not UNDROPPABLE.isdisjoint(self.tags)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the call may start again once this line has run."""
+        if UNREPEATABLE.isdisjoint(self.tags) or Tag.REPEATABLE in self.marks or Tag.JOURNALED in self.marks:
+            return True
+        return bool(self.subsymbols) and all(line.is_repeatable for line in self.subsymbols)
 
     @property
     def written(self) -> list[TensorProxy]:

@@ -53,6 +53,7 @@ class Trace:
     assumptions: Assumptions = attrs.Factory(Assumptions)
     runner: Runner | None = None
     in_order: bool = False
+    is_backward: bool = False  # so it never starts again, and forward has checked its indexes
     parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
     overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
 

@@ -118,7 +118,7 @@ class BackwardPass:
             lines, grads = self._sweep(given)
             lines, cotangents = self.rematerializer.with_recomputation(lines, grads, self.chosen), tensors_among(given)
         trace = self.trace.with_body(
-            lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff"
+            lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff", is_backward=True
         )
         trace.lint()
         return trace

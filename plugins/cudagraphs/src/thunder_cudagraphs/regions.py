@@ -32,7 +32,7 @@ from thunder_cudagraphs.graph import Run
 from thunder_cudagraphs.replaying import Replayer
 from thunder_cudagraphs.scalars import device_scalar
 
-_RUNS_OTHER_CODE = frozenset({Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.TAIL})
+_RUNS_OTHER_CODE = frozenset({Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.TAIL, Tag.JOURNALED})
 # A replay runs no Python, and nothing is known of what an opaque operator does on the host.
 _NEEDS_THE_HOST = _RUNS_OTHER_CODE | {Tag.CHECK, Tag.BARRIER}
 

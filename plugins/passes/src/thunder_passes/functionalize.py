@@ -8,6 +8,8 @@ and then the *tail*, which makes the results that share memory.
 from __future__ import annotations
 
 import collections
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -15,8 +17,10 @@ import attrs
 from thunder_core import BoundSymbol, CannotCompile, Tag, TensorProxy, Trace, get_compile_option, layout, transform
 from thunder_core.proxies import Storage
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import known_equal
-from thunder_core.symbol import propagate_requires_grad, proxies_in, tensors_among
+from thunder_core.sizes import known_equal, known_same_shape
+from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, tensors_among
+from thunder_passes.regions import Box, Region, box_of
+from thunder_passes.stores import Store, accumulates, after_store, record_in_place, require_valid_indexes
 from thunder_passes.views import base_of, rebase, storages_in
 from thunder_prims import clang, prims
 
@@ -51,7 +55,7 @@ def functionalize(trace: Trace) -> Trace:
         return _in_order(trace, guard, storages_in(targets))
     with trace.recording() as early:
         # Autograd may refuse a store of the tail. By then the other arguments would have been written.
-        tracked = [line.args[1] for line in lines if line.sym is prims.copy_ and Tag.TAIL in line.marks]
+        tracked = [line.args[0] for line in lines if line.sym is prims.take_history]
         if tracked:
             prims.require_writable(tracked)
     return trace.with_body([*guard, *early, *lines], output)
@@ -74,6 +78,10 @@ class _Memory:
     values: dict[str, TensorProxy]
     last_write: BoundSymbol | None = None
     has_new_history: bool = False
+    # Only for an argument:
+    read: Region = attrs.Factory(Region)
+    stores: list[Store] = attrs.Factory(list)
+    is_overwritten: bool = False  # some write covers all of it, so one store of its last value will do
 
 
 class _Functionalizer:
@@ -84,6 +92,9 @@ class _Functionalizer:
         self.memories: dict[Storage, _Memory] = {}
         self.makers: dict[str, BoundSymbol] = {}  # for each view, the line that makes it
         self.steps: dict[str, BoundSymbol] = {}  # and the primitive in that line
+        self.outside = written & storages_in(trace.args)
+        self.boxes: dict[str, Box] = {}
+        self.stores: list[tuple[_Memory, list[BoundSymbol]]] = []
 
     def run(self) -> Any:
         arguments = tensors_among(tree_leaves(self.trace.args))
@@ -109,14 +120,31 @@ class _Functionalizer:
 
     def visit(self, line: BoundSymbol, private: set[Storage]) -> None:
         if line.sym is prims.copy_:
-            self.write(line, private)
+            self.plain_write(line, private)
             return
         if Tag.WRITE in line.tags:
             if not line.subsymbols:
                 raise _NeedsOrder
-            for part in line.subsymbols:
-                self.visit(part, private)
+            if not self.selective_write(line, private):
+                for part in line.subsymbols:
+                    self.visit(part, private)
             return
+        self.visit_pure(line)
+        self.note_reads(line)
+
+    def note_reads(self, line: BoundSymbol, besides: Sequence[TensorProxy] = ()) -> None:
+        for leaf in line.leaves() if self.outside else ():
+            for arg in tensors_among(leaf.flat_proxy_args):
+                if arg.storage in self.outside and not leaf.is_view and not any(arg is own for own in besides):
+                    self.memories[arg.storage].read.add(self.box(arg))
+
+    def box(self, view: TensorProxy) -> Box:
+        if view.name not in self.boxes:
+            steps = [step for step, _ in reversed(self.chain_to_root(view))]
+            self.boxes[view.name] = box_of(self.memories[view.storage].root, steps)
+        return self.boxes[view.name]
+
+    def visit_pure(self, line: BoundSymbol) -> None:
         for leaf in line.leaves():
             for out in tensors_among(leaf.flat_proxy_outs):
                 if out.storage in self.memories:
@@ -163,7 +191,111 @@ class _Functionalizer:
         self.emit(new)
         return views[tensor.name]
 
-    def write(self, line: BoundSymbol, private: set[Storage]) -> None:
+    def plain_write(self, line: BoundSymbol, private: set[Storage]) -> None:
+        source, destination = line.args
+        memory = self.memories[destination.storage]
+        if destination.storage not in self.outside:
+            self.write(line, private)
+        elif memory.stores and _is_idle(line):
+            memory.stores[-1].idle_writes += 1
+        elif _covers(destination, memory.root):
+            memory.is_overwritten = True
+            self.write(line, private)
+        else:
+            self.note_reads(line, besides=[destination])
+            store = self.new_store([destination])
+            value = self.lasting(source, line)
+            with self.storing(store, destination, line) as target:
+                prims.copy_(value, target)
+            self.write(line, private, store)
+
+    def selective_write(self, line: BoundSymbol, private: set[Storage]) -> bool:
+        """Handle a line that writes to arguments by index, by mask or in an opaque way, and say if it was one."""
+        leaves = list(line.leaves())
+        copies = [leaf for leaf in leaves if leaf.sym is prims.copy_]
+        targets = [copy.args[1] for copy in copies]
+        if not copies or leaves[-len(copies) :] != copies or not storages_in(targets) <= self.outside:
+            return False
+        pure = next((leaf for leaf in leaves if copies[0].args[0].name in names_in(leaf.flat_proxy_outs)), None)
+        if pure is None or not names_in(targets) <= names_in(pure.flat_proxy_args) or pure.is_view:
+            return False
+        is_indexed = pure.sym in prims.IN_PLACE_TWINS and len(copies) == 1 and pure.args[0] is targets[0]
+        is_opaque = Tag.OPAQUE in pure.tags and len(leaves) == len(copies) + 1 and line.sym.python_impl is not None
+        is_opaque = is_opaque and names_in(line.flat_proxy_args) == names_in(pure.flat_proxy_args)
+        if not (is_indexed or is_opaque or Tag.SELECTIVE in line.sym.tags):
+            return False
+        for leaf in leaves[: -len(copies)]:
+            self.visit_pure(leaf)
+            self.note_reads(leaf, besides=targets if leaf is pure else ())
+        store = self.new_store(targets)
+        store.pure_results = names_in(pure.flat_proxy_outs)
+        store.overwrites = not is_opaque and not (is_indexed and accumulates(pure))
+        store.opaque = line if is_opaque else None
+        if is_indexed:
+            self.indexed_store(store, pure)
+        elif len(targets) == 1 and Tag.SELECTIVE in line.sym.tags:
+            self.store_by_own_function(store, line, targets[0] if is_opaque else line.args[0])
+        else:
+            for copy in copies:
+                value = self.lasting(copy.args[0], line)
+                with self.storing(store, copy.args[1], line) as target:
+                    prims.copy_(value, target)
+        for copy in copies:
+            self.write(copy, private, store)
+        return True
+
+    def indexed_store(self, store: Store, update: BoundSymbol) -> None:
+        rest = tree_map(lambda arg: self.lasting(arg, update), update.args[1:])
+        with self.trace.recording(like=update) as checks:
+            require_valid_indexes(update.replace(args=(update.args[0], *rest)))
+        self.trace.scope += [check.marked(store) for check in checks]
+        with self.storing(store, update.args[0], update) as target:
+            prims.IN_PLACE_TWINS[update.sym](target, *rest)
+
+    def store_by_own_function(self, store: Store, line: BoundSymbol, written: TensorProxy) -> None:
+        call = tree_map(lambda arg: arg if arg is written else self.lasting(arg, line), (line.args, line.kwargs))
+        with self.storing(store, written, line) as target:
+            args, kwargs = tree_map(lambda arg: target if arg is written else arg, call)
+            self.trace.record(record_in_place(line, [target], args, kwargs))
+
+    def new_store(self, targets: Sequence[TensorProxy]) -> Store:
+        store = Store(len(self.stores))
+        for target in targets:
+            memory = self.memories[target.storage]
+            memory.stores.append(store)
+            store.roots.append(memory.root)
+            store.is_unseen &= not memory.read.meets(self.box(target))
+        return store
+
+    def lasting(self, value: Any, line: BoundSymbol) -> Any:
+        """The present value of a store's operand, in memory that no store changes."""
+        if not isinstance(value, TensorProxy):
+            return value
+        if value.storage not in self.outside:
+            return self.value(value)
+        with self.trace.recording(like=line) as lines:
+            copy = clang.clone(self.value(value))
+        for part in lines:
+            self.emit(part)
+        return copy
+
+    @contextlib.contextmanager
+    def storing(self, store: Store, view: TensorProxy, line: BoundSymbol) -> Iterator[TensorProxy]:
+        """Collect the lines of a store. Gives the same view of the argument itself."""
+        memory = self.memories[view.storage]
+        chain = self.chain_to_root(view)
+        with self.trace.recording(like=line) as lines:
+            self.trace.grad_enabled, self.trace.marks = False, frozenset({store})
+            target = memory.root
+            if all(_is_invertible(step, base) for step, base in chain):
+                for step, _ in reversed(chain):
+                    target = target if step.sym is prims.detach else step.sym(target, *step.args[1:], **step.kwargs)
+            else:
+                target = prims.as_strided(target, view.shape, view.strides, view.offset - target.offset)
+            yield target
+        self.stores.append((memory, lines))
+
+    def write(self, line: BoundSymbol, private: set[Storage], store: Store | None = None) -> None:
         source, destination = line.args
         memory = self.memories[destination.storage]
         root, old = memory.root, memory.values[memory.root.name]
@@ -178,6 +310,9 @@ class _Functionalizer:
             if detached and self.trace.grad_enabled and source.requires_grad:
                 raise _NeedsOrder  # the detached alias gets a history of its own
             tracked = self.trace.grad_enabled and not detached
+            if store is not None and not (tracked and (source.requires_grad or old.requires_grad)):
+                self.trace.grad_enabled = False
+                new = after_store(new, store.number, next(i for i, each in enumerate(store.roots) if each is root))
             if not tracked and old.requires_grad:
                 self.trace.grad_enabled = True
                 new = prims.with_history(new, old)
@@ -188,8 +323,8 @@ class _Functionalizer:
         memory.has_new_history |= tracked and (new.requires_grad or old.requires_grad)
         memory.values, memory.last_write = {root.name: new}, line
 
-    def root_after(self, view: TensorProxy, value: TensorProxy) -> tuple[TensorProxy, bool]:
-        """The root's value once `view` holds `value`, and whether the way there passes a `detach`."""
+    def chain_to_root(self, view: TensorProxy) -> list[tuple[BoundSymbol, TensorProxy]]:
+        """Each primitive on the way from a view up to its root, with the base that it is applied to."""
         root = self.memories[view.storage].root
         chain = []
         base: Any = view
@@ -197,6 +332,12 @@ class _Functionalizer:
             step = self.steps[base.name]
             base = base_of(base, step)
             chain.append((step, base))
+        return chain
+
+    def root_after(self, view: TensorProxy, value: TensorProxy) -> tuple[TensorProxy, bool]:
+        """The root's value once `view` holds `value`, and whether the way there passes a `detach`."""
+        root = self.memories[view.storage].root
+        chain = self.chain_to_root(view)
         detached = any(step.sym is prims.detach for step, _ in chain)
         if not all(_is_invertible(step, base) for step, base in chain):
             is_plain = all(len(step.flat_proxy_args) == 1 or step.sym.module == "prims" for step, _ in chain)
@@ -226,10 +367,21 @@ class _Functionalizer:
         in_tail = outside | {storage for storage, count in counts.items() if count > 1}
         final = {result.name: self.value(result) for result in results if result.storage not in in_tail}
         changed = [memory for storage, memory in self.memories.items() if storage in outside and memory.last_write]
-        for memory in sorted(changed, key=lambda memory: memory.has_new_history):
+        self.trace.scope += [line for memory, lines in self.stores if not memory.is_overwritten for line in lines]
+        for memory in changed:
+            is_repeatable = all(store.is_unseen and store.overwrites for store in memory.stores)
+            for store in memory.stores:
+                store.is_repeatable = is_repeatable
+                store.can_move &= not memory.is_overwritten and not memory.has_new_history
+            with self.trace.recording(like=memory.last_write) as lines:
+                self.trace.grad_enabled, self.trace.marks = False, frozenset()
+                if memory.is_overwritten:
+                    prims.copy_(memory.values[memory.root.name], memory.root)
+            self.trace.scope += lines
+        for memory in (memory for memory in changed if memory.has_new_history):
             assert memory.last_write is not None
-            store = memory.last_write.replace(args=(memory.values[memory.root.name], memory.root), marks=frozenset())
-            self.trace.record(store.marked(Tag.TAIL if memory.has_new_history else Tag.NO_GRAD))
+            args, location = (memory.root, memory.values[memory.root.name]), memory.last_write.location
+            self.trace.record(BoundSymbol(prims.take_history, args, {}, None, (), location, frozenset({Tag.TAIL})))
         made = {
             m.root.name: m.root if storage in outside else m.values[m.root.name] for storage, m in self.memories.items()
         }
@@ -253,6 +405,16 @@ class _Functionalizer:
                 if out.storage is view.storage
             )
         return made.get(result.name, result)
+
+
+def _covers(view: TensorProxy, root: TensorProxy) -> bool:
+    return known_equal(view.numel(), root.numel())
+
+
+def _is_idle(copy: BoundSymbol) -> bool:
+    source, destination = copy.args
+    places = ((*tensor.shape, *tensor.strides, tensor.offset) for tensor in (source, destination))
+    return source.storage is destination.storage and not source.requires_grad and known_same_shape(*places)
 
 
 def _is_invertible(step: BoundSymbol, base: TensorProxy) -> bool:

@@ -2,6 +2,7 @@
 
 from thunder_core import Option, Transform, hookimpl
 from thunder_passes.cleanup import cse, dce, decompose, free_dead_tensors, remove_casts
+from thunder_passes.errors import check_unread_indexes, journal_effects
 from thunder_passes.functionalize import functionalize
 from thunder_passes.randomness import seed_random_numbers
 from thunder_passes.reinplace import reinplace
@@ -9,7 +10,8 @@ from thunder_passes.reinplace import reinplace
 
 @hookimpl
 def thunder_transforms() -> list[Transform]:
-    return [functionalize, seed_random_numbers, decompose, remove_casts, cse, dce, reinplace, free_dead_tensors]
+    cleanup = [decompose, remove_casts, cse, reinplace, journal_effects, dce, check_unread_indexes]
+    return [functionalize, seed_random_numbers, *cleanup, free_dead_tensors]
 
 
 @hookimpl

@@ -34,9 +34,9 @@ def _recording(tracing: Tracing) -> Iterator[None]:
 @contextlib.contextmanager
 def _without_effects(tracing: Tracing, what: str) -> Iterator[None]:
     """For code that eager runs during the backward pass, where the epilogue cannot follow."""
-    writes = len(tracing.log)
+    effects = len(tracing.log) + tracing.draws
     yield
-    if len(tracing.log) > writes:
+    if len(tracing.log) + tracing.draws > effects:
         tracing.refuse(f"{what} has a side effect in Python")
 
 

@@ -28,6 +28,7 @@ from thunder_core import (
 )
 from thunder_core.errors import TOO_DEEP
 from thunder_core.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
+from thunder_core.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
 from thunder_python_frontend import modes, private
 from thunder_python_frontend.epilogue import EpilogueBuilder, is_plain_result
@@ -36,9 +37,11 @@ from thunder_python_frontend.fallback import Callee, Delegate
 from thunder_python_frontend.history import History, argument_path
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
+from thunder_python_frontend.randomness import Replay
 from thunder_python_frontend.script import Pinned, Script, Variable
 from thunder_python_frontend.shortcut import shortcut
 from thunder_python_frontend.tracer import Obstacle, Refusal, Tracing
+from thunder_torch_ops.dispatch.journal import AtenJournal
 
 logger = logging.getLogger("thunder")
 
@@ -240,6 +243,14 @@ class PythonTracer(Tracer):
 
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
         return self._fallback(program.prologue, Obstacle(reason, location), program.log)
+
+    def new_journal(self) -> Journal:
+        return AtenJournal()
+
+    def replay(self, function: Callable[..., Any], journal: Journal, args: Any, kwargs: Any) -> Any:
+        if journal.has_results_ahead:
+            function = functools.partial(Replay(journal).run, function)
+        return super().replay(function, journal, args, kwargs)
 
     def why_miss(self, old: Program, new: Program) -> str | None:
         return old.log.first_difference(new.log) if old.log and new.log else None

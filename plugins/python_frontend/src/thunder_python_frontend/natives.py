@@ -186,9 +186,9 @@ def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> 
     if can_ask_again and not any(has_type(item, torch.Tensor) for item in key):
         return tracing.outside.ambient(cache, args, kwargs)
     # With a symbolic size in the key, the function itself is traced. That is the same if it is pure.
-    writes = len(tracing.log)
+    effects = len(tracing.log) + tracing.draws
     result = _unwrapped(cache, tracing, *args, **kwargs)
-    if len(tracing.log) > writes or has_type(result, torch.Tensor):
+    if len(tracing.log) + tracing.draws > effects or has_type(result, torch.Tensor):
         tracing.refuse("it calls a cached function with effects or tensors, on a key that is made during the call")
     return result
 

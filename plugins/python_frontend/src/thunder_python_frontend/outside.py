@@ -106,6 +106,7 @@ class Outside:
         A `constant` number stays one, and a `constant` function is guarded by identity.
         """
         kind = source.kind = type(value)
+        self.tracing.scopes.note_read(value)
         if kind in SINGLETONS:
             self.note(path, repr(value))
             self._check_value("{0} is not {1}", source, value)

@@ -1,16 +1,20 @@
-"""Python's `random`. The prologue draws from a copy of the generator, and the epilogue advances the real one.
+"""Python's `random`. Each draw is a line of the computation, which the call's journal keeps from happening twice.
 
-So a call that misses has drawn nothing, and each number is an argument of the computation.
+Tracing draws from a copy of the generator.
 """
 
 from __future__ import annotations
 
 import functools
 import random
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from thunder_python_frontend.script import Pinned, Variable
+from thunder_core.jit import compiler_of
+from thunder_core.journal import Journal
+from thunder_python_frontend.fallback import Delegate
+from thunder_torch_ops.python_draws import draw_with
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -33,26 +37,29 @@ def shuffled(generator: random.Random, items: list[Any]) -> list[Any]:
     return items
 
 
-def _draw(tracing: Tracing, generator: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Variable]:
-    outside = tracing.outside
-    known = outside.known(generator)
+def _draw(tracing: Tracing, generator: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """The run-time number that `function` draws, or a list of them."""
+    known = tracing.outside.known(generator)
     if known is None or type(generator) is not random.Random:
         tracing.refuse("it draws from a generator that is made during the call, or is not a random.Random")
-    if known not in tracing.forks:
-        forked = tracing.forks[known] = fork(generator)
-        outside.register(forked, outside.prologue.unpack("generator", "{1}({0})", known.source, fork), known.path)
-        outside.keep_distinct(known)
-        tracing.log_write(known.path, "{0}.setstate({1}.getstate())", generator, forked)
-    copy = outside.known(tracing.forks[known])
-    assert copy is not None
     args, kwargs = tracing.plain((args, kwargs))
-    callee = Pinned(function, function.__name__)
-    source = outside.prologue.effect("{0}({1}, *{2}, **{3})", callee, copy.source, args, kwargs, hint="draw")
-    return function(copy.value, *args, **kwargs), source
+    journal = tracing.recorder.examples.journal
+    if journal.has_results_ahead:
+        example = journal.once(draw_with, function, generator, args, kwargs)
+    else:
+        if known not in tracing.forks:
+            tracing.forks[known] = fork(generator)
+        example = draw_with(function, tracing.forks[known], args, kwargs)
+    tracing.outside.keep_distinct(known)
+    tracing.sharp_edges.setdefault(f"changes {known.path}", tracing.location)
+    tracing.draws += 1
+    tracing.inputs.has_symbols = True
+    tracing.recorder.location = tracing.location
+    return tracing.recorder.draw(function, tracing.inputs.add_object(known), args, kwargs, example)
 
 
 def _number(method: Any, tracing: Tracing, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tracing.inputs.add_number(*_draw(tracing, generator, method, args, kwargs), "draw")
+    return _draw(tracing, generator, method, args, kwargs)
 
 
 def _seed(tracing: Tracing, generator: Any, a: Any = None) -> None:
@@ -64,19 +71,22 @@ def _seed(tracing: Tracing, generator: Any, a: Any = None) -> None:
 def _pick(method: Any, tracing: Tracing, generator: Any, population: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Numbers are drawn as they are. Other items are drawn by index, and each outcome is an entry of its own."""
     items = tracing.as_list(population)
-    are_numbers = {type(item) for item in items} in ({int}, {float})
-    drawn, source = _draw(
-        tracing, generator, method, (items if are_numbers else list(range(len(items))), *args), kwargs
-    )
+    drawn = _draw(tracing, generator, method, (_population(items), *args), kwargs)
+    return _picked(items, drawn, tracing.as_index)
 
-    def item(value: Any, source: Variable) -> Any:
-        number = tracing.inputs.add_number(value, source, "draw")
-        return number if are_numbers else items[tracing.as_index(number)]
 
-    if type(drawn) is not list:
-        return item(drawn, source)
-    unpack = tracing.outside.prologue.unpack
-    return [item(value, unpack("draw", "{0}[{1}]", source, index)) for index, value in enumerate(drawn)]
+def _are_numbers(items: list[Any]) -> bool:
+    return {type(item) for item in items} in ({int}, {float})
+
+
+def _population(items: list[Any]) -> list[Any]:
+    return items if _are_numbers(items) else list(range(len(items)))
+
+
+def _picked(items: list[Any], drawn: Any, as_index: Callable[[Any], int]) -> Any:
+    if _are_numbers(items):
+        return drawn
+    return [items[as_index(number)] for number in drawn] if type(drawn) is list else items[as_index(drawn)]
 
 
 def _shuffle(tracing: Tracing, generator: Any, items: Any) -> None:
@@ -84,12 +94,46 @@ def _shuffle(tracing: Tracing, generator: Any, items: Any) -> None:
         tracing.store_item(item, items, index)
 
 
+_NUMBERS = tuple(getattr(random.Random, name) for name in _NUMBER_METHODS)
+_PICKS = (random.Random.choice, random.Random.choices, random.Random.sample)
+
+
 def models() -> dict[Any, Callable[..., Any]]:
-    numbers = (getattr(random.Random, name) for name in _NUMBER_METHODS)
-    picks = (random.Random.choice, random.Random.choices, random.Random.sample)
     return {
-        **{method: functools.partial(_number, method) for method in numbers},
-        **{method: functools.partial(_pick, method) for method in picks},
+        **{method: functools.partial(_number, method) for method in _NUMBERS},
+        **{method: functools.partial(_pick, method) for method in _PICKS},
         random.Random.shuffle: _shuffle,
         random.Random.seed: _seed,
     }
+
+
+class Replay(Delegate):
+    """Runs a call again as Python, and gives it the numbers that it has drawn already."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(lambda callee: callee)
+        self._journal = journal
+
+    def prepare_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        if not self._journal.has_results_ahead:
+            return functools.partial(function, *args, **kwargs)
+        is_bound = type(function) in (types.MethodType, types.BuiltinFunctionType)
+        if is_bound and type(function.__self__) is random.Random:
+            method = getattr(random.Random, function.__name__, None)
+            return functools.partial(self._drawn, method, function, *args, **kwargs)
+        compiler = compiler_of(function) if type(function) is types.FunctionType else None
+        return self._as_python(function if compiler is None else compiler.data.fn, args, kwargs)
+
+    def _drawn(self, method: Any, bound: Any, /, *args: Any, **kwargs: Any) -> Any:
+        once, generator = functools.partial(self._journal.once, draw_with), bound.__self__
+        if method in _NUMBERS or method is random.Random.seed:
+            return once(method, generator, args, kwargs)
+        if method not in (*_PICKS, random.Random.shuffle):
+            return bound(*args, **kwargs)
+        items = list(args[0])
+        drawn = once(method if method in _PICKS else shuffled, generator, (_population(items), *args[1:]), kwargs)
+        if method in _PICKS:
+            return _picked(items, drawn, int)
+        for index, item in enumerate(_picked(items, drawn, int)):
+            args[0][index] = item
+        return None

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core.lending import call_with_items, set_items
-from thunder_python_frontend.values import ABSENT, type_of
+from thunder_python_frontend.files import is_installed_file
+from thunder_python_frontend.values import ABSENT, has_type, type_of
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -28,11 +29,24 @@ class Scopes:
         self.tracing = tracing
         self.variables: dict[contextvars.ContextVar[Any], Any] = {}  # those that the program has set
         self.locks_held = 0
+        self.is_a_librarys_lock = False
+        self.reads_under_lock = 0
 
     def note_store(self, value: Any) -> None:
-        """A replay holds no lock. One-time setup can do without, but a counter would lose updates."""
-        if self.locks_held and type_of(value) in (int, float, torch.Tensor):
-            self.tracing.refuse("it updates a number under a lock, which a replay would not hold")
+        """A replay holds no lock. A library's one-time setup can do without, but a counter would lose updates."""
+        if self.locks_held and (type_of(value) in (int, float, torch.Tensor) or not self.is_a_librarys_lock):
+            self.tracing.refuse("it updates a value under a lock, which a replay would not hold")
+
+    def note_read(self, value: Any) -> None:
+        """One value is read at one moment. Two might belong to different updates."""
+        if self.locks_held and not self.is_a_librarys_lock and has_type(value, (int, float, str, torch.Tensor)):
+            self.reads_under_lock += 1
+            if self.reads_under_lock > 1:
+                self.tracing.refuse("it reads several values under a lock, which a replay would not hold")
+
+    def note_operator(self) -> None:
+        if self.locks_held:
+            self.tracing.refuse("it uses tensors under a lock, which a replay would not hold")
 
     def require_closed(self) -> None:
         if self.locks_held or any(value is not ABSENT for value in self.variables.values()):
@@ -68,12 +82,16 @@ def _reset(tracing: Tracing, variable: Any, token: Any) -> None:
 def _acquire(tracing: Tracing, lock: Any, *args: Any, **kwargs: Any) -> bool:
     if args or kwargs:
         tracing.refuse("it tries a lock that it may not get")
-    tracing.scopes.locks_held += 1
+    scopes = tracing.scopes
+    is_in_a_library = tracing.site is not None and is_installed_file(tracing.site.code.co_filename)
+    scopes.is_a_librarys_lock = is_in_a_library and (scopes.is_a_librarys_lock or not scopes.locks_held)
+    scopes.locks_held += 1
     return True
 
 
 def _release(tracing: Tracing, lock: Any, *exception: Any) -> None:
     tracing.scopes.locks_held -= 1
+    tracing.scopes.reads_under_lock *= bool(tracing.scopes.locks_held)
 
 
 def _call_with_items(tracing: Tracing, places: Any, values: Any, function: Any, args: Any, kwargs: Any) -> Any:

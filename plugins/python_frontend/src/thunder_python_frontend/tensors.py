@@ -95,6 +95,7 @@ def _presented(tracing: Tracing, result: Any) -> Any:
 
 
 def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tracing.scopes.note_operator()
     args = prepared(tracing, function, args)
     kwargs = {name: prepared(tracing, function, value) for name, value in kwargs.items()}
     tracing.recorder.location = tracing.location

@@ -107,6 +107,7 @@ class Tracing:
         self.inside_grads: dict[int, tuple[torch.Tensor, Any]] = {}
         self.data_aliases: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.forks: dict[Known, Any] = {}
+        self.draws = 0
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def begin(self) -> None:
@@ -191,6 +192,7 @@ class Tracing:
     # Effects
 
     def log_write(self, target: str, template: str, *values: Any) -> None:
+        self.scopes.note_store(None)
         self.sharp_edges.setdefault(f"changes {target}", self.location)
         self.log.append((template, values, self.location))
 

@@ -13,6 +13,7 @@ import functools
 import gc
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -53,6 +54,8 @@ def can_watch(target: Any) -> bool:
         return type(_viewed(target)) is dict
     if kind is types.CellType:  # a watch holds the contents, so only those that are no burden
         return all(type(held) in _LIGHT or issubclass(type(held), type) for held in gc.get_referents(target))
+    if issubclass(kind, threading.local):  # each thread sees another dict
+        return False
     if kind in _DICTS or kind is types.FunctionType or issubclass(kind, type):
         return True
     return bool(kind.__weakrefoffset__) and _dict_word(target) is not None

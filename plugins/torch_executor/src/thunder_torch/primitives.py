@@ -142,6 +142,29 @@ def require_writable(tensors: Sequence[Tensor]) -> None:
         raise RuntimeError("Autograd does not allow an in-place operation on this view")
 
 
+def require_in_range(index: Tensor, low: int, high: int) -> None:
+    count = index.numel()
+    for value in (index.item(),) if count == 1 else map(Tensor.item, index.aminmax()) if count else ():
+        if not low <= value < high:
+            raise IndexError(f"index {value} is out of bounds for a dimension with size {high}")
+
+
+class _TakeHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, source: Tensor) -> Tensor:
+        ctx.mark_dirty(a)
+        return a
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        return torch.zeros_like(grad) if ctx.needs_input_grad[0] else None, grad
+
+
+def take_history(a: Tensor, source: Tensor) -> None:
+    if torch.is_grad_enabled():
+        _TakeHistory.apply(a, source)
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: _on_tensors(getattr(torch, name)) for name in _TENSORS_ONLY},
@@ -151,7 +174,8 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             div, var_mean, iota, uniform, philox_seed, uniform_philox, broadcast_in_dim, as_strided, restride,
-            with_history, pad, slice_scatter, as_strided_scatter, take, overlaps, require_writable,
+            with_history, pad, slice_scatter, as_strided_scatter, take, overlaps, require_writable, require_in_range,
+            take_history,
         )
     },
     "overwriting": lambda value, old: old.clone().copy_(value) if torch.is_grad_enabled() else value,

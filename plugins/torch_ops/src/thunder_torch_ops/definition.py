@@ -90,10 +90,13 @@ def spellings(*names: str) -> list[str]:
     return [path.replace("torch.torch.", "torch.") for path in paths]
 
 
-def torch_symbol(*names: str, tags: Iterable[Tag] = (), **fields: Any) -> Callable[[Callable[..., Any]], Symbol]:
+def torch_symbol(
+    *names: str, tags: Iterable[Tag] = (), selective: bool = False, **fields: Any
+) -> Callable[[Callable[..., Any]], Symbol]:
     """Declare an operator by its decomposition, or by a meta that only describes its result.
 
-    With no names it stands for the function and the method that are called as it is. Their in-place forms come with it.
+    With no names it stands for the function and the method that are called as it is. Their in-place forms come with it,
+    and those of a `selective` one leave alone the elements that it does not change.
     """
 
     def declare(meta: Callable[..., Any]) -> Symbol:
@@ -101,7 +104,7 @@ def torch_symbol(*names: str, tags: Iterable[Tag] = (), **fields: Any) -> Callab
         symbol = define(meta.__name__, meta, paths, tags=frozenset(tags), **fields)
         in_place_paths = [f"{path}_" for path in paths if not path.endswith("_") and resolve(f"{path}_")]
         if in_place_paths and Tag.VIEW not in symbol.tags:
-            define(f"{symbol.name}_", in_place(symbol), in_place_paths)
+            define(f"{symbol.name}_", in_place(symbol), in_place_paths, tags={Tag.SELECTIVE} if selective else ())
         return symbol
 
     return declare

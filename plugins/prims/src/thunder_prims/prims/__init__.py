@@ -25,8 +25,8 @@ from thunder_prims.prims.views import (
 )  # fmt: skip
 from thunder_prims.prims.copies import (
     IN_PLACE_TWINS, as_strided_scatter, cat, copy_, flip, index_add, index_add_, index_copy, index_copy_, index_put,
-    index_put_, pad, require_writable, restride, scatter, scatter_, scatter_add, scatter_add_, slice_scatter, take,
-    take_along_axis,
+    index_put_, pad, require_in_range, require_writable, restride, scatter, scatter_, scatter_add, scatter_add_,
+    slice_scatter, take, take_along_axis, take_history,
 )  # fmt: skip
 from thunder_prims.prims.reductions import (
     amax, amin, argmax, argmin, cumsum, linear, matmul, prod, sum, var_mean,

@@ -113,3 +113,13 @@ def copy_(source: TensorProxy, destination: TensorProxy) -> None:
 @primitive(Tag.MAY_RAISE, Tag.NOT_DIFFERENTIABLE)
 def require_writable(tensors: Sequence[TensorProxy]) -> None:
     """Raise if autograd would refuse to track a write to one of them, as it does for a view of a leaf."""
+
+
+@primitive(Tag.MAY_RAISE, Tag.NOT_DIFFERENTIABLE)
+def require_in_range(index: TensorProxy, low: Int, high: Int) -> None:
+    """Raise unless every element lies in `[low, high)`."""
+
+
+@primitive(Tag.WRITE, writes=(0,))
+def take_history(a: TensorProxy, source: TensorProxy) -> None:
+    """Tell autograd that `source` has been written to `a`, which holds those values already."""

@@ -63,6 +63,7 @@ class Draws:
     def __init__(self, generator_for: Callable[[AtenCall], torch.Generator | None] | None = None) -> None:
         self._generator_for = generator_for
         self._made: list[int | tuple[Any, list[torch.Tensor]]] = []  # a seed, or a result and what was written
+        self._kinds: list[tuple[str, int]] = []
         self._kept = 0
 
     def __len__(self) -> int:
@@ -71,27 +72,33 @@ class Draws:
     def continued(self, generator_for: Callable[[AtenCall], torch.Generator | None]) -> Draws:
         """A copy whose further draws come from other generators."""
         copy = Draws(generator_for)
-        copy._made = list(self._made)
+        copy._made, copy._kinds = list(self._made), list(self._kinds)
         copy._kept = self._kept
         return copy
 
     def make(self, call: AtenCall) -> Any:
         """Run the next draw, and keep it."""
-        generator = self._generator_for(call) if self._generator_for else call.arguments.get("generator")
         if self._kept + _count(call) > MAX_KEPT and _overload_with_generator(call.operator) is not None:
+            generator = self._generator_for(call) if self._generator_for else call.arguments.get("generator")
             seed = int(torch.randint(2**63 - 1, (), generator=generator, device=call.device))
+            result = _from_seed(call, seed)
             self._made.append(seed)
-            return _from_seed(call, seed)
-        result = (drawing_from(call, generator) if self._generator_for else call).run()
-        written = call.written
-        is_in_place = any(result is tensor for tensor in written)
-        self._made.append((None if is_in_place else _copied(result), _copied(written)))
-        self._kept += _count(call)
+        else:
+            result, written = self._afresh(call), call.written
+            is_in_place = any(result is tensor for tensor in written)
+            self._made.append((None if is_in_place else _copied(result), _copied(written)))
+            self._kept += _count(call)
+        self._kinds.append(_kind(call))
         return result
 
+    def _afresh(self, call: AtenCall) -> Any:
+        return (drawing_from(call, self._generator_for(call)) if self._generator_for else call).run()
+
     def repeat(self, number: int, call: AtenCall) -> Any:
-        """Give a call the outcome of an earlier draw."""
+        """Give a call the outcome of an earlier draw, if that was of the same kind."""
         made = self._made[number]
+        if self._kinds[number] != _kind(call):
+            return self._afresh(call)
         if isinstance(made, int):
             return _from_seed(call, made)
         result, written = made
@@ -104,6 +111,12 @@ class Draws:
             if target.numel() == source.numel():
                 target.copy_(source.reshape(target.shape))
         return own
+
+
+def _kind(call: AtenCall) -> tuple[str, int]:
+    """The distribution and the count. A compiled line may spell a draw in another way than the program did."""
+    name = call.schema.name.removesuffix("_like").rstrip("_")
+    return {"rand": "uniform", "randn": "normal"}.get(name, name), _count(call)
 
 
 def _from_seed(call: AtenCall, seed: int) -> Any:

@@ -64,15 +64,7 @@ class AtenJournal(Journal):
         self.start(())
 
     def __bool__(self) -> bool:
-        return self.has_writes or self.has_operators or bool(self.results)
-
-    @property
-    def has_writes(self) -> bool:
-        return bool(self._writes)
-
-    @property
-    def has_operators(self) -> bool:
-        return bool(len(self.draws) or self._effects)
+        return bool(self._writes or len(self.draws) or self._effects or self.results)
 
     def start(self, arguments: Sequence[Any]) -> None:
         self._arguments = arguments

@@ -145,7 +145,7 @@ def where(condition: TensorProxy, input: Any, other: Any) -> TensorProxy:
 adapt(lambda self, condition, other: where(condition, self, other), "Tensor.where")
 
 
-@torch_symbol()
+@torch_symbol(selective=True)
 def masked_fill(input: TensorProxy, mask: TensorProxy, value: Any) -> TensorProxy:
     return clang.where(mask, clang.as_dtype(value, input.dtype), input)
 

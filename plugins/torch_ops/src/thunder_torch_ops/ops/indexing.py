@@ -96,7 +96,7 @@ def getitem(input: TensorProxy, index: Any) -> TensorProxy:
     return _advanced(view, tensors) if any(tensor is not None for tensor in tensors) else view
 
 
-@torch_symbol("Tensor.__setitem__")
+@torch_symbol("Tensor.__setitem__", tags=[Tag.SELECTIVE])
 def setitem(input: TensorProxy, index: Any, value: Any) -> None:
     view, tensors = _basic(input, index)
     while tensors and tensors[-1] is None:

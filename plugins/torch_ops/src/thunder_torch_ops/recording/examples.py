@@ -66,6 +66,7 @@ class Examples:
         self._outer_watchers = private.count_watchers()
         journal = current_journal.get()
         self.journal = journal if isinstance(journal, AtenJournal) else AtenJournal()
+        self.journal.start(())
         self.memory = LazyMemory(self._held, self.journal)
         self.unknown: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False

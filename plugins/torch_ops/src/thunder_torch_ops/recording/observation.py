@@ -41,6 +41,7 @@ class Observation:
     reads_data: bool = False
     data_dependent_sizes: set[int] = attrs.Factory(set)
     has_placeholders: bool = False
+    is_custom: bool = False
     piece_counts: set[int] = attrs.Factory(set)  # of the lists that were made from something that is no list
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,6 +79,7 @@ class Observation:
         """Its kernel is the user's code, whose effects must not happen twice."""
         if call.operator.namespace in ("c10d", "_c10d_functional", "profiler"):
             raise CannotCompile(f"it calls {call.operator}, which cannot be replayed")
+        self.is_custom = True
         if call.is_effect:
             self.tags.add(Tag.EFFECT)
             return None
@@ -158,6 +160,7 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
                 prims.copy_(describer.copies[id(tensor)], examples.proxy(tensor))
         whole = Symbol(name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place")
         whole.python_impl = function if not autocast_state() else None
+        whole.tags = frozenset(() if seen.is_custom or seen.tags else {Tag.SELECTIVE})
         line = whole.bind(*proxy_args, output=None, subsymbols=(line, *stores), **proxy_kwargs)
         trace.scope += line.subsymbols if describer.has_other_results else [line]
     elif line.flat_proxy_outs or seen.calls:

@@ -37,6 +37,7 @@ from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.definition import Undecomposed, language, path_of, resolve, spellings, unless, with_out
 from thunder_torch_ops.opaque import name_of, opaque_symbol
+from thunder_torch_ops.python_draws import record_draw
 from thunder_torch_ops.recording import autograd
 from thunder_torch_ops.recording.adoption import adopt
 from thunder_torch_ops.recording.attention import with_choice
@@ -315,6 +316,10 @@ class Recorder:
     def register_hook(self, tensor: torch.Tensor, hook: Callable[..., Any] | AnyProxy) -> None:
         """Backward calls `hook`, as Python. It is a constant of the trace, or comes from `add_object`."""
         autograd.register_hook(self, tensor, hook)
+
+    def draw(self, function: Any, generator: AnyProxy, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
+        """Have the computation call `function(generator, *args, **kwargs)`, once however often the call starts."""
+        return record_draw(self.trace, function, generator, args, kwargs, example)
 
     def checkpoint(self, run: Callable[[], Any]) -> Any:
         """Call `run`, and have backward recompute what it records."""

@@ -1,0 +1,95 @@
+"""Passes that keep eager's errors, and that let a call start again after one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, Trace, transform
+from thunder_core.sizes import example
+from thunder_core.symbol import names_in, swap_proxies, tensors_among
+from thunder_core.trace import prune
+from thunder_passes.stores import require_valid_indexes
+from thunder_passes.views import storages_in
+from thunder_prims import prims
+
+_GATHERS = (prims.take, prims.take_along_axis)
+_READING_A_PART = (prims.slice, prims.as_strided, prims.slice_scatter, prims.as_strided_scatter, *_GATHERS)
+_FEW_NUMBERS = 4096
+
+
+@transform(stage="passes", after=["dce"])
+def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
+    """Check the indexes of a gather whose result is read only in part, since a fusion computes only that part."""
+    has_fusers = any(isinstance(executor, FusionExecutor) for executor in executors_list)
+    if trace.in_order or not has_fusers or trace.is_backward:
+        return trace
+    read_whole = names_in(trace.output)
+    lines: list[BoundSymbol] = []
+    for line in reversed(trace.body):
+        for leaf in reversed(list(line.leaves())):
+            outs = tensors_among(leaf.flat_proxy_outs)
+            is_computed = not outs or Tag.OPAQUE in leaf.tags or Tag.WRITE in leaf.tags
+            is_computed |= any(out.name in read_whole and example(out.numel()) > 0 for out in outs)
+            if is_computed:
+                read_whole |= names_in(leaf.args[1:] if leaf.sym in _READING_A_PART else leaf.flat_proxy_args)
+            elif leaf.sym in _GATHERS:
+                lines += reversed(_checks_for(trace, line, leaf))
+                read_whole.add(leaf.args[1].name)
+        lines.append(line)
+    return trace if len(lines) == len(trace.body) else trace.with_body(reversed(lines))
+
+
+def _checks_for(trace: Trace, line: BoundSymbol, gather: BoundSymbol) -> list[BoundSymbol]:
+    """The index may be a value inside the line, so the primitives that give it are repeated."""
+    values: dict[str, Any] = {}
+    with trace.recording(like=gather) as lines:
+        for leaf in prune(line.leaves(), gather.args[1], keep=lambda leaf: False):
+            args, kwargs = swap_proxies((leaf.args, leaf.kwargs), values)
+            values[leaf.output.name] = leaf.sym(*args, **kwargs)
+        require_valid_indexes(gather.replace(args=swap_proxies(gather.args, values)))
+    return lines
+
+
+@transform(stage="passes", after=["reinplace"], before=["dce"])
+def journal_effects(trace: Trace) -> Trace:
+    """Have the journal record the draws and the effects that come before a line at which the call may start again."""
+    body = trace.body
+    if trace.is_backward or not any(line.tags & {Tag.RANDOM, Tag.EFFECT, Tag.WRITE} for line in body):
+        return trace
+    checks = Tag.BARRIER if trace.assumptions.on_data else Tag.CHECK
+    last_check = max((index for index, line in enumerate(body) if checks in line.tags), default=-1)
+    last_error = max((index for index, line in enumerate(body) if Tag.MAY_RAISE in line.tags), default=-1)
+    draws = [i for i, line in enumerate(body) if Tag.RANDOM in line.tags and Tag.JOURNALED not in line.tags]
+    last_draw = max([last_check, *_draws_that_decide_errors(body, draws)])
+    chosen = {index for index in draws if index <= last_draw and index < max(last_check, last_error)}
+    outside = (
+        storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad]) if trace.in_order else set()
+    )
+    for index, line in enumerate(body[: last_error + 1]):
+        is_custom_effect = Tag.EFFECT in line.tags and Tag.OPAQUE in line.tags and not line.flat_proxy_outs
+        is_write = not outside.isdisjoint(storages_in(line.written))
+        if (is_write or (is_custom_effect and index < last_error)) and Tag.TAIL not in line.marks:
+            chosen.add(index)
+    lines = [line.marked(Tag.JOURNALED) if index in chosen else line for index, line in enumerate(body)]
+    return trace.with_body(lines) if chosen else trace
+
+
+def _draws_that_decide_errors(body: list[BoundSymbol], draws: list[int]) -> list[int]:
+    """Those that a line which may raise depends on, up to the first that is fused or too large to keep a copy of.
+
+    The others are drawn again if the call is, which changes the stream and no distribution.
+    """
+    feeding: set[str] = set()
+    for line in reversed(body if draws else ()):
+        if Tag.MAY_RAISE in line.tags or not feeding.isdisjoint(names_in(line.flat_proxy_outs)):
+            feeding |= names_in(line.flat_proxy_args)
+    found = []
+    for index in draws:
+        line = body[index]
+        is_large = sum(example(out.numel()) for out in tensors_among(line.flat_proxy_outs)) > _FEW_NUMBERS
+        if line.sym is prims.philox_seed or (is_large and Tag.EFFECT not in line.tags):
+            break
+        if Tag.EFFECT in line.tags or not feeding.isdisjoint(names_in(line.flat_proxy_outs)):
+            found.append(index)
+    return found

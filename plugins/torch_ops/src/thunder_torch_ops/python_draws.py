@@ -1,0 +1,39 @@
+"""Draws from Python's own generators, as lines of a computation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from thunder_core import AnyProxy, IntegerProxy, Symbol, Tag, Trace
+from thunder_core.journal import current_journal
+from thunder_core.proxies import number_proxy
+from thunder_core.pytree import tree_leaves, tree_map
+
+
+def draw_with(function: Callable[..., Any], generator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(generator, *args, **kwargs)
+
+
+def draw(*call: Any) -> Any:
+    journal = current_journal.get()
+    return draw_with(*call) if journal is None else journal.once(draw_with, *call)
+
+
+def _symbol(*tags: Tag) -> Symbol:
+    return Symbol("draw", draw, "python.draw", is_prim=True, tags={Tag.RANDOM, Tag.JOURNALED, *tags}, python_impl=draw)
+
+
+_draw_floats = _symbol()
+_draw_integers = _symbol(Tag.BARRIER)  # a new variable of symbolic sizes may appear in any later shape
+
+
+def record_draw(
+    trace: Trace, function: Callable[..., Any], generator: AnyProxy, args: Any, kwargs: dict[str, Any], example: Any
+) -> Any:
+    """Record a call that gives a number, a list of numbers or `None`, as it gave `example`."""
+    output = tree_map(lambda value: None if value is None else number_proxy(value), example)
+    has_integers = any(isinstance(leaf, IntegerProxy) for leaf in tree_leaves(output))
+    symbol = _draw_integers if has_integers else _draw_floats
+    trace.record(symbol.bind(function, generator, args, kwargs, output=output))
+    return tree_map(lambda leaf: leaf.as_size() if isinstance(leaf, IntegerProxy) else leaf, output)
