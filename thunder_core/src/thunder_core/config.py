@@ -62,10 +62,13 @@ def load_config() -> Config:
 
 def _files() -> list[Path]:
     """The files that apply, farthest first."""
-    folders = [Path.cwd(), *Path.cwd().parents]
+    try:
+        folders = [Path.cwd(), *Path.cwd().parents]
+    except OSError:  # the working directory has been deleted
+        folders = []
 
     def nearest(name: str) -> list[Path]:
-        return [folder / name for folder in folders if (folder / name).is_file()][:1]
+        return [folder / name for folder in folders if os.path.isfile(folder / name)][:1]
 
     if named := os.environ.get("THUNDER_CONFIG"):
         if not Path(named).expanduser().is_file():

@@ -52,7 +52,7 @@ class FUSION_OPTIONS(enum.StrEnum):
 
 @attrs.frozen
 class Option:
-    """A compile option that a plugin reads. With a `type`, configuration files are checked against it."""
+    """A compile option that a plugin reads. With a `type`, its values are checked against that."""
 
     name: str
     description: str = ""
@@ -71,6 +71,16 @@ _TRANSFORMS = ("early_transforms", "additional_transforms", "transforms", "post_
 _OWN = {name: Option(name, type=str) for name in (*_CHOICES, "langctx")}
 _OWN |= {name: Option(name, type=bool) for name in (*_FLAGS, "lossy_casts")}
 _OWN |= {name: Option(name, type=list) for name in (*_TRANSFORMS, "executors")}
+
+_CHECKED_APART = (*_CHOICES, "langctx", "executors")  # in Python they also take objects
+_OF_TORCH_COMPILE = {
+    "fullgraph": 'For fullgraph=True, pass fallback="error".',
+    "dynamic": 'For dynamic=True, pass cache="symbolic values", and for dynamic=False, cache="constant values".',
+    "mode": 'For mode="reduce-overhead", pass use_cudagraphs=True, and for mode="max-autotune", autotune=True.',
+    "backend": "To choose what runs the program, pass executors=.",
+    "options": "Pass each option as a keyword of its own.",
+    "disable": "To turn compilation off, set THUNDER_JIT=0.",
+}
 
 Choice = TypeVar("Choice", bound=enum.StrEnum)
 
@@ -98,14 +108,16 @@ class CompileData:
         declared = declared_options()
         for name in self.compile_options.keys() - declared.keys():
             origin = "jit" if name in self.arguments else self.config.options[name].origin
-            message = f"No installed plugin reads the option {name!r} given to {origin}.{suggestion(name, declared)}"
-            warnings.warn(message, stacklevel=6)
+            advice = f" {_OF_TORCH_COMPILE[name]}" if name in _OF_TORCH_COMPILE else suggestion(name, declared)
+            warnings.warn(f"No installed plugin reads the option {name!r} given to {origin}.{advice}", stacklevel=6)
         for name, setting in self.config.options.items():
-            kind = declared[name].type if name in declared else None
-            if kind is not None and not isinstance(setting.value, kind):
-                raise ConfigError(
-                    f"{setting.origin}: 'options.{name}' must be a {kind.__name__}, not {setting.value!r}"
-                )
+            if name in declared and (kind := _missed_type(declared[name], setting.value)):
+                raise ConfigError(f"{setting.origin}: 'options.{name}' must be a {kind}, not {setting.value!r}")
+        for name, value in self.arguments.items():
+            value = bool(value) if name in declared and declared[name].type is bool and _is_bit(value) else value
+            is_checked = name in declared and value is not None and name not in _CHECKED_APART
+            if is_checked and (kind := _missed_type(declared[name], value)):
+                raise TypeError(f"The option {name} must be a {kind}, not {value!r}")
         for name, choices in _CHOICES.items():
             self._choice(name, choices)
         if "executors" in self.compile_options:
@@ -156,12 +168,33 @@ class CompileData:
         chosen = get_default_executors(self.config) if chosen is None else chosen
         return tuple(dict.fromkeys([*chosen, *get_always_executors()]))
 
+    def is_disabled(self, executor: Executor) -> bool:
+        """Whether the environment or a file turns it off."""
+        setting = self.config.enabled.get(executor.name.lower())
+        return setting is not None and not setting.value
+
     def is_own_option(self, name: str) -> bool:
         """Whether the core reads this option, rather than a plugin."""
         return name in _OWN
 
     def flag(self, name: str) -> bool:
         return bool(self.compile_options.get(name))
+
+
+def _is_bit(value: Any) -> bool:
+    return type(value) is int and value in (0, 1)
+
+
+def _missed_type(option: Option, value: Any) -> str | None:
+    """The name of the option's type, if the value is not of it."""
+    kinds = option.type if isinstance(option.type, tuple) else (option.type,)
+    if option.type is None:
+        return None
+    accepted = (*kinds, *[tuple] * (list in kinds), *[int] * (float in kinds))
+    is_flag_for_number = type(value) is bool and option.type in (int, float)
+    if isinstance(value, accepted) and not is_flag_for_number:
+        return None
+    return " or ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
 
 
 def declared_options() -> dict[str, Option]:

@@ -92,10 +92,16 @@ class Registry:
         try:
             self.manager.register(plugin, name)
             self.manager.check_pending()
+            self._refuse_wrappers(plugin)
         except Exception:
             self.manager.unregister(name=name)
             raise
         self._contributions.clear()
+
+    def _refuse_wrappers(self, plugin: Any) -> None:
+        for hook in self.manager.get_hookcallers(plugin) or ():
+            if any(each.plugin is plugin and (each.wrapper or each.hookwrapper) for each in hook.get_hookimpls()):
+                raise ValueError(f"its {hook.name} is a wrapper, but each plugin's hook is called on its own")
 
     def _report(self, plugin: str, problem: str) -> None:
         if self.failures.get(plugin) != problem:
@@ -111,7 +117,8 @@ class Registry:
 
     def _collect(self, hook: str, key: Callable[[Any], Any]) -> dict[Any, tuple[str, Any]]:
         found: dict[Any, tuple[str, Any]] = {}
-        for implementation in getattr(self.manager.hook, hook).get_hookimpls():
+        implementations = getattr(self.manager.hook, hook).get_hookimpls()
+        for implementation in sorted(implementations, key=lambda each: each.trylast - each.tryfirst):
             plugin = implementation.plugin_name
             try:
                 items = {key(item): item for item in implementation.function()}

@@ -9,8 +9,9 @@ from thunder_core.config import Config, load_config, suggestion
 from thunder_core.errors import PluginWarning
 from thunder_core.executors import Executor, FusionExecutor
 from thunder_core.plugins import registry
+from thunder_core.symbol_ids import resolve_implementations
 
-_OURS = frozenset({"cudnn", "sdpa", "nvfuser", "triton", "cpu"})  # disabling one that is absent is no mistake
+_OURS = frozenset({"cudnn", "sdpa", "nvfuser", "triton", "cpu", "cudagraphs"})  # disabling an absent one is no mistake
 _PACKAGES = {"cpu": "thunder-cpu", "cuda": "thunder-triton"}
 
 _unfused = {"meta"}  # the kinds of device that need no warning, or have had theirs
@@ -36,11 +37,13 @@ def deregister_executor(executor: Executor | str) -> None:
 
 
 def add_default_executor(executor: Executor) -> list[Executor]:
+    resolve_implementations(executor)
     _made_default.append(register_executor(executor))
     return list(get_default_executors())
 
 
 def add_always_executor(executor: Executor) -> list[Executor]:
+    resolve_implementations(executor)
     _made_always.append(register_executor(executor))
     return list(get_always_executors())
 
@@ -92,7 +95,18 @@ def get_default_executors(config: Config | None = None) -> tuple[Executor, ...]:
     installed = installed_executors()
     _warn_about_names(config, {name.lower(): executor for name, executor in installed.items()})
     always = get_always_executors()
-    return _ranked((ex for ex in installed.values() if ex not in always and why_off(ex, config) is None), config)
+    chosen = [ex for ex in installed.values() if ex not in always and why_off(ex, config) is None]
+    return _ranked(filter(_is_sound, chosen), config)
+
+
+def _is_sound(executor: Executor) -> bool:
+    """A mistake in an installed plugin must not stop every program."""
+    try:
+        resolve_implementations(executor)
+    except ValueError as error:
+        warnings.warn(f"{error} It is left out.", PluginWarning, stacklevel=2)
+        return False
+    return True
 
 
 def _warn_about_names(config: Config, installed: dict[str, Executor]) -> None:
@@ -127,7 +141,8 @@ def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tupl
         return get_default_executors()
     installed = {name.lower(): executor for name, executor in installed_executors().items()}
     resolved = []
-    for executor in [executors] if isinstance(executors, (str, Executor)) else executors:
+    is_single = isinstance(executors, (str, Executor)) or not isinstance(executors, Iterable)
+    for executor in [executors] if is_single else executors:
         if isinstance(executor, str):
             if executor.lower() not in installed:
                 raise ValueError(f"There is no executor {executor!r}.{suggestion(executor, installed)}")
@@ -135,10 +150,11 @@ def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tupl
         if executor is None:  # as `thunder.nvfuser_executor` is, where it cannot run
             continue
         if not isinstance(executor, Executor):
-            raise TypeError(f"Expected an executor or its name, not {executor!r}")
+            raise TypeError(f"executors= takes executors or their names, not {executor!r}")
         if reason := executor.unavailable():
             warnings.warn(f"The executor {executor.name!r} is left out: {reason}", PluginWarning, stacklevel=2)
         else:
+            resolve_implementations(executor)
             resolved.append(executor)
     return tuple(dict.fromkeys(resolved))
 

@@ -74,22 +74,34 @@ class FunctionTransform(Transform):
         self.function, self.stage, self.after, self.before = function, stage, after, before
         self.name = getattr(function, "__name__", type(function).__name__)
         self.__doc__ = function.__doc__
+        self._takes_executors = _takes_keyword(function, "executors_list")
 
     def __call__(self, *traces: Any, **options: Any) -> Any:
         return self.function(*traces, **options)
 
     def _call(self, *traces: Any, executors_list: Sequence[Executor]) -> Any:
-        code = getattr(self.function, "__code__", None)
-        takes_keywords = code is not None and (
-            code.co_flags & inspect.CO_VARKEYWORDS or "executors_list" in code.co_varnames
-        )
-        return self.function(*traces, executors_list=executors_list) if takes_keywords else self.function(*traces)
+        options = {"executors_list": executors_list} if self._takes_executors else {}
+        return self.function(*traces, **options)
 
     def transform_trace(self, trace: Trace, *, executors_list: Sequence[Executor] = ()) -> Any:
         return self._call(trace, executors_list=executors_list)
 
     def transform_traces(self, *traces: Any, executors_list: Sequence[Executor] = ()) -> Any:
         return self._call(*traces, executors_list=executors_list)
+
+
+def _takes_keyword(function: Callable[..., Any], name: str) -> bool:
+    """A decorator's `**kwargs` are passed on, so then what it wraps decides."""
+    for follows_wrappers in (False, True):
+        try:
+            parameters = inspect.signature(function, follow_wrapped=follows_wrappers).parameters
+        except (TypeError, ValueError):
+            return False
+        if name in parameters:
+            return True
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return False
+    return True
 
 
 def transform(

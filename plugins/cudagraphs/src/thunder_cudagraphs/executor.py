@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from thunder_core import Executor, Trace, get_compile_option
+from thunder_core import Executor, Trace, get_compile_data, get_compile_option
 from thunder_cudagraphs import device
 
 
@@ -16,4 +16,5 @@ cudagraphs_executor = CudaGraphsExecutor("cudagraphs", priority=20)
 
 def wants_graphs(trace: Trace) -> bool:
     is_asked = get_compile_option("use_cudagraphs", "whether finished traces are replayed as graphs")
-    return bool(is_asked) and not trace.in_order
+    data = get_compile_data()
+    return bool(is_asked) and not trace.in_order and data is not None and not data.is_disabled(cudagraphs_executor)

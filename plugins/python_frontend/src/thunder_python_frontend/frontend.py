@@ -34,6 +34,7 @@ from thunder_python_frontend import modes, private
 from thunder_python_frontend.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.errors import SharpEdgeError, SharpEdgeWarning
 from thunder_python_frontend.fallback import Callee, Delegate
+from thunder_python_frontend.function import wrap_callable
 from thunder_python_frontend.history import History, argument_path
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
@@ -58,7 +59,9 @@ class PythonFrontend(Frontend):
     def wrap(self, target: Any, jitted: Callable[..., Any], data: CompileData) -> Any:
         compiler: Any = compiler_of(jitted)
         compiler.tracer.stats = compiler.stats
-        return wrap_module(target, jitted, data) if isinstance(target, torch.nn.Module) else jitted
+        return (
+            wrap_module(target, jitted, data) if isinstance(target, torch.nn.Module) else wrap_callable(target, jitted)
+        )
 
 
 class Attempt:

@@ -94,3 +94,8 @@ def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
 def install_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
     """Make calls of `module` go to `function`, in the way that `Module.compile` does. Copies do not inherit it."""
     module._compiled_call_impl = function
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """The shallow copy that `DataParallel` gives each device."""
+    return module._replicate_for_data_parallel()

@@ -1,0 +1,138 @@
+"""Bad options, and mistakes in plugins."""
+
+import functools
+import types
+
+import pytest
+import torch
+from cudagraphs import recording
+from support import runners, strict
+
+import thunder
+from thunder_core import Executor, OperatorExecutor, hookimpl, ranking
+from thunder_core.errors import PluginWarning
+from thunder_core.plugins import Registry
+
+X = torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("disable_torch_autograd", "false"),
+        ("inplace", "no"),
+        ("use_rematerialization", 0.0),
+        ("lossy_casts", [True]),
+        ("nv_enable_options", "fast_math"),
+        ("transforms", print),
+        ("executors", 3),
+        ("executors", [3]),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=name):
+        thunder.jit(torch.sin, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "ours"), [("fullgraph", 'fallback="error"'), ("dynamic", 'cache="symbolic'), ("mode", "use_cudagraphs")]
+)
+def test_an_option_of_torch_compile_gets_our_spelling(name, ours):
+    with pytest.warns(UserWarning, match=ours):
+        thunder.jit(torch.sin, **{name: True})
+
+
+@pytest.mark.parametrize(("disabled", "runner"), [("", "cudagraphs"), ("cudagraphs", "torch")])
+def test_graphs_can_be_disabled(disabled, runner, monkeypatch):
+    monkeypatch.setenv("THUNDER_DISABLE", disabled)
+    with recording.on_the_cpu():
+        jitted = strict(lambda x: x.sin().cos(), executors=(), use_cudagraphs=True)
+        jitted(X)
+    assert set(runners(thunder.last_traces(jitted)[-1])) == {runner}
+
+
+def test_a_deleted_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    jitted = strict(lambda x: x.sin() * 2 + 1)
+    torch.testing.assert_close(jitted(X), X.sin() * 2 + 1)
+    assert "test_mistakes.py" in str(thunder.explain(jitted))
+
+
+def implementing(named):
+    executor = OperatorExecutor("mine")
+    executor.register_implementation(named, executor.register_operator("seven", like="torch.sin", fn=lambda x: x * 7))
+    return executor
+
+
+@pytest.mark.parametrize(
+    ("named", "function"),
+    [
+        (torch.sin, torch.Tensor.sin),
+        (torch.Tensor.sin, torch.sin),
+        ("torch.Tensor.sin", torch.sin),
+        (torch.special.bessel_j0, torch.special.bessel_j0),
+        ("torch.special.bessel_j0", torch.special.bessel_j0),
+    ],
+)
+def test_an_implementation_for_any_name_of_an_operator(named, function):
+    assert strict(function, executors=[implementing(named)])(X).tolist() == [7] * 4
+
+
+@pytest.mark.parametrize(("named", "nearest"), [("torch.sine", "'torch.sin'"), ("prims.sine", "'prims.sin'")])
+def test_an_implementation_for_no_operator(named, nearest):
+    with pytest.raises(ValueError, match=f"'mine'.*nearest valid one is {nearest}"):
+        thunder.jit(torch.sin, executors=[implementing(named)])
+
+
+def test_an_installed_executor_with_such_a_mistake_is_left_out(monkeypatch):
+    installed = ranking.installed_executors() | {"mine": implementing("torch.sine")}
+    monkeypatch.setattr(ranking, "installed_executors", lambda: installed)
+    with pytest.warns(PluginWarning, match="'torch.sine'"):
+        torch.testing.assert_close(strict(torch.sin)(X), X.sin())
+
+
+def test_a_transform_is_given_the_executors_only_if_it_takes_them():
+    seen = []
+
+    def with_a_local(trace):
+        executors_list = "local"
+        seen.append(executors_list)
+        return trace
+
+    @functools.wraps(with_a_local)
+    def decorated(*args, **kwargs):
+        return with_a_local(*args, **kwargs)
+
+    def taking(label, trace, executors_list):
+        seen.append((label, executors_list[0].name))
+        return trace
+
+    strict(torch.sin, executors=(), transforms=[with_a_local, decorated, functools.partial(taking, "partial")])(X)
+    assert seen == ["local", "local", ("partial", "torch")]
+
+
+def plugin_with(name, **options):
+    module = types.ModuleType(name)
+    module.thunder_executors = hookimpl(**options)(lambda: [Executor(name)])
+    return module
+
+
+def test_tryfirst_and_trylast_order_what_plugins_contribute():
+    registry = Registry()
+    for name, options in [("last", {"trylast": True}), ("a", {}), ("first", {"tryfirst": True}), ("b", {})]:
+        registry.register(plugin_with(name, **options), name)
+    assert [executor.name for executor in registry.all("thunder_executors")] == ["first", "a", "b", "last"]
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "hookwrapper"])
+def test_a_wrapper_of_a_hook_is_refused(kind):
+    class Wrapping:
+        @hookimpl(**{kind: True})
+        def thunder_executors(self):
+            return (yield)
+
+    registry = Registry()
+    with pytest.raises(ValueError, match="thunder_executors is a wrapper"):
+        registry.register(Wrapping(), "wrapping")
+    assert registry.all("thunder_executors") == []
