@@ -25,6 +25,7 @@ MEMBERS = {
     "EarlyTransform": "transform_traces",
     "Executor": "register_implementation unavailable",
     "FusionExecutor": "can_fuse compile_region fuses_shape_only get_fuel set_fuel",
+    "KernelExecutor": "region_key lower build load",
     "OperatorExecutor": "register_operator",
     "Region": "lines primitives inputs outputs",
     "Symbol": "name id is_prim is_fusion executor tags",

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from thunder.cli import main
+from thunder_core import store
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -46,10 +47,9 @@ def test_plugins_and_config_say_which_setting_decides(capsys, monkeypatch):
 
 def test_clearing_the_cache_removes_only_kernels(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("THUNDER_CACHE_DIR", str(tmp_path))
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "cpu/kernel").write_bytes(b"12345")
+    store.write("cpu", store.key_of("a kernel"), b"12345")
     (tmp_path / "thesis.tex").write_text("mine")
-    assert as_json(capsys, "cache", "info")["cache"] == [{"directory": str(tmp_path), "files": 1, "bytes": 5}]
+    assert as_json(capsys, "cache", "info")["cache"] == [{"directory": str(tmp_path), "files": 1, "bytes": 37}]
     as_json(capsys, "cache", "clear")
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["thesis.tex"]
 

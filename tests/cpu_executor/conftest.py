@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from thunder_cpu import target
+from thunder_cpu import processor
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +20,9 @@ def guard_zones(monkeypatch, fresh_kernels):
     monkeypatch.setenv("THUNDER_CPU_GUARD_ZONES", "1")
 
 
-@pytest.fixture(params=[bits for bits in (128, 256, 512) if bits <= 8 * target.host().vector_bytes])
+@pytest.fixture(params=[bits for bits in (128, 256, 512) if bits <= 8 * processor.host().vector_bytes])
 def each_width(request, monkeypatch, fresh_kernels):
     monkeypatch.setenv("THUNDER_CPU_VECTOR_BITS", str(request.param))
-    target.host.cache_clear()
+    processor.host.cache_clear()
     yield
-    target.host.cache_clear()
+    processor.host.cache_clear()

@@ -10,7 +10,7 @@ from torch import randn
 
 import thunder
 from thunder_cpu import linking
-from thunder_cpu.target import Target, host
+from thunder_cpu.processor import Processor, host
 
 
 def stencil(u):
@@ -75,14 +75,14 @@ def test_schedule(name):
 
 
 OTHER_TARGETS = {
-    "zmm": Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", 64, 32),
-    ".4s": Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32),
+    "zmm": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", 64, 32),
+    ".4s": Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32),
 }
 
 
 @pytest.mark.parametrize("register", OTHER_TARGETS)
 def test_compiles_for_other_processors(register, monkeypatch):
-    from thunder_cpu import fusion, kernel_code
+    from thunder_cpu import kernel_code, lowering
 
     target, assembly = OTHER_TARGETS[register], []
 
@@ -91,7 +91,7 @@ def test_compiles_for_other_processors(register, monkeypatch):
         assembly.append(linking._machine(target).emit_assembly(linking.llvm.parse_assembly(source)))
         return kernel_code.write_kernel(plan, arguments, host)
 
-    monkeypatch.setattr(fusion, "write_kernel", also_for_the_other)
+    monkeypatch.setattr(lowering, "write_kernel", also_for_the_other)
     monkeypatch.setattr("thunder_loops.structure_of", lambda region: object())
     products = ("one row by weights", "attention", "convolution")
     for name in ("pointwise", "rows in bfloat16", "columns", "pixels", "loss", *products):
@@ -174,6 +174,6 @@ def test_products_that_outgrow_their_kernel_go_to_blas():
 @pytest.mark.usefixtures("guard_zones")
 @pytest.mark.parametrize(("width", "is_aligned"), [(336, True), (333, False)])
 def test_large_aligned_outputs_go_past_the_cache(width, is_aligned, monkeypatch):
-    monkeypatch.setattr("thunder_cpu.fusion.host", lambda: dataclasses.replace(host(), cache_bytes=1000))
+    monkeypatch.setattr("thunder_cpu.lowering.host", lambda: dataclasses.replace(host(), cache_bytes=1000))
     (fusion,) = fusions(check(lambda x: F.layer_norm(x, (width,)), randn(501, width)))
     assert ("nontemporal" in fusion.llvm_ir) == is_aligned

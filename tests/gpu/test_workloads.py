@@ -56,9 +56,8 @@ def test_nvfuser_defines_every_fusion(name, autocast):
 @precisions
 def test_triton_compiles_every_kernel_for_sm_90(name, autocast):
     for fusions in fusions_each_way(compiled(name, autocast, ["sdpa", "triton"]), "triton"):
-        kernels = [kernel for fusion in fusions for kernel in fusion.kernels.compiled]
-        assert kernels
-        assert all(kernel.asm["cubin"] and ".target sm_90" in kernel.asm["ptx"] for kernel in kernels)
+        binaries = [binary for fusion in fusions for binary in fusion.binaries]
+        assert binaries and all(b"sm_90" in binary.cubin for binary in binaries)
 
 
 @pytest.mark.skipif(not HAS_CUDNN, reason="cuDNN's frontend is not installed: tox -e cudnn")

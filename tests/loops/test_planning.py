@@ -6,6 +6,7 @@ from torch import randn
 
 import thunder
 from thunder_core import Decline, FusionExecutor
+from thunder_cpu.costs import CPU
 from thunder_loops import Nest, can_lower, plan_region, structure_of
 
 
@@ -32,7 +33,7 @@ def region_of(program, *arguments):
 
 
 def plan_of(program, *arguments):
-    return plan_region(region_of(program, *arguments))
+    return plan_region(region_of(program, *arguments), target=CPU)
 
 
 def loops_of(plan):

@@ -12,8 +12,9 @@ import torch
 from support import strict
 from trust.children import Child, barrier
 
+from thunder_core import store
 from thunder_core.testing import claimed_lines
-from thunder_cpu import disk_cache, linking
+from thunder_cpu import linking
 
 
 def program(x):
@@ -105,7 +106,7 @@ def test_what_a_killed_process_left_is_ignored_and_later_removed(run, tmp_path, 
     (left,) = files(tmp_path)
     assert (run(), run()) == (2, 0)
     monkeypatch.setenv("THUNDER_CACHE_DIR", str(tmp_path))
-    disk_cache.write(left.parent.name + "0", bytes(disk_cache.MAX_BYTES // 256 - 100))
+    store.write("cpu", left.parent.name + "0", bytes(store.MAX_BYTES // 256 - 100))
     assert not left.exists()
 
 
@@ -129,8 +130,8 @@ def be_another(what):
     elif what == "LLVM":
         linking.llvm.llvm_version_info = (1, 0, 0)
     else:  # another Thunder differs, if it matters, in the code that it generates
-        load = linking.load
-        linking.load = lambda source, *rest: load(source + "\n@version = global i8 2", *rest)
+        spec_for = linking.spec_for
+        linking.spec_for = lambda source: spec_for(source + "\n@version = global i8 2")
 
 
 def test_code_of_another_processor_or_version_is_not_used(run):
@@ -162,7 +163,7 @@ def test_a_user_with_no_home_has_no_cache():
 
 def test_it_stays_within_its_bound_whatever_is_written(tmp_path, monkeypatch):
     monkeypatch.setenv("THUNDER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(disk_cache, "MAX_BYTES", 256 * 1000)
+    monkeypatch.setattr(store, "MAX_BYTES", 256 * 1000)
     for number in range(2000):
-        disk_cache.write(f"{number % 256:02x}{number}", bytes(number * 7 % 3000))
-    assert disk_cache.MAX_BYTES / 4 < sum(path.stat().st_size for path in files(tmp_path)) <= disk_cache.MAX_BYTES
+        store.write("cpu", f"{number % 256:02x}{number}", bytes(number * 7 % 3000))
+    assert store.MAX_BYTES / 4 < sum(path.stat().st_size for path in files(tmp_path)) <= store.MAX_BYTES

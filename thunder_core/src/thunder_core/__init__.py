@@ -1,5 +1,6 @@
 """The core of Thunder: traces, the pipeline that transforms them, and the hooks through which plugins take part."""
 
+from thunder_core.building import FusionSpec, KernelExecutor, KernelSpec
 from thunder_core.context import current_trace, is_tracing, tracectx
 from thunder_core.errors import CannotCompile, ConfigError, FallbackError, FallbackWarning, SourceLocation
 from thunder_core.executors import FUEL_LEVEL, Decline, Executor, FusionExecutor, OperatorExecutor
@@ -20,8 +21,8 @@ __version__ = "0.1.0+src"
 __all__ = [
     "FUEL_LEVEL", "AdditionalTransform", "AnyProxy", "BoundSymbol", "CannotCompile", "CompileData", "ConfigError",
     "Decline", "EarlyTransform", "Executor", "Fallback", "FallbackError", "FallbackWarning", "FloatProxy", "Frontend",
-    "FusionExecutor", "GradRule", "IntegerProxy", "Language", "NumberProxy", "OperatorExecutor", "Option",
-    "PostOptimizationTransform", "Program", "Proxy", "Region", "Size", "SourceLocation", "Symbol", "Tag",
-    "TensorProxy", "Trace", "Tracer", "Transform", "current_trace", "from_trace", "get_compile_data",
-    "get_compile_option", "get_grad", "hookimpl", "is_tracing", "put_grad", "tracectx", "transform",
+    "FusionExecutor", "FusionSpec", "GradRule", "IntegerProxy", "KernelExecutor", "KernelSpec", "Language",
+    "NumberProxy", "OperatorExecutor", "Option", "PostOptimizationTransform", "Program", "Proxy", "Region", "Size",
+    "SourceLocation", "Symbol", "Tag", "TensorProxy", "Trace", "Tracer", "Transform", "current_trace", "from_trace",
+    "get_compile_data", "get_compile_option", "get_grad", "hookimpl", "is_tracing", "put_grad", "tracectx", "transform",
 ]  # fmt: skip

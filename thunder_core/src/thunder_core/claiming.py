@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -109,45 +109,58 @@ class _Claims:
 
         data = get_compile_data()
         consecutive = data is not None and data.fusion_type is FUSION_OPTIONS.CONSECUTIVE
+        parts = partition(lines, self.trace.output, fusible, consecutive=consecutive)
+        started: dict[int, tuple[Region, Callable[[], Any]]] = {}
+        for position, part in enumerate(parts):
+            if isinstance(part, Region):
+                region = attrs.evolve(part, name=f"{executor.name}_fusion_{len(started)}")
+                if finish := self.start(executor, region):
+                    started[position] = region, finish
         result: list[BoundSymbol] = []
         defined: set[str] = set()
-        fusions = 0
-        for part in partition(lines, self.trace.output, fusible, consecutive=consecutive):
+        for position, part in enumerate(parts):
             new: Sequence[BoundSymbol] = [part] if isinstance(part, BoundSymbol) else part.lines
-            if isinstance(part, Region):
-                fusion = self.compile(executor, attrs.evolve(part, name=f"{executor.name}_fusion_{fusions}"))
-                new = new if fusion is None else [fusion]
-                fusions += fusion is not None
+            if position in started:
+                region, finish = started[position]
+                if (compiled := self.attempt(executor, region, finish)) is not None:
+                    new = [_fusion_line(executor, region, compiled)]
             for line in new:  # a declined region gives back its copies of views, which may be defined already
                 if not line.flat_proxy_outs or line.flat_proxy_outs[0].name not in defined:
                     defined.update(out.name for out in line.flat_proxy_outs)
                     result.append(line)
         return result
 
-    def compile(self, executor: FusionExecutor, region: Region) -> BoundSymbol | None:
-        if not region.primitives:
-            return None
-        compiled: Any
-        if region.is_shape_only and not executor.fuses_shape_only():
-            compiled = Decline("its region only moves elements")
-        elif not executor.has_fuel():
-            compiled = Decline("it is out of fuel")
-        else:
-            try:
-                compiled = executor.compile_region(region)
-            except Exception as error:
-                report_failure(get_compile_data() or CompileData(None), executor, error, region.lines[-1].location)
-                compiled = Decline(f"it failed with {type(error).__name__}: {error}")
-        if isinstance(compiled, Decline):
-            for line in region.lines:
-                self.note(executor, line, compiled)
-            return None
-        executor.get_fuel()
-        symbol = Symbol(
-            region.name, _fusion_meta, is_fusion=True, is_prim=False, executor=executor, python_impl=compiled
-        )
-        location = next((line.location for line in region.lines if not line.is_view), None)
-        return BoundSymbol(symbol, region.inputs, {}, region.outputs, region.lines, location)
+    def start(self, executor: FusionExecutor, region: Region) -> Callable[[], Any] | None:
+        """Begin to compile a region, and return what finishes that, unless the executor declines."""
+
+        def begin() -> Any:
+            if region.is_shape_only and not executor.fuses_shape_only():
+                return Decline("its region only moves elements")
+            return executor.start_region(region) if executor.has_fuel() else Decline("it is out of fuel")
+
+        finish = self.attempt(executor, region, begin) if region.primitives else None
+        if finish is not None:
+            executor.get_fuel()
+        return finish
+
+    def attempt(self, executor: FusionExecutor, region: Region, step: Callable[[], Any]) -> Any:
+        """The result of a step of compiling a region, or `None` if it declines or fails."""
+        try:
+            result = step()
+        except Exception as error:
+            report_failure(get_compile_data() or CompileData(None), executor, error, region.lines[-1].location)
+            result = Decline(f"it failed with {type(error).__name__}: {error}")
+        if not isinstance(result, Decline):
+            return result
+        for line in region.lines:
+            self.note(executor, line, result)
+        return None
+
+
+def _fusion_line(executor: FusionExecutor, region: Region, compiled: Callable[..., Any]) -> BoundSymbol:
+    symbol = Symbol(region.name, _fusion_meta, is_fusion=True, is_prim=False, executor=executor, python_impl=compiled)
+    location = next((line.location for line in region.lines if not line.is_view), None)
+    return BoundSymbol(symbol, region.inputs, {}, region.outputs, region.lines, location)
 
 
 def report_failure(data: CompileData, executor: Executor, error: Exception, location: SourceLocation | None) -> None:

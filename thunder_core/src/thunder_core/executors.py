@@ -132,6 +132,11 @@ class FusionExecutor(Executor):
         """A function from the region's inputs to a tuple of its outputs."""
         raise NotImplementedError
 
+    def start_region(self, region: Region) -> Callable[[], Callable[..., Any]] | Decline:
+        """Begin to compile a region, and return what finishes that. A trace's regions all start before any finishes."""
+        compiled = self.compile_region(region)
+        return compiled if isinstance(compiled, Decline) else lambda: compiled
+
     def fuses_shape_only(self) -> bool:
         """Whether to be offered regions that only move elements."""
         return False

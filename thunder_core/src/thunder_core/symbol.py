@@ -45,6 +45,7 @@ class Tag(enum.StrEnum):
     REPEATABLE = "repeatable"  # of a write: the call may start again after it
 
     NO_GRAD = "no grad"  # of a line: it was called with grad mode off
+    HALF_PRECISION = "half precision"  # of a line: the operator that it is part of rounds its results to 16 bits
     TAIL = "tail"  # of a line: it gives results their aliasing, so it is never fused and autograd itself tracks it
 
 

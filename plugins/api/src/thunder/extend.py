@@ -1,6 +1,16 @@
 """What an executor's author needs."""
 
-from thunder_core import FUEL_LEVEL, Decline, Executor, FusionExecutor, OperatorExecutor, Region
+from thunder_core import (
+    FUEL_LEVEL,
+    Decline,
+    Executor,
+    FusionExecutor,
+    FusionSpec,
+    KernelExecutor,
+    KernelSpec,
+    OperatorExecutor,
+    Region,
+)
 from thunder_core.ranking import (
     add_always_executor,
     add_default_executor,
@@ -19,6 +29,9 @@ __all__ = [
     "Decline",
     "Executor",
     "FusionExecutor",
+    "FusionSpec",
+    "KernelExecutor",
+    "KernelSpec",
     "OperatorExecutor",
     "Region",
     "add_always_executor",

@@ -78,6 +78,7 @@ class Rematerializer:
             for arg in line.flat_proxy_args:
                 self.readers[arg.name].append(line)
         self.results = names_in(results)
+        self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
         self.depths = self._depths()
         self.written = {tensor.storage for line in trace.body for tensor in line.written}
         arguments = tensors_among(trace.args)
@@ -129,7 +130,7 @@ class Rematerializer:
         if isinstance(value, TensorProxy) and value.storage in self.must_copy:
             return 3 * size_in_bytes(value) + 1
         if value.name in self.results:
-            return 1  # forward writes it anyway
+            return 1 + size_in_bytes(value) // 64  # forward writes it anyway, but backward would have to read it
         return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else size_in_bytes(value) + 1
 
     def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
@@ -142,11 +143,32 @@ class Rematerializer:
             pending += (out for reader in self.readers[name] if reader.is_view for out in reader.flat_proxy_outs)
         return False
 
-    def choose(self, needed: Sequence[Proxy]) -> list[Proxy]:
-        """The values to save for backward lines that read `needed`."""
+    def _operand_of(self, value: Proxy) -> Proxy:
+        """What eager saves in its place: the float32 copy within an operator on half types stands for the operand."""
+        while value.name not in self.visible and (maker := self.makers.get(value.name)) is not None:
+            if not maker.is_view and maker.sym is not prims.convert_element_type:
+                break
+            value = maker.flat_proxy_args[0]
+        return value
+
+    def _operands_of_products(self, backward: Sequence[BoundSymbol]) -> set[str]:
+        """On a GPU these are saved, as in eager: no kernel of backward has them, so each would need its own."""
+        leaves = [leaf for line in backward for leaf in line.leaves()]
+        makers = self.makers | {out.name: leaf for leaf in leaves for out in leaf.flat_proxy_outs}
+        operands = set()
+        for value in (arg for leaf in leaves if Tag.MATMUL in leaf.tags for arg in tensors_among(leaf.flat_proxy_args)):
+            while (maker := makers.get(value.name)) is not None and maker.is_view:
+                value = tensors_among(maker.flat_proxy_args)[0]
+            if value.device.type == "cuda" and maker is not None and checkpoint_of(maker) is None:
+                operands.add(value.name)
+        return operands
+
+    def choose(self, needed: Sequence[Proxy], backward: Sequence[BoundSymbol]) -> list[Proxy]:
+        """The values to save for the backward lines, which read `needed`."""
+        kept = self._operands_of_products(backward)
         checkpointed = [arg for line in self.lines if checkpoint_of(line) for arg in line.flat_proxy_args]
         # The caller may overwrite an argument or a result that eager does not save.
-        eager_saves = {tensor.storage for tensor in tensors_among([*needed, *checkpointed])}
+        eager_saves = {tensor.storage for tensor in tensors_among([*map(self._operand_of, needed), *checkpointed])}
         self.must_copy = (self.exposed - eager_saves - self.parameters) | self.written
         values: dict[str, Proxy] = {}
         sources = {}
@@ -156,7 +178,7 @@ class Rematerializer:
         while pending:
             value = pending.pop()
             maker = self.makers.get(value.name)
-            if value.name not in values and maker is not None and self._can_recompute(maker):
+            if value.name not in values and value.name not in kept and maker is not None and self._can_recompute(maker):
                 args = [arg for arg in maker.flat_proxy_args if arg.name not in never_saved]
                 sources[value.name] = [arg.name for arg in args]
                 pending += args

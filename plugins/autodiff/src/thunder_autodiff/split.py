@@ -63,7 +63,8 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     results = list(proxies_in([results, [node.outputs for node in nodes], [each.inputs for each in passes]]))
 
     rematerializer = Rematerializer(trace, forward, results, executors_list)
-    chosen = names_in(rematerializer.choose(proxies_in([each.needs for each in passes])))
+    backward = [line for each in passes for line in each.lines]
+    chosen = names_in(rematerializer.choose(proxies_in([each.needs for each in passes]), backward))
     for each in passes:
         each.settle(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])

@@ -145,7 +145,7 @@ class Tape:
             if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
                 continue
             with trace.recording(like=step.line) as recorded:
-                trace.grad_enabled, trace.marks = tracked, frozenset()
+                trace.grad_enabled, trace.marks = tracked, step.line.marks & {Tag.HALF_PRECISION}
                 for out in tensors_among(step.line.flat_proxy_outs):
                     for hook in self.hooks.get(out.name, ()) if out.name in grads else ():
                         grads[out.name] = call_hook(hook, grads[out.name])

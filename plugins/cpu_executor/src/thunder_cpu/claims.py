@@ -11,8 +11,8 @@ from thunder_core.sizes import example
 from thunder_core.symbol import tensors_among
 from thunder_cpu.dtypes import HALVES
 from thunder_cpu.operations import supports
+from thunder_cpu.processor import host
 from thunder_cpu.runtime import DTYPE_CODES
-from thunder_cpu.target import host
 from thunder_loops import can_lower, is_window
 from thunder_loops.convolutions import parts_of, suits_winograd
 from thunder_loops.translation import TINY_MATRIX

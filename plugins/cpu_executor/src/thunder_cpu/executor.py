@@ -5,19 +5,17 @@ from __future__ import annotations
 import importlib.util
 import platform
 import sys
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from thunder_core import BoundSymbol, Decline, FusionExecutor, Region
+from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region
 
 
-class CpuExecutor(FusionExecutor):
+class CpuExecutor(KernelExecutor):
     device_type = "cpu"
 
     def __init__(self) -> None:
         super().__init__("cpu", priority=200)
-        self._fusions: weakref.WeakValueDictionary[Hashable, Callable[..., Any]] = weakref.WeakValueDictionary()
 
     def unavailable(self) -> str | None:
         if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
@@ -38,18 +36,29 @@ class CpuExecutor(FusionExecutor):
     def fuses_shape_only(self) -> bool:
         return True
 
-    def compile_region(self, region: Region) -> Callable[..., Any] | Decline:
-        from thunder_cpu.claims import is_worth_compiling
-        from thunder_cpu.fusion import compile_fusion
-        from thunder_loops import Unsupported, structure_of
+    def region_key(self, region: Region) -> Hashable:
+        from thunder_loops import structure_of
 
-        if not (verdict := is_worth_compiling(region)):
-            assert isinstance(verdict, Decline)
+        return structure_of(region)
+
+    def lower(self, region: Region) -> FusionSpec | Decline:
+        from thunder_cpu.claims import is_worth_compiling
+        from thunder_cpu.lowering import lower
+        from thunder_loops import Unsupported
+
+        if isinstance(verdict := is_worth_compiling(region), Decline):
             return verdict
-        structure = structure_of(region)  # the layers of a model share their kernels
-        if (fusion := self._fusions.get(structure)) is None:
-            try:
-                fusion = self._fusions[structure] = compile_fusion(region)
-            except Unsupported as error:
-                return Decline(str(error))
-        return fusion
+        try:
+            return lower(region)
+        except Unsupported as error:
+            return Decline(str(error))
+
+    def build(self, kernel: KernelSpec) -> bytes:
+        from thunder_cpu import linking
+
+        return linking.build(kernel)
+
+    def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
+        from thunder_cpu.fusion import load_fusion
+
+        return load_fusion(self, spec, binaries[0], region)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from thunder_cpu import guard_zones
 from thunder_cpu.linking import torch_function
 from thunder_cpu.llvm_ir import Function, Module, Value
+from thunder_cpu.processor import Processor
 from thunder_cpu.products import tile_product
 from thunder_cpu.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.runtime import Status, slot_of
 from thunder_cpu.stages import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
-from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_nest
 from thunder_cpu.winograd import tile_convolution
 from thunder_loops import Buffer, Extent, Nest, Plan, Product
@@ -30,9 +30,9 @@ class KernelCode(NamedTuple):
     runs_long: bool
 
 
-def write_kernel(plan: Plan, arguments: Sequence[Hashable], target: Target) -> KernelCode:
+def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
     """The arguments are names of numbers and buffers, in the order of their slots."""
-    stages = _tile(plan, target)
+    stages = _tile(plan, processor)
     function = Function(Module())
     frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
     frame.slot_numbers = {key: slot_of(position) for position, key in enumerate(arguments)}
@@ -54,17 +54,17 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], target: Target) -> K
     return KernelCode(str(function.module), runs_long)
 
 
-def _tile(plan: Plan, target: Target) -> list[Stage]:
+def _tile(plan: Plan, processor: Processor) -> list[Stage]:
     touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.stages]
     users = collections.Counter(buffer for buffers in touched for buffer in buffers)
     stages: list[Stage] = []
     for part, buffers in zip(plan.stages, touched):
         if isinstance(part, Nest):
-            stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], target)
+            stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
         elif isinstance(part, Product):
-            stages += tile_product(part, target)
+            stages += tile_product(part, processor)
         else:
-            stages += tile_convolution(part, target)
+            stages += tile_convolution(part, processor)
     return stages
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from thunder_cpu.linking import torch_function
 from thunder_cpu.llvm_ir import Value, bits_of, concatenated
-from thunder_cpu.target import Target
+from thunder_cpu.processor import Processor
 
 # SLEEF names a function by its error bound, in tenths of an ulp.
 _SLEEF_SUFFIXES = {"erfc": "_u15", "nextafter": ""}
 _NOT_FROM_SLEEF = ("fmod", "sinh", "cosh", "asinh", "acosh", "lgamma")  # it gives up on large arguments
 
 
-def call_library(name: str, target: Target, *operands: Value) -> Value:
+def call_library(name: str, processor: Processor, *operands: Value) -> Value:
     function, type = operands[0].function, operands[0].type
     lanes = max(operand.lanes for operand in operands)
     operands = tuple(operand.spread(lanes) for operand in operands)
-    width = target.vector_bytes * 8 // bits_of(type)
+    width = processor.vector_bytes * 8 // bits_of(type)
     vector_name = f"Sleef_{name}{type[0]}{width}{_SLEEF_SUFFIXES.get(name, '_u10')}"
     if name in _NOT_FROM_SLEEF or not torch_function(vector_name):
         scalar_name = f"{name}f" if type == "float" else name

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
-import hashlib
 import itertools
 import os
 import threading
@@ -14,29 +14,33 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import torch
 
-from thunder_cpu import disk_cache
-from thunder_cpu.target import Target, host
+from thunder_core import KernelSpec
+from thunder_cpu.processor import Processor, host
 
 _library_numbers = itertools.count()  # the linker never frees a name
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def machine_code(source: str, target: Target) -> bytes:
+def machine_code(source: str, processor: Processor) -> bytes:
     with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.verify()  # code generation would abort the process on invalid IR
-        machine = _machine(target)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        machine = _machine(processor)
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
         return machine.emit_object(module)
 
 
-def load(source: str, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
-    """Compile for this machine, unless the disk has the code. The result maps names to addresses, and owns the code."""
-    key = hashlib.sha256(f"{llvm.llvm_version_info}{host()}{source}".encode()).hexdigest()
-    code = disk_cache.read(key)
-    if code is None:
-        code = machine_code(source, host())
-        disk_cache.write(key, code)
+def spec_for(source: str) -> KernelSpec:
+    """LLVM IR that is to be built for this machine."""
+    return KernelSpec(source, {"llvm": llvm.llvm_version_info, "processor": dataclasses.asdict(host())})
+
+
+def build(kernel: KernelSpec) -> bytes:
+    return machine_code(kernel.source, Processor(**kernel.options["processor"]))
+
+
+def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
+    """The result maps names to addresses, and owns the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
@@ -60,11 +64,11 @@ def _torch_library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(processor: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    architecture = llvm.Target.from_triple(target.triple)
-    return architecture.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    architecture = llvm.Target.from_triple(processor.triple)
+    return architecture.create_target_machine(processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache

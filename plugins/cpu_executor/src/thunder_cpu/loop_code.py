@@ -11,10 +11,10 @@ from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
 from thunder_cpu.memory import SCALAR, Lanes
 from thunder_cpu.operations import Context, emit_operation
+from thunder_cpu.processor import Processor
 from thunder_cpu.routines import Routine
 from thunder_cpu.runtime import Status
 from thunder_cpu.stages import is_bounded
-from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, axes_read
 from thunder_loops import POSITIONS, Access, Extent, Instruction, Store
 from thunder_loops.extents import estimate, product, terms_of
@@ -30,9 +30,9 @@ def is_long_sum(store: Store, dtype: torch.dtype, terms: Extent, lanes: int = 1)
     return is_long and (store.combine, dtype) == ("sum", torch.float32)
 
 
-def write_loop(schedule: VectorLoop, accumulating: Sequence[Store], module: Module, target: Target) -> Routine:
+def write_loop(schedule: VectorLoop, accumulating: Sequence[Store], module: Module, processor: Processor) -> Routine:
     """The `accumulating` stores combine their value with what is in memory."""
-    writer = _LoopWriter(schedule, accumulating, Routine(module), target)
+    writer = _LoopWriter(schedule, accumulating, Routine(module), processor)
     writer.write_from(0, SCALAR, {})
     return writer.function
 
@@ -41,11 +41,13 @@ Accumulators = dict[Store, Value]
 
 
 class _LoopWriter:
-    def __init__(self, schedule: VectorLoop, accumulating: Sequence[Store], function: Routine, target: Target) -> None:
+    def __init__(
+        self, schedule: VectorLoop, accumulating: Sequence[Store], function: Routine, processor: Processor
+    ) -> None:
         self.schedule, self.loop = schedule, schedule.loop
         self.accumulating = accumulating
         self.function = function
-        self.target = target
+        self.processor = processor
         self.depths = [max(axes, default=-1) + 1 for axes in axes_read(self.loop)]
         self.values: dict[int, Value] = {}
         self.indices: list[Value] = []
@@ -104,7 +106,7 @@ class _LoopWriter:
         source = self.loop.instructions[numbers[-1]].dtype
         if op == "cast":
             return dtypes.cast(operands[0], source, dtype)
-        return emit_operation(op, dtype, operands, Context(source, self.target, self.function.fail_if, attribute))
+        return emit_operation(op, dtype, operands, Context(source, self.processor, self.function.fail_if, attribute))
 
     def _stride(self, access: Access) -> int | Value:
         """From one lane to the next."""
@@ -152,7 +154,7 @@ class _LoopWriter:
         assert store.combine
         dtype = self._dtype(store, old)
         return emit_operation(
-            PAIRWISE[store.combine], dtype, [old, new], Context(dtype, self.target, self.function.fail_if)
+            PAIRWISE[store.combine], dtype, [old, new], Context(dtype, self.processor, self.function.fail_if)
         )
 
     def _start(self, store: Store, depth: int, lanes: Lanes) -> Value:

@@ -18,14 +18,14 @@ from thunder_cpu import dtypes, special_functions, vector_math
 from thunder_cpu.library_math import call_library
 from thunder_cpu.llvm_ir import Value, bits_of
 from thunder_cpu.philox import uniform_philox
+from thunder_cpu.processor import Processor
 from thunder_cpu.runtime import Status
-from thunder_cpu.target import Target
 
 
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype  # of the operands
-    target: Target
+    processor: Processor
     fail_if: Callable[[Value, Status], None]
     attribute: Any = None
 
@@ -58,7 +58,7 @@ def _intrinsic(name: str) -> Operation:
 
 
 def _from_library(name: str, context: Context, *operands: Value) -> Value:
-    return call_library(name, context.target, *operands)
+    return call_library(name, context.processor, *operands)
 
 
 def _ordering(name: str, context: Context, a: Value, b: Value) -> Value:
@@ -66,7 +66,7 @@ def _ordering(name: str, context: Context, a: Value, b: Value) -> Value:
 
 
 def _float_extreme(name: str, context: Context, a: Value, b: Value) -> Value:
-    if not context.target.is_x86:
+    if not context.processor.is_x86:
         return a.intrinsic(name, b)
     # x86's instruction drops one operand's NaN. A lane of all ones is a NaN too, and cheap to mix in.
     if a.lanes < b.lanes:
@@ -99,13 +99,13 @@ def _erf(context: Context, a: Value) -> Value:
 
 def _float_power(context: Context, base: Value, exponent: Value) -> Value:
     number = exponent.number
-    if base.type == "float" and context.target.fuses_multiply_add and number and abs(number) < 8 and number % 1:
+    if base.type == "float" and context.processor.fuses_multiply_add and number and abs(number) < 8 and number % 1:
         return vector_math.fractional_power(base, number)
     return _from_library("pow", context, base, exponent)
 
 
 def _trigonometric(name: str, context: Context, a: Value) -> Value:
-    if a.type != "float" or not context.target.fuses_multiply_add:
+    if a.type != "float" or not context.processor.fuses_multiply_add:
         return _from_library(name, context, a)
     near = vector_math.sine(a, quarter_turns=int(name == "cos"))
     is_far = abs(a) > vector_math.SINE_LIMIT
@@ -185,10 +185,10 @@ _FOR_FLOATS: dict[str, Operation] = {
     "round": _intrinsic("roundeven"),
     "rsqrt": lambda context, a: 1 / a.intrinsic("sqrt"),
     "signbit": lambda context, a: a.bits() < 0,
-    "digamma": lambda context, a: special_functions.digamma(a, context.target),
-    "erfinv": lambda context, a: special_functions.erfinv(a, context.target),
-    "polygamma": lambda context, a: special_functions.polygamma(context.attribute, a, context.target),
-    "zeta": lambda context, a, b: special_functions.zeta(a, b, context.target),
+    "digamma": lambda context, a: special_functions.digamma(a, context.processor),
+    "erfinv": lambda context, a: special_functions.erfinv(a, context.processor),
+    "polygamma": lambda context, a: special_functions.polygamma(context.attribute, a, context.processor),
+    "zeta": lambda context, a, b: special_functions.zeta(a, b, context.processor),
 }
 _FOR_INTEGERS: dict[str, Operation] = {
     **_FOR_ALL,

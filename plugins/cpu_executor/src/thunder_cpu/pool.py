@@ -16,12 +16,6 @@ from thunder_cpu import torch_private
 MIN_BYTES = 256 << 10  # the C library keeps smaller blocks itself
 
 
-def with_room(count: int) -> int:
-    """Up to an eighth more, so that a tensor that grows a little with each call can have the last call's memory."""
-    step = 1 << max(count.bit_length() - 4, 0)
-    return -(-count // step) * step
-
-
 class _Block:
     def __init__(self, count: int, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
@@ -50,7 +44,7 @@ class Pool:
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, count: int) -> torch.Tensor:
-        """`count` is at least the number of elements that the strides span."""
+        """`count` is the number of elements that the strides span. A larger block would show an earlier call's data."""
         # Not waiting for the lock keeps a forked child, or a finalizer that runs in here, from waiting forever.
         if not MIN_BYTES <= count * dtype.itemsize <= self.capacity or not self._lock.acquire(blocking=False):
             return torch_private.empty_strided(shape, strides, dtype)

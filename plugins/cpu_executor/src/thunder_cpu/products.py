@@ -15,9 +15,9 @@ import torch
 from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
 from thunder_cpu.memory import SCALAR, Lanes
+from thunder_cpu.processor import Processor
 from thunder_cpu.routines import Job, Routine
 from thunder_cpu.stages import WORTH_THREADS, Stage, block_length, within_task
-from thunder_cpu.target import Target
 from thunder_cpu.tiling import tile_loop
 from thunder_loops import Access, Buffer, Extent, Product, Unknown
 from thunder_loops.axes import in_memory_order
@@ -30,10 +30,10 @@ ROWS, COLUMNS, DEPTH = -3, -2, -1
 REPEAT = "repeat"
 
 
-def tile_product(step: Product, target: Target) -> list[Stage]:
-    lanes = target.vector_bytes // step.result.buffer.dtype.itemsize
+def tile_product(step: Product, processor: Processor) -> list[Stage]:
+    lanes = processor.vector_bytes // step.result.buffer.dtype.itemsize
     if len(step.taps) > 1:  # its columns are dense
-        return [_shared_among_threads(step, _OuterProducts, COLUMNS, target)]
+        return [_shared_among_threads(step, _OuterProducts, COLUMNS, processor)]
     is_narrow = step.right.buffer.dtype != step.result.buffer.dtype  # then only vectors of it widen cheaply
     if estimate(step.extents[COLUMNS]) < min(estimate(step.extents[ROWS]), lanes):
         step = _transposed(step)  # so that the few are the rows
@@ -45,23 +45,23 @@ def tile_product(step: Product, target: Target) -> list[Stage]:
     elif step.right.strides[DEPTH] == 1 and (rows <= lanes // 2 or is_narrow):
         job_type, shared_axis = _DotProducts, COLUMNS
         if step.left.strides[DEPTH] != 1:
-            step = Product(step.extents, _packed(step, step.left, DEPTH, target, stages), step.right, step.result)
+            step = Product(step.extents, _packed(step, step.left, DEPTH, processor, stages), step.right, step.result)
     else:
         # Vectors run along the rows of a transposed copy of the small operand, and the weights are broadcast.
         job_type, shared_axis = _OuterProducts, ROWS
-        left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, target, stages)
+        left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, stages)
         step = _transposed(Product(step.extents, left, step.right, step.result))
-    return [*stages, _shared_among_threads(step, job_type, shared_axis, target)]
+    return [*stages, _shared_among_threads(step, job_type, shared_axis, processor)]
 
 
-def repeated_product(step: Product, target: Target) -> Job:
+def repeated_product(step: Product, processor: Processor) -> Job:
     """For a task of its caller's, with one batch axis and small operands. The right one is dense along its columns."""
     repeat = extent_of(Unknown(REPEAT, 0))
     left, right, result = (
         access._replace(strides=access.strides[1:], offset=access.offset + access.strides[0] * repeat)
         for access in step.reads + step.writes
     )
-    return _OuterProducts(Product(step.extents[1:], left, right, result), target, None, estimate(step.extents[0]))
+    return _OuterProducts(Product(step.extents[1:], left, right, result), processor, None, estimate(step.extents[0]))
 
 
 def _transposed(step: Product) -> Product:
@@ -78,7 +78,7 @@ def pitch_for(length: Extent) -> Extent:
     return pitch + 16 if estimate(pitch) % 32 == 0 else pitch
 
 
-def _packed(step: Product, operand: Access, axis: int, target: Target, stages: list[Stage]) -> Access:
+def _packed(step: Product, operand: Access, axis: int, processor: Processor, stages: list[Stage]) -> Access:
     """A copy of the left operand that is dense along `axis`."""
     rank = len(step.extents)
     shape = (*step.extents[:COLUMNS], 1, step.extents[DEPTH])
@@ -87,17 +87,17 @@ def _packed(step: Product, operand: Access, axis: int, target: Target, stages: l
     padded[axis] = pitch_for(shape[axis])
     strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(tuple(padded), order)))
     packed = Access(Buffer("packed", operand.buffer.dtype, product(padded)), strides)
-    stages += tile_loop(in_memory_order(copy_loop(shape, operand, packed)), target)
+    stages += tile_loop(in_memory_order(copy_loop(shape, operand, packed)), processor)
     return packed
 
 
-def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, target: Target) -> Stage:
+def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, processor: Processor) -> Stage:
     """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
     batch, extent = step.extents[:ROWS], step.extents[axis]
     weights = extent * step.extents[DEPTH]
     work = product(step.extents) * len(step.taps) + 4 * product(batch) * weights
     is_large = estimate(weights) * step.result.buffer.dtype.itemsize > CACHED_BYTES
-    job = job_type(step, target, axis if is_large and len(step.taps) == 1 else None)
+    job = job_type(step, processor, axis if is_large and len(step.taps) == 1 else None)
     if not batch and isinstance(work, int) and work < 2 * WORTH_THREADS:
         return Stage([job], work)
     block = job.block_along(axis)
@@ -128,7 +128,7 @@ class _Tiles:
     """A product without batch axes, computed in tiles whose sums stay in registers."""
 
     step: Product
-    target: Target
+    processor: Processor
     streamed_axis: int | None  # along which the weights come from memory, and so are prefetched
     repeats: int = 1  # its offsets may depend on the unknown `REPEAT`, which counts these
     may_raise = False
@@ -143,7 +143,7 @@ class _Tiles:
 
     @property
     def lanes(self) -> int:
-        return self.target.vector_bytes // self.step.result.buffer.dtype.itemsize
+        return self.processor.vector_bytes // self.step.result.buffer.dtype.itemsize
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         accesses = map(describe, self.step.reads + self.step.writes)
@@ -211,7 +211,7 @@ class _OuterProducts(_Tiles):
     @property
     def tile(self) -> tuple[int, int]:
         """Rows and columns: as many sums as leave registers for the operands."""
-        sums = 3 * self.target.vector_registers // 4
+        sums = 3 * self.processor.vector_registers // 4
         rows = max(estimate(self.step.extents[ROWS]), 1)
         vectors = 2 if rows > 3 or self.streamed_axis == COLUMNS else 8 if rows == 1 else 4
         vectors = min(vectors, 2 ** math.ceil(math.log2(max(estimate(self.step.extents[COLUMNS]) / self.lanes, 1))))
@@ -293,8 +293,8 @@ class _OuterProducts(_Tiles):
                 layer,
                 lambda: [s + memory.load(t, type, result_stride, lanes) for s, t in zip(layer, targets)],
             )
-        for target, total in zip(targets, sums):
-            memory.store(target, total, result_stride, lanes)
+        for address, total in zip(targets, sums):
+            memory.store(address, total, result_stride, lanes)
 
 
 class _DotProducts(_Tiles):

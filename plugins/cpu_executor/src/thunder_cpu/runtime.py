@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import itertools
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_core import FusionSpec, KernelExecutor
 from thunder_cpu import linking
 from thunder_cpu.torch_private import tensor_layout
 
@@ -62,22 +64,30 @@ def slot_of(position: int) -> int:
     return 1 + position  # after the status
 
 
-def make_builtin(source: str, arguments: Sequence[Argument], runs_long: bool) -> Callable[..., int]:
-    """Load the function `kernel` from LLVM IR. The builtin returns a `Status`, and keeps the code alive."""
+def encode_arguments(arguments: Sequence[Argument]) -> list[list[int]]:
+    """For each argument, the words that `runtime.ll` checks it against."""
+
+    def encode(argument: Argument) -> list[int]:
+        if not isinstance(argument, TensorArgument):
+            return [int(argument is float)]
+        numbers = (number for pair in zip(argument.shape, argument.strides) for number in pair)
+        sizes = (-slot_of(number.position) if isinstance(number, Earlier) else number for number in numbers)
+        return [2, DTYPE_CODES[argument.dtype], len(argument.shape), *sizes]
+
+    return list(map(encode, arguments))
+
+
+def make_builtin(executor: KernelExecutor, spec: FusionSpec, code: bytes) -> Callable[..., int]:
+    """Link the function `kernel`. The builtin returns a `Status`, and keeps the code alive."""
     layout = tensor_layout()
     assert layout is not None
-    runtime, method = _runtime()
-    library = linking.load(source, ["kernel"], _torch_imports(source) | {name: runtime[name] for name in _EXPORTS})
+    runtime, method = _runtime(executor)
+    imports = _torch_imports(spec.kernels[0].source) | {name: runtime[name] for name in _EXPORTS}
+    library = linking.link(code, ["kernel"], imports)
     types = id(torch.Tensor), id(torch.nn.Parameter)
-    words = [library["kernel"], len(arguments), runs_long, *types]
+    words = [library["kernel"], len(spec.launch["arguments"]), spec.launch["runs_long"], *types]
     words += [layout.handle_offset, layout.keys_offset, ~layout.plain_keys]
-    for argument in arguments:
-        if isinstance(argument, TensorArgument):
-            numbers = (number for pair in zip(argument.shape, argument.strides) for number in pair)
-            words += [2, DTYPE_CODES[argument.dtype], len(argument.shape)]
-            words += [-slot_of(number.position) if isinstance(number, Earlier) else number for number in numbers]
-        else:
-            words.append(int(argument is float))
+    words += itertools.chain.from_iterable(spec.launch["arguments"])
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     new_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     return new_builtin(ctypes.addressof(method), struct.pack(f"{len(words)}q", *words), library)
@@ -90,11 +100,12 @@ class _MethodDefinition(ctypes.Structure):
 _loaded: list[tuple[Any, _MethodDefinition]] = []
 
 
-def _runtime() -> tuple[Any, _MethodDefinition]:
+def _runtime(executor: KernelExecutor) -> tuple[Any, _MethodDefinition]:
     # Two threads may both load it. Neither copy is ever dropped, so neither's kernels lose it.
     if not _loaded:
         source = resources.files(__package__).joinpath("runtime.ll").read_text()
-        library = linking.load(source, _EXPORTS, _torch_imports(source))
+        (build,) = executor.start_builds([linking.spec_for(source)])
+        library = linking.link(build.result(), _EXPORTS, _torch_imports(source))
         loaded = library, _MethodDefinition(b"kernel", library["thunder_launch"], _METH_FASTCALL, None)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # builtins point into it even while Python shuts down
         _loaded.append(loaded)

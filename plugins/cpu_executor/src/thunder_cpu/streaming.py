@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
+from thunder_cpu.costs import iteration_cost
 from thunder_cpu.memory import CACHE_LINE
 from thunder_cpu.stages import differs_between_tasks
 from thunder_cpu.vectorizing import VectorLoop
@@ -41,7 +42,7 @@ def with_prefetches(schedules: Sequence[VectorLoop]) -> list[VectorLoop]:
         size = product(schedules[first].loop.extents)
         helpers = [number for number, other in enumerate(schedules) if number != first and _walks(other, size)]
         if helpers:
-            number = max(helpers, key=lambda n: schedules[n].loop.cost / (1 + len(schedules[n].prefetches)))
+            number = max(helpers, key=lambda n: iteration_cost(schedules[n].loop) / (1 + len(schedules[n].prefetches)))
             helper = schedules[number]
             ahead = Access(access.buffer, dense_strides(helper.loop.extents), access.offset + size * (number > first))
             schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))

@@ -9,17 +9,18 @@ from dataclasses import dataclass
 
 import torch
 
+from thunder_cpu.costs import cost_of, iteration_cost
 from thunder_cpu.llvm_ir import Module
 from thunder_cpu.loop_code import is_long_sum, write_loop
+from thunder_cpu.processor import Processor
 from thunder_cpu.routines import Routine
 from thunder_cpu.stages import CHUNK, WORTH_THREADS, Stage, block_length, within_task
 from thunder_cpu.streaming import with_prefetches, with_stores_past_cache
-from thunder_cpu.target import Target
 from thunder_cpu.vectorizing import VectorLoop, vectorize
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
 from thunder_loops.axes import coalesced, in_memory_order, reordered
 from thunder_loops.extents import dense_strides, estimate, extent_of, product
-from thunder_loops.ir import copy_loop, cost_of, fill_loop, identity_of
+from thunder_loops.ir import copy_loop, fill_loop, identity_of
 
 SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
 LONE_BLOCK_BYTES = 128 << 10  # for a loop alone: enough to hide the cost of starting a task
@@ -32,7 +33,7 @@ WIDE_SUM = "wide_sum"
 @dataclass(frozen=True)
 class LoopJob:
     schedule: VectorLoop
-    target: Target
+    processor: Processor
     accumulating: tuple[Store, ...] = ()
 
     @property
@@ -53,14 +54,14 @@ class LoopJob:
         return loop.extents, loop.instructions, loop.stores, constants, accumulates, vectors, past_cache
 
     def write(self, module: Module) -> Routine:
-        return write_loop(self.schedule, self.accumulating, module, self.target)
+        return write_loop(self.schedule, self.accumulating, module, self.processor)
 
 
-def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[Stage]:
+def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> list[Stage]:
     """`private` has the buffers that no other stage touches."""
-    work = sum(product(loop.extents) * loop.cost for loop in nest.loops)
+    work = sum(product(loop.extents) * iteration_cost(loop) for loop in nest.loops)
     if not nest.rows or (isinstance(work, int) and work < WORTH_THREADS):
-        return [Stage([job for loop in nest.loops for job in jobs_for(coalesced(loop), target)], work)]
+        return [Stage([job for loop in nest.loops for job in jobs_for(coalesced(loop), processor)], work)]
 
     depth, block = _choose_block(nest)
     grid = nest.rows[:depth]
@@ -85,29 +86,29 @@ def tile_nest(nest: Nest, private: Collection[Buffer], target: Target) -> list[S
     for loop in nest.loops:
         loop = loop.readdressed((length, *loop.extents[depth:]), in_task)
         loop = reordered(loop, [axis for axis, extent in enumerate(loop.extents) if extent != 1])
-        jobs += jobs_for(coalesced(loop), target, tasks, running_totals)
-    jobs = _streaming(jobs, nest, private, target)
+        jobs += jobs_for(coalesced(loop), processor, tasks, running_totals)
+    jobs = _streaming(jobs, nest, private, processor)
     needs_fence = any(job.schedule.past_cache for job in jobs)
-    starts = [job for partial in partials.values() for job in jobs_for(partial.start(), target)]
+    starts = [job for partial in partials.values() for job in jobs_for(partial.start(), processor)]
     wide_sums = dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
     stages = [
         Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums], needs_fence)
     ]
     for partial in partials.values():
-        stages += tile_loop(partial.finish(), target)
+        stages += tile_loop(partial.finish(), processor)
     return stages
 
 
-def tile_loop(loop: Loop, target: Target) -> list[Stage]:
+def tile_loop(loop: Loop, processor: Processor) -> list[Stage]:
     """For a loop on its own. It may reduce over its last axis, which then stays within a task."""
     reduces = any(store.combine for store in loop.stores)
-    return tile_nest(Nest(loop.extents[:-1] if reduces else loop.extents, (loop,)), (), target)
+    return tile_nest(Nest(loop.extents[:-1] if reduces else loop.extents, (loop,)), (), processor)
 
 
-def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], target: Target) -> list[LoopJob]:
+def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], processor: Processor) -> list[LoopJob]:
     schedules, size = [job.schedule for job in jobs], _bytes_touched(nest, 0)
     waits_for_memory = all(cost_of(i.op) < cost_of("exp") for loop in nest.loops for i in loop.instructions)
-    if target.is_x86 and waits_for_memory and size > 1.5 * target.cache_bytes:
+    if processor.is_x86 and waits_for_memory and size > 1.5 * processor.cache_bytes:
         read = {access.buffer for access in nest.reads}
         outputs = [buffer for buffer in private if buffer.role == "output" and buffer not in read]
         schedules = [with_stores_past_cache(schedule, outputs) for schedule in schedules]
@@ -216,9 +217,11 @@ def _kept_extents(loop: Loop, store: Store) -> tuple[Extent, ...]:
     return tuple(1 if stride == 0 else extent for extent, stride in zip(loop.extents, store.access.strides))
 
 
-def jobs_for(loop: Loop, target: Target, repeats: int = 1, running_totals: Collection[Buffer] = ()) -> list[LoopJob]:
+def jobs_for(
+    loop: Loop, processor: Processor, repeats: int = 1, running_totals: Collection[Buffer] = ()
+) -> list[LoopJob]:
     """The loop, after those that start its reductions in memory, and before those that narrow long sums again."""
-    schedule = vectorize(loop, target, repeats)
+    schedule = vectorize(loop, processor, repeats)
     loop = schedule.loop
     before: list[Loop] = []
     after: list[Loop] = []
@@ -236,5 +239,7 @@ def jobs_for(loop: Loop, target: Target, repeats: int = 1, running_totals: Colle
         if axes or store.access.buffer in running_totals:
             accumulating.append(store)
     schedule = dataclasses.replace(schedule, loop=dataclasses.replace(loop, stores=tuple(stores)))
-    first, last = ([LoopJob(vectorize(in_memory_order(x), target), target) for x in some] for some in (before, after))
-    return [*first, LoopJob(schedule, target, tuple(accumulating)), *last]
+    first, last = (
+        [LoopJob(vectorize(in_memory_order(x), processor), processor) for x in some] for some in (before, after)
+    )
+    return [*first, LoopJob(schedule, processor, tuple(accumulating)), *last]

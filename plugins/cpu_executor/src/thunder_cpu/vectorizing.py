@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
+from thunder_cpu.costs import cost_of, iteration_cost
 from thunder_cpu.memory import MAX_SHUFFLED_STRIDE
+from thunder_cpu.processor import Processor
 from thunder_cpu.stages import is_bounded
-from thunder_cpu.target import Target
 from thunder_loops import POSITIONS, Access, Loop, Store
 from thunder_loops.axes import reordered
 from thunder_loops.extents import estimate
-from thunder_loops.ir import cost_of
 
 LOOP_OVERHEAD = 2  # in the units of `cost_of`
 HORIZONTAL_REDUCTION = 8
@@ -52,19 +52,19 @@ def axes_read(loop: Loop) -> list[frozenset[int]]:
     return axes
 
 
-def vectorize(loop: Loop, target: Target, repeats: int = 1) -> VectorLoop:
+def vectorize(loop: Loop, processor: Processor, repeats: int = 1) -> VectorLoop:
     """`repeats` is about how often a kernel runs the loop."""
     if not loop.extents:
         return VectorLoop(loop, None, 1)
     dependencies = axes_read(loop)
     varying = [instruction for instruction, axes in zip(loop.instructions, dependencies) if axes]
-    native = target.vector_bytes // _element_bytes([instruction.dtype for instruction in varying] or [torch.float32])
+    native = processor.vector_bytes // _element_bytes([instruction.dtype for instruction in varying] or [torch.float32])
     axes = range(len(loop.extents))
     axis = min(reversed(axes), key=lambda axis: _cost(loop, dependencies, axis, native))
     inner = _axes_inside_vectors(loop, axis, native)
     order = [*(other for other in axes if other != axis and other not in inner), axis, *inner]
     is_hot = loop.iterations * repeats >= WORTH_UNROLLING or not all(map(is_bounded, loop.extents))
-    lanes = native * (_unrolling(loop, axis, target) if is_hot else 1)
+    lanes = native * (_unrolling(loop, axis, processor) if is_hot else 1)
     if isinstance(extent := loop.extents[axis], int):
         lanes = min(lanes, max(native, 2 ** int(math.log2(extent))), 2 ** math.ceil(math.log2(extent)))
     return VectorLoop(reordered(loop, order), order.index(axis), lanes)
@@ -111,13 +111,21 @@ def _axes_inside_vectors(loop: Loop, axis: int, lanes: int) -> list[int]:
     return [other for other in reduced if other > axis or estimate(loop.extents[axis]) <= 4 * lanes]
 
 
-def _unrolling(loop: Loop, axis: int, target: Target) -> int:
+def _unrolling(loop: Loop, axis: int, processor: Processor) -> int:
     """How many registers a vector spans. Each is a chain of its own, which hides the latency of the others."""
     accumulators = sum(store.combine is not None for store in loop.stores)
     if any(instruction.op == "load" and instruction.operands for instruction in loop.instructions):
         return 1
     is_long = isinstance(loop.extents[axis], int) or estimate(loop.extents[axis]) >= 256  # or the tail would dominate
     has_long_chains = any(cost_of(instruction.op) >= cost_of("exp") for instruction in loop.instructions)
-    if is_long and accumulators <= 2 and (loop.cost <= 80 if has_long_chains else loop.cost <= 8 and accumulators):
+    if (
+        is_long
+        and accumulators <= 2
+        and (iteration_cost(loop) <= 80 if has_long_chains else iteration_cost(loop) <= 8 and accumulators)
+    ):
         return 4
-    return 2 if accumulators <= 4 and loop.cost <= (200 if has_long_chains else 3 * target.vector_registers) else 1
+    return (
+        2
+        if accumulators <= 4 and iteration_cost(loop) <= (200 if has_long_chains else 3 * processor.vector_registers)
+        else 1
+    )

@@ -11,10 +11,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from thunder_cpu.processor import Processor
 from thunder_cpu.products import pitch_for, repeated_product, tile_product
 from thunder_cpu.routines import Job
 from thunder_cpu.stages import Stage, block_length, within_task
-from thunder_cpu.target import Target
 from thunder_cpu.tiling import jobs_for, tile_loop
 from thunder_loops import Access, Buffer, Convolution, Extent, Loop, Product, Store
 from thunder_loops.axes import in_memory_order
@@ -35,13 +35,13 @@ TILES_IN_A_SUM = 160
 MIN_TASKS = 8
 
 
-def tile_convolution(step: Convolution, target: Target) -> list[Stage]:
-    return (_weight_gradient if step.gives_weights else _convolution)(step, target)
+def tile_convolution(step: Convolution, processor: Processor) -> list[Stage]:
+    return (_weight_gradient if step.gives_weights else _convolution)(step, processor)
 
 
-def _convolution(step: Convolution, target: Target) -> list[Stage]:
+def _convolution(step: Convolution, processor: Processor) -> list[Stage]:
     _, outputs, inputs, _, _ = step.extents
-    split = _split(step, TILES_IN_A_TASK, vector=2 * target.vector_bytes // step.image.buffer.dtype.itemsize)
+    split = _split(step, TILES_IN_A_TASK, vector=2 * processor.vector_bytes // step.image.buffer.dtype.itemsize)
     weights = _points(step, outputs, inputs)
     image, result = _points(step, inputs, split.capacity), _points(step, outputs, split.capacity)
     steps = (
@@ -50,11 +50,11 @@ def _convolution(step: Convolution, target: Target) -> list[Stage]:
         _transform(_transposed(OUTPUT), split.spread(result), split.tiles(step.output, outputs)),
     )
     filters = _Tiles(weights.shape, step.weights._replace(strides=step.weights.strides[:2]), *step.weights.strides[2:])
-    before = tile_loop(_transform(WEIGHTS, filters, weights.tiles()), target)
-    return [*before, *split.stages(steps, [image, result], target)]
+    before = tile_loop(_transform(WEIGHTS, filters, weights.tiles()), processor)
+    return [*before, *split.stages(steps, [image, result], processor)]
 
 
-def _weight_gradient(step: Convolution, target: Target) -> list[Stage]:
+def _weight_gradient(step: Convolution, processor: Processor) -> list[Stage]:
     """Each task gives the gradient for its own tiles, and those are added at the end."""
     _, outputs, inputs, _, _ = step.extents
     split = _split(step, TILES_IN_A_SUM, vector=1)
@@ -73,8 +73,8 @@ def _weight_gradient(step: Convolution, target: Target) -> list[Stage]:
     each_output, each_input, down, across = step.weights.strides
     total = step.weights._replace(strides=(down, across, each_output, each_input, 0))
     terms = parts._replace(strides=(*parts.strides[-4:], product(shape[-4:])))
-    after = tile_loop(copy_loop((*shape[-4:], product(split.tasks)), terms, total, "sum"), target)
-    return [*split.stages(steps, [image, grad, weights], target), *after]
+    after = tile_loop(copy_loop((*shape[-4:], product(split.tasks)), terms, total, "sum"), processor)
+    return [*split.stages(steps, [image, grad, weights], processor), *after]
 
 
 class _Tiles(NamedTuple):
@@ -166,14 +166,14 @@ class _Split(NamedTuple):
         corner = points.matrix._replace(strides=strides)
         return points.tiles()._replace(extents=(*self.in_task, points.shape[0]), corner=corner)
 
-    def stages(self, steps: Sequence[Loop | Product], scratch: Sequence[_Points], target: Target) -> list[Stage]:
+    def stages(self, steps: Sequence[Loop | Product], scratch: Sequence[_Points], processor: Processor) -> list[Stage]:
         stages: list[Stage] = []
         jobs: list[Job] = []
         for step in steps:
             if not self.depth:
-                stages += tile_loop(step, target) if isinstance(step, Loop) else tile_product(step, target)
+                stages += tile_loop(step, processor) if isinstance(step, Loop) else tile_product(step, processor)
             else:
-                jobs += jobs_for(step, target) if isinstance(step, Loop) else [repeated_product(step, target)]
+                jobs += jobs_for(step, processor) if isinstance(step, Loop) else [repeated_product(step, processor)]
         work = product(self.extents) * POINTS * estimate(scratch[0].plane)
         buffers = [points.matrix.buffer for points in scratch]
         return stages or [Stage(jobs, work, self.extents[: self.depth], self.block, scratch=buffers)]

@@ -1,4 +1,4 @@
-"""From a fusion region to loop nests, for no target in particular.
+"""From a fusion region to loop nests, for the costs and limits of a `Target`.
 
 `plan_region` takes these steps, each in the module named:
 
@@ -14,6 +14,7 @@ from thunder_loops.ir import POSITIONS, Access, Buffer, Convolution, Instruction
 from thunder_loops.nests import Nest
 from thunder_loops.planning import Plan, plan_region
 from thunder_loops.signature import Signature, structure_of
+from thunder_loops.target import Target
 from thunder_loops.translation import Unsupported, can_lower, is_window
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Product",
     "Signature",
     "Store",
+    "Target",
     "Unknown",
     "Unsupported",
     "can_lower",

@@ -74,24 +74,15 @@ class Instruction(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Write a value. With `combine` (sum, prod, amax, amin), reduce it over the axes whose stride is 0."""
+    """Write a value. With `combine` (sum, prod, amax, amin or one of `ONLINE`), reduce it over the axes of stride 0."""
 
     access: Access
     value: int
     combine: str | None = None
 
 
-# Rough cycles a vector, where that is not 1.
-_FREE = dict.fromkeys(("constant", "parameter"), 0)
-_SLOW = {"div": 4, "reciprocal": 4, "sqrt": 5, "rsqrt": 8, "exp": 12, "exp2": 12, "log": 16, "tanh": 16, "erf": 16}
-_SLOW |= {"sin": 16, "cos": 16, "log1p": 24}
-_LIBRARY_CALLS = """expm1 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma
-    digamma polygamma zeta fmod remainder pow atan2 nextafter uniform_philox"""
-_COSTS = _FREE | _SLOW | dict.fromkeys(_LIBRARY_CALLS.split(), 32)
-
-
-def cost_of(op: str) -> int:
-    return _COSTS.get(op, 1)
+ONLINE = ("mean", "squared_deviations", "shifted_exp_sum")
+"""Reductions that keep more than one running value: of `x`, `(x - mean(x)) ** 2` and `exp(x - finite(amax(x)))`."""
 
 
 def identity_of(combine: str, dtype: torch.dtype) -> bool | int | float:
@@ -131,11 +122,6 @@ class Loop:
     def iterations(self) -> int:
         """An estimate."""
         return math.prod(estimate(extent) for extent in self.extents)
-
-    @cached_property
-    def cost(self) -> int:
-        """Of one iteration."""
-        return sum(cost_of(instruction.op) for instruction in self.instructions) + len(self.stores)
 
     @cached_property
     def may_raise(self) -> bool:

@@ -21,6 +21,7 @@ from thunder_loops.indices import (
 )
 from thunder_loops.ir import POSITIONS, Access, Body, Buffer, Convolution, Loop, Product, Step, Store, copy_loop
 from thunder_loops.storing import choose_stored, dimension_order, natural_strides, numel
+from thunder_loops.target import Target
 from thunder_loops.values import (
     Convolved,
     Gathered,
@@ -44,14 +45,14 @@ MAX_PIECES = 27  # that a loop is cut into to read through `cat` and `pad`; past
 MAX_INSTRUCTIONS = 1000  # in all the pieces
 
 
-def lower(graph: Graph) -> list[Step]:
+def lower(graph: Graph, target: Target) -> list[Step]:
     sources = [value for value, _ in graph.outputs + graph.writes]
     values = in_topological_order(sources)
     lowering = _Lowering(values)
     destinations: dict[Value, list[Access]] = {}
     for value, access in graph.outputs:
         destinations.setdefault(value, []).append(access)
-    stored = choose_stored(values, set(sources))
+    stored = choose_stored(values, set(sources), target)
     for value in values:
         for access in destinations.get(value, ()):
             lowering.compute(value, access)

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 from thunder_loops.axes import coalesced, common_prefix, split_to
-from thunder_loops.clustering import cluster, conflicts
+from thunder_loops.clustering import Item, cluster, conflicts
 from thunder_loops.extents import product
-from thunder_loops.ir import Body, Loop, Step
-
-# Past these a loop spills its registers, and has more streams than a cache has ways.
-MAX_INSTRUCTIONS = 400
-MAX_STORES = 12
+from thunder_loops.ir import Body, Loop
+from thunder_loops.target import Target
 
 
-def merge_loops(steps: Sequence[Step]) -> list[Step]:
-    return _without_dead_stores(cluster(steps, _merged))
+def merge_loops(steps: Sequence[Item], target: Target) -> list[Item]:
+    """Steps that are not loops only keep their order."""
+    return _without_dead_stores(cluster(steps, functools.partial(_merged, target)))
 
 
-def _merged(first: Step, second: Step) -> Step | None:
+def _merged(target: Target, first: Any, second: Any) -> Any:
     if not (isinstance(first, Loop) and isinstance(second, Loop)):
         return None
-    if product(first.extents) != product(second.extents) or len(first.stores + second.stores) > MAX_STORES:
+    if product(first.extents) != product(second.extents) or len(first.stores + second.stores) > target.max_stores:
         return None
     extents = common_prefix(first.extents, second.extents)
     if product(extents) != product(first.extents):
@@ -32,9 +32,12 @@ def _merged(first: Step, second: Step) -> Step | None:
     body = Body()
     stores = body.extend(first)
     stores += body.extend(second, known={store.access: store.value for store in stores})
-    if len(body.instructions) > min(MAX_INSTRUCTIONS, len(first.instructions + second.instructions) - 1):
+    if len(body.instructions) > min(target.max_instructions, len(first.instructions + second.instructions) - 1):
         return None  # too large, or the two have nothing in common
-    return coalesced(body.loop(extents, stores))
+    merged = body.loop(extents, stores)
+    if target.max_loads is not None and len({access.buffer for access in merged.reads}) > target.max_loads:
+        return None
+    return coalesced(merged)
 
 
 def _can_share_iterations(first: Loop, second: Loop) -> bool:
@@ -49,16 +52,17 @@ def _can_share_iterations(first: Loop, second: Loop) -> bool:
     return True
 
 
-def _without_dead_stores(steps: list[Step]) -> list[Step]:
+def _without_dead_stores(steps: list[Item]) -> list[Item]:
     """Drop the stores to temporaries that nothing reads, now that their values pass in registers."""
     read = {access.buffer for step in steps for access in step.reads}
-    kept: list[Step] = []
+    kept: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
             stores = tuple(s for s in step.stores if s.access.buffer in read or not s.access.buffer.is_temporary)
             if not stores and not step.may_raise:
                 continue
             if len(stores) < len(step.stores):
-                step = coalesced(Loop(step.extents, step.instructions, stores))
+                kept.append(coalesced(Loop(step.extents, step.instructions, stores)))
+                continue
         kept.append(step)
     return kept

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from thunder_loops.axes import coalesced, common_prefix, reordered, split_to
-from thunder_loops.clustering import cluster, conflicts
+from thunder_loops.clustering import TouchesMemory, cluster, conflicts
 from thunder_loops.extents import Extent, estimate, exact_quotient, known_at_most, span
-from thunder_loops.ir import Access, Convolution, Loop, Product, Step
+from thunder_loops.ir import Access, Convolution, Loop, Product
+from thunder_loops.target import Target
 
 MAX_LOOPS = 24
 ENOUGH_ROWS = 8  # to share among threads
@@ -39,20 +41,25 @@ class Nest:
 
 
 Part: TypeAlias = Nest | Product | Convolution
+Other = TypeVar("Other", bound=TouchesMemory)
 
 
-def group_into_nests(steps: Sequence[Step]) -> list[Part]:
-    alone: list[Part] = []
+def group_into_nests(steps: Sequence[Loop | Other], target: Target) -> list[Nest | Other]:
+    """Steps that are not loops only keep their order."""
+    alone: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
-            loop = _with_kept_axes_outside(step)
-            alone.append(Nest(loop.extents, (loop,)))
+            alone.append(_alone(_with_kept_axes_outside(step, walks_columns=False)))
         else:
             alone.append(step)
-    return cluster(alone, _joined)
+    return cluster(alone, functools.partial(_joined, target))
 
 
-def _with_kept_axes_outside(loop: Loop) -> Loop:
+def _alone(loop: Loop) -> Nest:
+    return Nest(loop.extents, (loop,))
+
+
+def _with_kept_axes_outside(loop: Loop, walks_columns: bool) -> Loop:
     """Let each result of a reduction be one row's, unless that would walk down long columns."""
     targets = [store.access for store in loop.stores if store.combine]
     reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in targets)]
@@ -61,7 +68,7 @@ def _with_kept_axes_outside(loop: Loop) -> Loop:
         return loop
     turned = coalesced(reordered(loop, kept + reduced))
     results = math.prod(estimate(loop.extents[axis]) for axis in kept)
-    return turned if results >= ENOUGH_ROWS and _can_walk(loop, kept) else loop
+    return turned if walks_columns or (results >= ENOUGH_ROWS and _can_walk(loop, kept)) else loop
 
 
 def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
@@ -72,11 +79,13 @@ def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
     return jumps <= SHORT_COLUMN or run >= LONG_RUN
 
 
-def _joined(first: Part, second: Part) -> Part | None:
+def _joined(target: Target, first: Any, second: Any) -> Nest | None:
     if not (isinstance(first, Nest) and isinstance(second, Nest)) or len(first.loops + second.loops) > MAX_LOOPS:
         return None
+    if target.max_loads is not None and len({a.buffer for a in first.reads + second.reads}) > 3 * target.max_loads // 2:
+        return None
     best: Nest | None = None
-    for early, late in _alignments(first, second):
+    for early, late in _alignments(first, second, target.walks_columns):
         rows = common_prefix(early.rows, late.rows)
         rows = rows[: _shared_depth(rows, _split(early, rows), _split(late, rows))]
         if _count(rows) > (_count(best.rows) if best else 1):
@@ -86,9 +95,22 @@ def _joined(first: Part, second: Part) -> Part | None:
     return best
 
 
-def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
-    """The two as they are, and then with a lone loop's axes in the order that the other's data suggests."""
-    yield first, second
+def _alignments(first: Nest, second: Nest, walks_columns: bool) -> Iterator[tuple[Nest, Nest]]:
+    """The pairs of axis orders in which two nests might share rows. Only a lone loop can change its order."""
+
+    def orders(nest: Nest) -> list[Nest]:
+        (loop, *others) = nest.loops
+        if others or not walks_columns or (turned := _with_kept_axes_outside(loop, walks_columns)) is loop:
+            return [nest]
+        return [nest, _alone(turned)]
+
+    for early in orders(first):
+        yield from ((early, late) for late in orders(second))
+        yield from ((early, late) for late in _following(early, second, walks_columns))
+
+
+def _following(first: Nest, second: Nest, walks_columns: bool) -> Iterator[Nest]:
+    """A lone loop with its axes in the order that the data of the earlier nest suggests."""
     loop = second.loops[0]
     if len(second.loops) > 1 or any(store.combine for store in loop.stores):
         return
@@ -97,8 +119,8 @@ def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
     for access in dict.fromkeys(late for _, late in conflicts(first, second)):
         order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
         outer = [axis for axis in order if access.strides[axis] != 0]
-        if outer and _can_walk(loop, outer) and (turned := reordered(loop, order)) is not loop:
-            yield first, Nest(turned.extents, (turned,))
+        if outer and (walks_columns or _can_walk(loop, outer)) and (turned := reordered(loop, order)) is not loop:
+            yield _alone(turned)
 
 
 def _count(rows: Sequence[Extent]) -> int:

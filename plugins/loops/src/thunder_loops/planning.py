@@ -15,6 +15,7 @@ from thunder_loops.narrow import with_long_inner_axis, with_packed_loads, withou
 from thunder_loops.nests import Nest, Part, group_into_nests
 from thunder_loops.printing import format_step
 from thunder_loops.signature import Signature
+from thunder_loops.target import Target
 from thunder_loops.translation import translate
 
 
@@ -40,19 +41,17 @@ class Plan:
         return "\n\n".join(map(describe, self.stages))
 
 
-def plan_region(region: Region, arguments: Sequence[Any] | None = None, *, for_vectors: bool = True) -> Plan:
-    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say.
-
-    Without `for_vectors`, short axes and strided loads stay as they are: a GPU's threads need not share an axis.
-    """
+def plan_region(region: Region, arguments: Sequence[Any] | None = None, *, target: Target | None = None) -> Plan:
+    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
+    target = target or Target()
     signature = Signature(region, arguments)
-    steps = lower(translate(region, signature))
-    if for_vectors:
+    steps = lower(translate(region, signature, target), target)
+    if target.has_vectors:
         steps = [part for step in steps for part in _tidied(step)]
-        steps = [part for step in merge_loops(steps) for part in _packed(step)]
+        steps = [part for step in merge_loops(steps, target) for part in _packed(step)]
     else:
-        steps = merge_loops([in_memory_order(step) if isinstance(step, Loop) else step for step in steps])
-    plan = Plan(signature, tuple(group_into_nests(steps)))
+        steps = merge_loops([in_memory_order(step) if isinstance(step, Loop) else step for step in steps], target)
+    plan = Plan(signature, tuple(group_into_nests(steps, target)))
     for number, buffer in enumerate(buffer for buffer in plan.buffers if buffer.is_temporary):
         buffer.name = f"t{number}"
     return plan

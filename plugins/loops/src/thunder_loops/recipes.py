@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from thunder_loops.values import Joined, Kept, Pointwise, Rearranged, Reduced, R
 Shape = tuple[Extent, ...]
 
 MAX_MULTIPLIED_POWER = 12  # each multiplication adds half an ulp of error
+MAX_WRITTEN_OUT_TERMS = 9  # of a reduction that needs no loop
 PAIRWISE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _PREDICATES = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "signbit"))
 
@@ -158,7 +158,10 @@ def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
         return filled(shape, constant(identity_of(combine, value.dtype), value.dtype))
     if combine in ("sum", "prod") and value.dtype in (torch.float16, torch.bfloat16):
         return cast(reduced(combine, cast(value, torch.float32), dims), value.dtype)
-    if not all(isinstance(size, int) and size <= 4 for size in sizes) or estimate(product(sizes)) > 9:
+    if (
+        not all(isinstance(size, int) and size <= 4 for size in sizes)
+        or estimate(product(sizes)) > MAX_WRITTEN_OUT_TERMS
+    ):
         return Reduced(shape, value.dtype, (value,), combine, tuple(dims))
     # So few terms make no loop worth having. Written out, the reduction is pointwise and needs no memory.
     terms = [constant(0, value.dtype)] if combine == "sum" and value.dtype.is_floating_point else []  # -0.0 sums to 0.0
@@ -172,39 +175,3 @@ def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
 def unreduced(value: Value, shape: Shape, dims: Sequence[int]) -> Value:
     """Broadcast a reduction's result back over the dimensions that it dropped."""
     return broadcast(value, shape, [dim for dim in range(len(shape)) if dim not in dims])
-
-
-def mean_and_squared_deviations(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
-    """The mean, and the sum of the squared distances from it."""
-    count = scalar(product(x.shape[dim] for dim in dims), x.dtype)
-    sample = _sample(x, dims)
-    centre = apply("div", reduced("sum", sample, dims), scalar(product(sample.shape[dim] for dim in dims), x.dtype))
-    if sample is not x:  # an infinite centre would turn an infinite mean into NaN
-        centre = apply(
-            "where", apply("lt", apply("abs", centre), constant(math.inf, x.dtype)), centre, constant(0, x.dtype)
-        )
-    deviation = apply("sub", x, unreduced(centre, x.shape, dims))
-    squares = reduced("sum", apply("mul", deviation, deviation), dims)
-    if sample is x:
-        return centre, squares
-    total = reduced("sum", deviation, dims)
-    shift = apply("div", total, count)
-    excess = apply("mul", total, shift)
-    return apply("add", centre, shift), apply("maximum", apply("sub", squares, excess), constant(0, x.dtype))
-
-
-def _sample(x: Value, dims: Sequence[int]) -> Value:
-    """Where the terms do not stay in cache for a second pass, every few of them give a centre, and one pass will do.
-
-    That centre is within `sqrt(step)` standard deviations of the mean for any data, so little precision is lost.
-    """
-    count, size = estimate(product(x.shape[dim] for dim in dims)), estimate(product(x.shape))
-    are_rows = min(dims, default=0) == len(x.shape) - len(dims)
-    if isinstance(x, Stored) and are_rows:
-        are_rows = sum(estimate(x.access.strides[dim] * (x.shape[dim] - 1)) for dim in dims) < 2 * count
-    dim = next((dim for dim in sorted(dims) if isinstance(x.shape[dim], int) and estimate(x.shape[dim]) >= 16), None)
-    if dim is None or size < 1 << 18 or count < (1 << 16 if are_rows else 1 << 10):
-        return x
-    step = min(estimate(x.shape[dim]) // 2, 32)
-    walks = [Walk(other, step if other == dim else 1) for other in range(len(x.shape))]
-    return rearranged(x, resized(x.shape, dim, estimate(x.shape[dim]) // step), walks)

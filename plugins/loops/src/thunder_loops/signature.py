@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, TensorProxy
+from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, Tag, TensorProxy
 from thunder_core.sizes import Atom, substitute
 from thunder_loops.extents import Extent, Unknown, extent_of, product
 from thunder_loops.ir import Access, Buffer
@@ -110,7 +110,12 @@ def structure_of(region: Region) -> Hashable:
 
     inputs = tuple(map(declare, region.inputs))
     lines = tuple(
-        (line.sym.id, describe((line.args, tuple(line.kwargs.items()))), *map(declare, line.flat_proxy_outs))
+        (
+            line.sym.id,
+            Tag.HALF_PRECISION in line.marks,
+            describe((line.args, tuple(line.kwargs.items()))),
+            *map(declare, line.flat_proxy_outs),
+        )
         for line in region.primitives
     )
     return inputs, lines, describe(region.outputs)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from thunder_loops.extents import dense_strides, estimate
-from thunder_loops.ir import cost_of
+from thunder_loops.target import Target
 from thunder_loops.values import (
     Convolved,
     Gathered,
@@ -21,14 +21,13 @@ from thunder_loops.values import (
     Value,
 )
 
-STORING_COST = 4  # of writing an element and reading it back, in the units of `cost_of`
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
 _SUMS = Reduced | Multiplied | Convolved
 
 
-def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
+def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:
     """Store a value if computing it for each of its readers would cost more. The values come operands first."""
     stored = {value for value in values if value in roots or isinstance(value, _SUMS | Kept)}
     costs: dict[Value, int] = {}
@@ -36,11 +35,13 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
     stages: dict[Value, int] = {}  # how many reductions in a row have to finish first
     for value in values:
         inlined = [operand for operand in value.operands if operand not in stored]
-        costs[value] = min(_cost(value, [costs[operand] for operand in inlined]), 1000)
+        costs[value] = min(_cost(value, [costs[operand] for operand in inlined], target), 1000)
         depths[value] = 1 + max((depths[operand] for operand in inlined), default=0)
         if depths[value] > MAX_DEPTH:
             stored.add(value)
         stages[value] = max((stages[o] + isinstance(o, _SUMS) for o in value.operands), default=0)
+    if target.max_loads is not None:
+        _limit_loads(values, stored, target.max_loads)
 
     # Readers that are in the same stage and come through the same views will share a loop, and count once.
     readers: dict[Value, dict[Hashable, float]] = defaultdict(dict)
@@ -48,9 +49,11 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
     for value in reversed(values):
         size = numel(value)
         repeats = sum(readers[value].values()) - size
-        if isinstance(value, Pointwise | Gathered) and (
-            repeats * costs[value] > size * STORING_COST or len(readers[value]) > MAX_READERS
+        if isinstance(value, Pointwise | Gathered) and _pays_to_store(
+            size, repeats, costs[value], stages[value], target
         ):
+            stored.add(value)
+        if isinstance(value, Pointwise | Gathered | Joined) and len(readers[value]) > MAX_READERS:
             stored.add(value)
         reads = {("stage", stages[value]): size} if value in stored else readers[value]
         for operand in value.operands:
@@ -70,9 +73,35 @@ def choose_stored(values: list[Value], roots: set[Value]) -> set[Value]:
     return stored
 
 
-def _cost(value: Value, operand_costs: list[int]) -> int:
+def _pays_to_store(size: int, repeats: float, cost: int, stage: int, target: Target) -> bool:
+    """`repeats` is how many elements would be computed a second time. A later stage has a loop that it can join."""
+    if stage == 0 and cost <= target.free_cost:
+        return False
+    overhead = target.loop_cost if stage == 0 and cost <= target.storing_cost else 0
+    return repeats * cost > size * target.storing_cost + overhead
+
+
+def _limit_loads(values: list[Value], stored: set[Value], limit: int) -> None:
+    """Store operands, those that read most first, until no expression reads more than `limit` buffers."""
+    loads: dict[Value, set[Hashable]] = {}
+
+    def read_by(value: Value) -> set[Hashable]:
+        return set().union(*({operand} if operand in stored else loads[operand] for operand in value.operands))
+
+    for value in values:
+        loads[value] = {value.access.buffer} if isinstance(value, Stored) else read_by(value)
+        if isinstance(value, Joined) and len(loads[value]) > limit:
+            stored.add(value)  # each part then has a loop of its own
+            continue
+        for operand in sorted(value.operands, key=lambda operand: -len(loads[operand])):
+            if len(loads[value]) > limit:
+                stored.add(operand)
+                loads[value] = read_by(value)
+
+
+def _cost(value: Value, operand_costs: list[int], target: Target) -> int:
     if isinstance(value, Pointwise):
-        return cost_of(value.op) + sum(operand_costs)
+        return target.cost_of(value.op) + sum(operand_costs)
     if isinstance(value, Gathered):
         return 1 + sum(operand_costs)
     if isinstance(value, Rearranged) and numel(value) > numel(value.operands[0]):

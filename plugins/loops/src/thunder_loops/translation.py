@@ -9,10 +9,11 @@ import torch
 
 from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region, Size, Tag, TensorProxy
 from thunder_core.sizes import known_equal
-from thunder_loops import recipes
+from thunder_loops import recipes, statistics
 from thunder_loops.extents import Extent, product
 from thunder_loops.recipes import Shape, apply, cast, constant
 from thunder_loops.signature import Signature
+from thunder_loops.target import Target
 from thunder_loops.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
 from thunder_loops.windows import WINDOW_RULES, can_lower_window
 
@@ -49,8 +50,8 @@ def _numbers(line: BoundSymbol) -> list[Any]:
     return [arg for arg in line.args if not isinstance(arg, TensorProxy)]
 
 
-def translate(region: Region, signature: Signature) -> Graph:
-    translator = _Translator(signature)
+def translate(region: Region, signature: Signature, target: Target) -> Graph:
+    translator = _Translator(signature, target)
     for position, tensor in signature.inputs.items():
         translator.values[region.inputs[position].name] = Stored(tensor.shape, tensor.buffer.dtype, (), tensor.access)
     for line in region.primitives:
@@ -74,10 +75,11 @@ class _Translator:
     shapes: list[Shape]  # of the current line's results
     name: str  # of its primitive
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, target: Target) -> None:
         self.values: dict[str, Value] = {}
         self.graph = Graph()
         self._signature = signature
+        self._target = target
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +88,12 @@ class _Translator:
     def add(self, line: BoundSymbol) -> None:
         outputs = [output for output in line.flat_outs if isinstance(output, TensorProxy)]
         self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
+        if Tag.HALF_PRECISION in line.marks and self.name in self._target.approximated:
+            self.name = (
+                f"approximate_{self.name}"
+                if outputs[0].dtype is not torch.float64 and outputs[0].dtype.is_floating_point
+                else self.name
+            )
         keywords = {name: self._argument(value) for name, value in line.kwargs.items()}
         result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
         self.values.update(zip((output.name for output in outputs), result if isinstance(result, tuple) else [result]))
@@ -209,7 +217,8 @@ class _Translator:
 
     @_rule("sum", "prod", "amax", "amin")
     def reduction(self, a: Value, dims: Sequence[int]) -> Value:
-        return recipes.reduced(self.name, a, dims)
+        online = statistics.online_exp_sum(a, dims, self._target) if self.name == "sum" else None
+        return online or recipes.reduced(self.name, a, dims)
 
     @_rule("argmax", "argmin")
     def position_of_extreme(self, a: Value, dim: int) -> Value:
@@ -227,7 +236,7 @@ class _Translator:
     def var_mean(self, a: Value, dims: Sequence[int], *, correction: Any) -> tuple[Value, Value]:
         x = recipes.widened(a)
         count = recipes.scalar(product(a.shape[dim] for dim in dims), x.dtype)
-        mean, squares = recipes.mean_and_squared_deviations(x, dims)
+        mean, squares = statistics.mean_and_squared_deviations(x, dims, self._target)
         freedom = apply("maximum", apply("sub", count, self._operand(correction, x.dtype)), constant(0, x.dtype))
         return cast(apply("div", squares, freedom), a.dtype), cast(mean, a.dtype)
 

@@ -74,7 +74,8 @@ def cse(trace: Trace) -> Trace:
                 continue
             if observable.isdisjoint(storages_in(line.flat_proxy_outs)):
                 outs = [(out.dtype, _key(out.strides)) for out in tensors_among(line.flat_proxy_outs)]
-                twin = first_seen.setdefault((line.sym, _key((swapped.args, swapped.kwargs)), *outs), line)
+                operator = line.sym, Tag.HALF_PRECISION in line.marks  # which may change its last bits
+                twin = first_seen.setdefault((operator, _key((swapped.args, swapped.kwargs)), *outs), line)
                 if twin is not line:
                     pairs = zip(line.flat_proxy_outs, twin.flat_proxy_outs)
                     replacements.update((out.name, replacements.get(same.name, same)) for out, same in pairs)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from thunder_core import BoundSymbol, Decline, FusionExecutor, Region, get_compile_option
-from thunder_core.handover import Handover
+from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region, get_compile_option
+from thunder_core.options import get_compile_data
 from thunder_core.symbol import tensors_among
 from thunder_triton.library import why_unavailable
 
+if TYPE_CHECKING:
+    from thunder_triton.lowering import Variant
 
-class TritonExecutor(FusionExecutor):
+AUTOTUNE = "whether Triton's fusions time a few schedules on their first call"
+
+
+class TritonExecutor(KernelExecutor):
     device_type = "cuda"
 
     def __init__(self) -> None:
         super().__init__("triton", priority=250)
-        self._kernels: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def unavailable(self) -> str | None:
         return why_unavailable()
@@ -33,23 +37,53 @@ class TritonExecutor(FusionExecutor):
     def fuses_shape_only(self) -> bool:
         return True
 
-    def compile_region(self, region: Region) -> Callable[..., Any] | Decline:
-        from thunder_loops import Unsupported, structure_of
+    def region_key(self, region: Region) -> Hashable:
+        """A fusion refers to its jitted function, for the slow path, so other functions share only its binaries."""
+        from thunder_loops import structure_of
+
+        return structure_of(region), region.device, id(get_compile_data())
+
+    def lower(self, region: Region) -> FusionSpec | Decline:
+        from thunder_loops import Unsupported
         from thunder_triton.claims import why_not_worth_compiling
-        from thunder_triton.fusion import Kernels, make_fusion
-        from thunder_triton.module_code import write_code
+        from thunder_triton.lowering import lower
+        from thunder_triton.tuning import stored_schedule
 
         if problem := why_not_worth_compiling(region):
             return Decline(problem)
-        lossy = get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped")
-        key = structure_of(region), region.device, bool(lossy)  # the layers of a model share their kernels
-        if (kernels := self._kernels.get(key)) is None:
-            try:
-                code = write_code(region, bool(lossy))
-            except Unsupported as error:
-                return Decline(str(error))
-            kernels = self._kernels[key] = Kernels(code, region.device)
-        return make_fusion(region.name, kernels, Handover(self, region))
+        try:
+            spec = lower(region, variant := _default_variant(region))
+        except Unsupported as error:
+            return Decline(str(error))
+        tunes = get_compile_option("autotune", AUTOTUNE)
+        schedule = stored_schedule(spec, variant) if tunes else variant.schedule
+        if schedule is not None and schedule != variant.schedule:
+            spec = lower(region, dataclasses.replace(variant, schedule=schedule))
+        return FusionSpec(spec.kernels, {**spec.launch, "schedule": schedule and dataclasses.asdict(schedule)})
+
+    def build(self, kernel: KernelSpec) -> bytes:
+        from thunder_triton import compiler
+
+        return compiler.build(kernel).to_bytes()
+
+    def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
+        from thunder_triton.fusion import Loader
+        from thunder_triton.schedules import Schedule
+        from thunder_triton.tuning import tuning
+
+        loader, variant = Loader(self, region), _default_variant(region)
+        if (schedule := spec.launch["schedule"]) is None:
+            return tuning(loader, loader.load(spec, binaries, variant), variant)
+        return loader.load(spec, binaries, dataclasses.replace(variant, schedule=Schedule(**schedule)))
+
+
+def _default_variant(region: Region) -> Variant:
+    from thunder_triton import schedules
+    from thunder_triton.lowering import Variant
+
+    device = schedules.device_of(region.device)
+    lossy = get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped")
+    return Variant(device, schedules.default_schedule(device), bool(lossy))
 
 
 triton_executor = TritonExecutor()

@@ -1,71 +1,115 @@
-"""A compiled region: its kernels, loaded and compiled, behind the function that launches them."""
+"""Loads a lowered region: the function that launches its kernels, and the slow paths for what those cannot take."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from thunder_core import layout
+from thunder_core import FusionSpec, KernelExecutor, Region, layout
 from thunder_core.handover import Handover
-from thunder_triton import library
-from thunder_triton.module_code import Code
+from thunder_triton import driver, private
+from thunder_triton.compiler import Binary
+from thunder_triton.launch_code import name_of, python_of
+from thunder_triton.lowering import Variant, lower
+from thunder_triton.operations import DTYPES
+from thunder_triton.schedules import VECTOR_BYTES
+
+Fusion = Callable[..., tuple[torch.Tensor, ...]]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-class Kernels:
-    """They are compiled at once, so that a region that Triton refuses can still go to the next executor."""
+class Loader:
+    """Makes the fusions of one region. Their results are always aligned, and have the layout that the trace says."""
 
-    def __init__(self, code: Code, device: torch.device) -> None:
-        self.code, self.device = code, device
-        module = library.load(code.kernels)
-        self.functions = {launch.name: module[launch.name] for launch in code.launches}
-        with torch.cuda.device(device) if _may_be_another(device) else contextlib.nullcontext():
-            self.compiled = [
-                module[launch.name].warmup(*map(code.examples.get, launch.parameters), grid=(1,), **launch.options)
-                for launch in code.launches
-            ]
+    def __init__(self, executor: KernelExecutor, region: Region) -> None:
+        self.executor, self.region = executor, region
+        self._handover = Handover(executor, region)
+        self._device = region.device
+
+    def load(self, spec: FusionSpec, binaries: Sequence[bytes], variant: Variant) -> Fusion:
+        """The function has its text in `source`, and `spec`. `trusting(positions)` gives one that checks less."""
+        index = torch.empty(0, device=self._device).get_device() if self._device.index is None else self._device.index
+        namespace: dict[str, Any] = {
+            **{name_of(dtype): dtype for dtype in DTYPES},
+            **{f"launch_{n}": driver.load(Binary.from_bytes(binary), index) for n, binary in enumerate(binaries)},
+            "device_index": index,
+            "empty": private.allocator(),
+            "current_stream": private.stream_getter(),
+            "increment_version": torch.autograd.graph.increment_version,
+            "is_lazy": _is_lazy,
+            "fitted": self._fitted,
+            "unfused": self._unfused,
+            "relaxed": self._relaxer(variant),
+        }
+
+        @functools.cache
+        def trusting(positions: frozenset[int]) -> Fusion:
+            python, defined = python_of(spec.launch, positions), dict[str, Any]()
+            exec(compile(python, f"<{self.region.name}>", "exec"), namespace, defined)
+            fusion: Any = _on_device(defined["fusion"], index) if torch.cuda.device_count() > 1 else defined["fusion"]
+            fusion.source = "\n\n".join([*dict.fromkeys(kernel.source for kernel in spec.kernels), python + "\n"])
+            fusion.spec, fusion.trusting = spec, trusting
+            return fusion
+
+        return trusting(frozenset())
+
+    def _relaxer(self, variant: Variant) -> Callable[[dict[str, int], bool], Fusion]:
+        """A variant has one successor, which assumes less, so a region has few whatever its calls are like."""
+        successor: list[Fusion] = []
+
+        def relaxed(values: dict[str, int], is_wide: bool) -> Fusion:
+            if not successor:
+                weaker = variant.relaxed(values, is_wide)
+                spec = lower(self.region, weaker)
+                binaries = [build.result() for build in self.executor.start_builds(spec.kernels)]
+                successor.append(self.load(spec, binaries, weaker))
+            return successor[0]
+
+        return relaxed
+
+    def _unfused(self, layouts: Sequence[Layout], *arguments: Any) -> tuple[torch.Tensor, ...]:
+        def conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+            is_aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+            if not tensor.numel() or (is_aligned and _has_layout(tensor, shape, strides)):
+                return tensor
+            return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+        results = self._handover.function(*arguments)
+        return tuple(conforming(result, *expected) for result, expected in zip(results, layouts, strict=True))
+
+    def _fitted(
+        self, tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, may_copy: bool
+    ) -> torch.Tensor | None:
+        """An argument that is not as the trace predicted, in the layout that the kernels address, if it can be."""
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self._device):
+            return None
+        if _has_layout(tensor, shape, strides):
+            return tensor
+        if not may_copy or not layout.is_dense(shape, strides):
+            return None
+        return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
-def make_fusion(name: str, kernels: Kernels, handover: Handover) -> Callable[..., Any]:
-    """The function has its text in `source`, and Triton's compiled kernels in `kernels.compiled`."""
-    namespace = {"torch": torch, "device": kernels.device, "handover": handover, "fitted": _fitted, "is_lazy": _is_lazy}
-    namespace |= kernels.functions
-    exec(compile(kernels.code.python, f"<{name}>", "exec"), namespace)
-    fusion: Any = namespace.pop("fusion")
-    if _may_be_another(kernels.device):
-        fusion = _on_device(fusion, kernels.device)
-    fusion.source, fusion.kernels = f"{kernels.code.kernels}\n\n{kernels.code.python}\n", kernels
-    return fusion
+def _on_device(function: Fusion, index: int) -> Fusion:
+    """Allocations and launches go to the current device, wherever the arguments are."""
+    current_device = private.device_getter()
 
-
-def _may_be_another(device: torch.device) -> bool:
-    """Triton launches on the current device, wherever the tensors are."""
-    return device.type == "cuda" and torch.cuda.device_count() > 1
-
-
-def _on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    def fusion(*arguments: Any) -> Any:
-        with torch.cuda.device(device):
+    def fusion(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        if current_device() == index:
+            return function(*arguments)
+        with torch.cuda.device(index):
             return function(*arguments)
 
     return fusion
 
 
+def _has_layout(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return layout.same_layout(shape, tensor.stride(), strides) and not _is_lazy(tensor)
+
+
 def _is_lazy(tensor: torch.Tensor) -> bool:
     """A negated view, or the zeros without memory that autograd can hand out. A kernel sees only the memory."""
     return tensor.is_neg() or not tensor.data_ptr()
-
-
-def _fitted(
-    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], may_copy: bool
-) -> torch.Tensor | None:
-    """An argument that is not as the trace predicted, in the layout that the kernels address, if that can be had."""
-    if tensor.shape != shape:
-        return None
-    if layout.same_layout(shape, tensor.stride(), strides) and not _is_lazy(tensor):
-        return tensor
-    if not may_copy or not layout.is_dense(shape, strides):
-        return None
-    return tensor.new_empty_strided(shape, strides).copy_(tensor)

@@ -5,27 +5,46 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Sequence
 
-from thunder_triton.scheduling import Kernel
+from thunder_triton.kernels import Kernel
+from thunder_triton.schedules import Schedule
 
-MAX_KERNELS = 12  # in a launch; each adds arguments, and time to compile
-USUAL_WARPS = 4
+# In a launch. Triton's time to compile one grows faster than either.
+MAX_KERNELS = 12
+MAX_BUFFERS = 48
+
+SHORT_KERNEL = 16  # blocks for each multiprocessor, which take about as long as launching
 
 
-def group_into_launches(kernels: Sequence[Kernel]) -> list[list[int]]:
-    """The positions of the kernels in each launch. The launches are in a valid order."""
-    waves: dict[tuple[int, Hashable], list[int]] = collections.defaultdict(list)
+def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[list[Kernel]]:
+    """The kernels of each launch. The launches are in a valid order."""
+    waves: dict[tuple[int, Hashable], list[Kernel]] = collections.defaultdict(list)
     last_read: dict[Hashable, int] = {}
     last_written: dict[Hashable, int] = {}
-    for position, kernel in enumerate(kernels):
-        read = {access.buffer.storage for loop in kernel.loops for access in loop.reads}
-        written = {access.buffer for loop in kernel.loops for access in loop.writes}
+    for kernel in kernels:
+        read = {access.buffer.storage for access in kernel.reads}
+        written = {access.buffer for access in kernel.writes}
         # Each element of a fresh buffer is written once, so only writes to the caller's memory wait for others.
         awaited = [*read, *(buffer.storage for buffer in written if buffer.is_input)]
         earlier = [last_written.get(storage, -1) for storage in awaited]
         wave = 1 + max([*earlier, *(last_read.get(buffer.storage, -1) for buffer in written)], default=-1)
         last_read.update((storage, max(wave, last_read.get(storage, -1))) for storage in read)
         last_written.update((buffer.storage, max(wave, last_written.get(buffer.storage, -1))) for buffer in written)
-        can_share = kernel.grid is not None and kernel.warps <= USUAL_WARPS
-        waves[wave, None if can_share else position].append(position)
-    ordered = (waves[key] for key in sorted(waves, key=lambda key: key[0]))
-    return [some[start : start + MAX_KERNELS] for some in ordered for start in range(0, len(some), MAX_KERNELS)]
+        waves[wave, None if _can_share(kernel, schedule) else kernel].append(kernel)
+    launches: list[list[Kernel]] = []
+    for key in sorted(waves, key=lambda key: key[0]):
+        launches.append([])
+        # Kernels of one shape come together, so that the launches for a model's equal weights are equal too.
+        for kernel in sorted(waves[key], key=lambda kernel: [loop.iterations for loop in kernel.loops]):
+            buffers = {access.buffer for each in (*launches[-1], kernel) for access in each.reads + each.writes}
+            if launches[-1] and (len(launches[-1]) == MAX_KERNELS or len(buffers) > MAX_BUFFERS):
+                launches.append([])
+            launches[-1].append(kernel)
+    return launches
+
+
+def _can_share(kernel: Kernel, schedule: Schedule) -> bool:
+    """A launch has the most warps of its kernels, which suits the others only if they are short."""
+    work = max(loop.iterations for loop in kernel.loops)
+    blocks = SHORT_KERNEL if kernel.warps == schedule.warps else 1
+    is_short = work <= blocks * schedule.multiprocessors * schedule.block
+    return is_short and kernel.grid is not None and kernel.warps <= schedule.warps

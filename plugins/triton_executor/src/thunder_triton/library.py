@@ -1,12 +1,9 @@
-"""Finds Triton, and turns generated source into its kernels."""
+"""Whether Triton can run here."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib.util
-import linecache
-from typing import Any
 
 import torch
 
@@ -25,12 +22,3 @@ def why_unavailable() -> str | None:
 def why_not_on(device: torch.device) -> str | None:
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY
     return "Triton needs compute capability 8.0" if is_old else None
-
-
-def load(source: str) -> dict[str, Any]:
-    """The names that a module of kernels defines."""
-    filename = f"<thunder triton {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # Triton reads it
-    namespace: dict[str, Any] = {"__name__": "thunder_triton.kernels"}
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace

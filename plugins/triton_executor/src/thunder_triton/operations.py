@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from thunder_loops.recipes import PAIRWISE
 from thunder_prims.dtypes import accumulation_dtype
 
 DTYPES = {
@@ -20,48 +19,6 @@ DTYPES = {
         )
     },
 }  # fmt: skip
-
-PREAMBLE = """\
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-"""
-
-# Each is written into a module that uses it.
-HELPERS = {
-    "maximum": """
-@triton.jit
-def maximum(a, b):
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "minimum": """
-@triton.jit
-def minimum(a, b):
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "product": """
-@triton.jit
-def product(a, b):
-    return a * b
-""",
-    "floored": """
-@triton.jit
-def floored(rest, divisor):
-    return tl.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
-""",
-    "integer_power": """
-@triton.jit
-def integer_power(base, exponent):
-    base, exponent = tl.broadcast(base, exponent)
-    is_zero = (exponent < 0) & (base != 1) & (base + 1 != 0)
-    result = tl.where(is_zero, 0, 1).to(base.dtype)
-    for _ in range(base.dtype.primitive_bitwidth):
-        result = tl.where((exponent & 1) != 0, result * base, result)
-        base *= base
-        exponent >>= 1
-    return result
-""",
-}
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PREDICATES = {name: f"{{0}} {operator} {{1}}" for name, operator in _COMPARISONS.items()}
@@ -93,6 +50,11 @@ _FLOATS |= {
     "minimum": "minimum({0}, {1})",
     "signbit": "{0}.to(tl.int32, bitcast=True) < 0",
 }
+# For results that are rounded to 16 bits. Each is within 1e-4, over the whole range of float32.
+_FLOATS |= {f"approximate_{name}": f"approximate_{name}({{0}})" for name in ("exp", "tanh", "erf")}
+_FLOATS |= {"approximate_div": "{0} / {1}", "approximate_reciprocal": "1.0 / {0}", "approximate_sqrt": "tl.sqrt({0})"}
+_FLOATS |= {"fused_add": "tl.fma({1}, {2}, {0})", "fused_sub": "tl.fma({1} * -1, {2}, {0})"}
+_FLOATS |= {"divide_by_large": "divide_by_large({0}, {1})"}
 _DOUBLES = _FLOATS | {"div": "{0} / {1}", "reciprocal": "1.0 / {0}", "sqrt": "tl.sqrt({0})"}
 _DOUBLES |= {"signbit": "{0}.to(tl.int64, bitcast=True) < 0"}
 _INTEGERS = _NUMBERS | _BITWISE | dict.fromkeys(("ceil", "floor", "round", "trunc"), "{0}")
@@ -124,6 +86,10 @@ def supports(op: str, dtype: torch.dtype) -> bool:
     return op == "where" or (op in _table(dtype) and not (op == "nextafter" and dtype.itemsize == 2))
 
 
+def rounded(number: bool | int | float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def constant(number: bool | int | float, dtype: torch.dtype) -> str:
     if dtype is torch.bool:
         return f"(tl.full((), {int(number)}, tl.int8) != 0)"
@@ -131,7 +97,7 @@ def constant(number: bool | int | float, dtype: torch.dtype) -> str:
         low, span = torch.iinfo(dtype).min, 2 ** torch.iinfo(dtype).bits
         return f"tl.full((), {(int(number) - low) % span + low}, {DTYPES[dtype]})"
     wide = accumulation_dtype(dtype)
-    number = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+    number = rounded(number, dtype)
     text = f"tl.full((), {number if math.isfinite(number) else f'float({str(number)!r})'}, {DTYPES[wide]})"
     is_negative_zero = number == 0 and math.copysign(1, number) < 0  # Triton would write it as 0
     return cast(f"({text} * -1)" if is_negative_zero else text, wide, dtype)
@@ -144,6 +110,8 @@ def cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
     for end in (source, dtype):
         if (wide := accumulation_dtype(end)) != end and wide not in (source, dtype):
             return cast(cast(value, source, wide), wide, dtype)
+    if source is torch.bfloat16:
+        return f"widen({value})"
     if dtype is torch.bool:
         return f"({value} != 0)"
     if source.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
@@ -157,6 +125,10 @@ def apply(op: str, operands: Sequence[str], dtype: torch.dtype, result: torch.dt
         return f"tl.where({', '.join(operands)})"
     if op == "uniform_philox":  # `tl.randint` is the first word of Philox4x32-10
         return f"(tl.randint({operands[0]}, {operands[1]}).to(tl.uint32, bitcast=True) >> 8).to(tl.float32) * {2**-24}"
+    if op == "approximate_tanh" and dtype is torch.bfloat16:
+        return f"hardware_tanh(widen({operands[0]})).to(tl.bfloat16)"
+    if op.startswith("narrow_"):
+        return _NUMBERS[op.removeprefix("narrow_")].format(*operands)
     wide = accumulation_dtype(dtype)
     operands = [cast(operand, dtype, wide) for operand in operands]
     text = _table(dtype)[op].format(*operands, dtype=DTYPES[wide], bits=8 * dtype.itemsize)
@@ -166,18 +138,3 @@ def apply(op: str, operands: Sequence[str], dtype: torch.dtype, result: torch.dt
 def reduction_dtype(dtype: torch.dtype) -> torch.dtype:
     """Triton reduces nothing narrower than 32 bits."""
     return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
-
-
-def combined(combine: str, a: str, b: str, dtype: torch.dtype) -> str:
-    return apply(PAIRWISE[combine], (a, b), dtype, dtype)
-
-
-def reduced(combine: str, block: str, axis: int, dtype: torch.dtype) -> str:
-    """The axis stays, with size 1."""
-    if combine == "prod":
-        call = f"tl.reduce({block}, {axis}, product)"
-    elif combine != "sum" and dtype.is_floating_point:  # `tl.max` skips NaN
-        call = f"tl.reduce({block}, {axis}, {PAIRWISE[combine]})"
-    else:
-        call = f"tl.{combine.removeprefix('a')}({block}, {axis})"
-    return call + ("[:, None]" if axis else "[None, :]")

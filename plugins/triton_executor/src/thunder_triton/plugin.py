@@ -1,7 +1,8 @@
 """What this package contributes to Thunder."""
 
-from thunder_core import Executor, hookimpl
-from thunder_triton.executor import triton_executor
+from thunder_core import Executor, Option, Transform, hookimpl
+from thunder_triton.executor import AUTOTUNE, triton_executor
+from thunder_triton.transforms import mark_half_precision, trust_own_results
 
 THUNDER_HOOK_VERSION = 1
 
@@ -9,3 +10,13 @@ THUNDER_HOOK_VERSION = 1
 @hookimpl
 def thunder_executors() -> list[Executor]:
     return [triton_executor]
+
+
+@hookimpl
+def thunder_transforms() -> list[Transform]:
+    return [mark_half_precision, trust_own_results]
+
+
+@hookimpl
+def thunder_options() -> list[Option]:
+    return [Option("autotune", AUTOTUNE, bool)]

@@ -12,13 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thunder_core import CompileData
+from thunder_core import CompileData, store
 from thunder_core.config import cache_directory, jit_is_off, load_config
 from thunder_core.errors import PluginWarning
 from thunder_core.plugins import registry
 from thunder_core.ranking import get_default_executors, installed_executors, priority_of, why_off
-
-KERNEL_FOLDERS = ("cpu", "triton")
 
 
 def show(tables: dict[str, list[dict[str, Any]]], as_json: bool) -> None:
@@ -80,10 +78,12 @@ def config(arguments: argparse.Namespace) -> None:
 
 
 def cache(arguments: argparse.Namespace) -> None:
-    """Only the executors' own folders are touched, because THUNDER_CACHE_DIR may name a folder that holds more."""
-    root = cache_directory()
-    files = [path for folder in KERNEL_FOLDERS for path in (root / folder).rglob("*") if path.is_file()]
-    row = {"directory": str(root), "files": len(files), "bytes": sum(path.stat().st_size for path in files)}
+    files = store.files()
+    row = {
+        "directory": str(cache_directory()),
+        "files": len(files),
+        "bytes": sum(path.stat().st_size for path in files),
+    }
     if arguments.action == "clear":
         for path in files:
             path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunder_autodiff.rulebook import UsePyTorch
+from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
 from thunder_autodiff.rules.definition import derivative, grad_rule, wants
 from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_prims import clang
@@ -15,6 +15,19 @@ from thunder_torch_ops import ops
 T = TensorProxy
 
 _BOUNDS_ARE_OUTSIDE = torch.__version__ >= "2.14"  # of `clamp`. This compares as a version
+
+
+@grad_rule(ops.add)
+def add(input: Any, other: Any, *, alpha: Any = 1) -> T:
+    """Through the casts within a 16-bit sum, each operand would get its own copy of the gradient."""
+    are_narrow = all(isinstance(x, T) and x.dtype.itemsize == 2 and x.dtype == input.dtype for x in (input, other))
+    if not are_narrow or not isinstance(alpha, int) or alpha != 1:
+        raise UseDecomposition
+    out = ops.add(input, other)
+    grad = get_grad(out)
+    put_grad(input, grad)
+    put_grad(other, grad)
+    return out
 
 
 @derivative(ops.sigmoid)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from thunder_cpu import disk_cache
+from thunder_core import store
 
 KEY, CODE = "ab" * 32, b"machine code"
 
@@ -17,30 +17,30 @@ def root(tmp_path, monkeypatch):
 
 
 def test_it_gives_back_what_was_written_and_is_private(root):
-    assert disk_cache.read(KEY) is None
-    disk_cache.write(KEY, CODE)
-    assert disk_cache.read(KEY) == CODE
+    assert store.read("cpu", KEY) is None
+    store.write("cpu", KEY, CODE)
+    assert store.read("cpu", KEY) == CODE
     assert root.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
 def test_a_damaged_file_is_a_miss(root, damage):
-    disk_cache.write(KEY, CODE)
+    store.write("cpu", KEY, CODE)
     path = root / "ab" / KEY
     path.write_bytes(damage(path.read_bytes()))
-    assert disk_cache.read(KEY) is None
+    assert store.read("cpu", KEY) is None
 
 
 def test_a_file_under_another_key_is_a_miss(root):
-    disk_cache.write(KEY, CODE)
+    store.write("cpu", KEY, CODE)
     (root / "ab" / KEY).rename(root / "ab" / KEY[:-1])
-    assert disk_cache.read(KEY[:-1]) is None
+    assert store.read("cpu", KEY[:-1]) is None
 
 
 def test_a_folder_that_others_can_write_is_not_trusted(root):
-    disk_cache.write(KEY, CODE)
+    store.write("cpu", KEY, CODE)
     root.chmod(0o777)
-    assert disk_cache.read(KEY) is None
+    assert store.read("cpu", KEY) is None
 
 
 def test_a_failed_write_leaves_nothing(root, monkeypatch):
@@ -48,28 +48,28 @@ def test_a_failed_write_leaves_nothing(root, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "replace", full_disk)
-    disk_cache.write(KEY, CODE)
+    store.write("cpu", KEY, CODE)
     assert list((root / "ab").iterdir()) == []
 
 
 def test_a_folder_that_cannot_be_made_only_misses(root):
     root.write_text("a file is in the way")
-    disk_cache.write(KEY, CODE)
-    assert disk_cache.read(KEY) is None
+    store.write("cpu", KEY, CODE)
+    assert store.read("cpu", KEY) is None
 
 
 def test_old_files_make_room(root, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MAX_BYTES", 256 * 4000)
+    monkeypatch.setattr(store, "MAX_BYTES", 256 * 4000)
     for number in range(10):
-        disk_cache.write(f"ab{number}", bytes(900))
+        store.write("cpu", f"ab{number}", bytes(900))
         os.utime(root / "ab" / f"ab{number}", (number, number))
     assert sorted(path.name for path in (root / "ab").iterdir()) == ["ab6", "ab7", "ab8", "ab9"]
 
 
 def test_racing_writers_never_show_half_a_file(root):
     def write_and_read(number):
-        disk_cache.write(KEY, CODE * 1000)
-        return disk_cache.read(KEY)
+        store.write("cpu", KEY, CODE * 1000)
+        return store.read("cpu", KEY)
 
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(write_and_read, range(64))) == {CODE * 1000}

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     triple: str
     cpu: str
     features: str
@@ -37,7 +37,7 @@ class Target:
 
 
 @functools.cache
-def host() -> Target:
+def host() -> Processor:
     """This machine. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
@@ -45,7 +45,7 @@ def host() -> Target:
     if limit not in ("128", "256", "512"):
         raise ValueError(f"THUNDER_CPU_VECTOR_BITS must be 128, 256 or 512, not {limit!r}")
     registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
-    return Target(
+    return Processor(
         triple,
         llvm.get_host_cpu_name(),
         features.flatten(),

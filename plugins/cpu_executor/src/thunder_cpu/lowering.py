@@ -1,0 +1,98 @@
+"""Lowers a region to a spec: a kernel's LLVM IR, and the Python that allocates the outputs and launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import FusionSpec, Region
+from thunder_cpu import linking
+from thunder_cpu.costs import CPU
+from thunder_cpu.kernel_code import write_kernel
+from thunder_cpu.outgrowing import outgrown_conditions
+from thunder_cpu.pool import MIN_BYTES
+from thunder_cpu.processor import host
+from thunder_cpu.runtime import Argument, Earlier, TensorArgument, encode_arguments
+from thunder_loops import Extent, Plan, plan_region
+from thunder_loops.extents import estimate
+from thunder_loops.printing import format_tuple
+from thunder_loops.signature import Tensor
+
+
+def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
+    """With `arguments`, the code is for their very integers and strides, in place of what the region's proxies say."""
+    plan = plan_region(region, arguments, target=CPU)
+    numbers = list(plan.signature.numbers.values())
+    used = set(plan.buffers)
+    tensors = [tensor for tensor in (*plan.signature.inputs.values(), *plan.signature.outputs) if tensor.buffer in used]
+    # The launcher can compare a size only with a constant or an argument, so Python computes the symbolic ones.
+    extents = list(dict.fromkeys(n for t in tensors for n in t.shape + t.strides if not isinstance(n, int)))
+
+    def expected(extent: Extent) -> int | Earlier:
+        return extent if isinstance(extent, int) else Earlier(len(numbers) + extents.index(extent))
+
+    kinds: list[Argument] = [float if number.is_float else int for number in numbers]
+    kinds += [int for _ in extents]
+    kinds += [
+        TensorArgument(t.buffer.dtype, tuple(map(expected, t.shape)), tuple(map(expected, t.strides))) for t in tensors
+    ]
+    keys: list[Hashable] = [*(number.name for number in numbers), *extents, *(tensor.buffer for tensor in tensors)]
+    code = write_kernel(plan, keys, host())
+    passed = [*(number.name for number in numbers), *map(str, extents), *(tensor.buffer.name for tensor in tensors)]
+    launch = {
+        "python": _write_launch(plan, len(region.inputs), passed),
+        "layouts": _write_layouts(plan),
+        "written": _written_inputs(plan),
+        "arguments": encode_arguments(kinds),
+        "runs_long": code.runs_long,
+        "loops": str(plan),
+    }
+    return FusionSpec((linking.spec_for(code.source),), launch)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """Launches read dtypes from globals, because an attribute of `torch` is slow to read."""
+    return str(dtype).replace(".", "_")
+
+
+def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
+    signature = plan.signature
+    parameters = ", ".join(f"a{position}" for position in range(count))
+    lines = [f"{number.name} = {number.expression}" for number in signature.numbers.values()]
+    if signature.positive:
+        lines.append(f"if {' or '.join(f'{size} < 1' for size in signature.positive)}:")
+        lines.append(f"    return recover.specialized({parameters})")
+    if conditions := outgrown_conditions(plan):
+        lines.append(f"if {' or '.join(conditions)}:")
+        lines.append(f"    return recover.without_products({parameters})")
+    lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
+    lines.append(f"if status := kernel({', '.join(passed)}):")
+    numbers = format_tuple(number.name for number in signature.numbers.values())
+    lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
+    if written := _written_inputs(plan):
+        lines.append(f"mark_written({format_tuple(f'a{position}' for position in written)})")
+    lines.append(f"return {format_tuple(tensor.buffer.name for tensor in signature.outputs)}")
+    return "\n    ".join([f"def fusion({parameters}):", *lines])
+
+
+def _write_layouts(plan: Plan) -> str:
+    """A function from the run-time numbers to the shape and the strides of each input tensor, by position."""
+    names = ", ".join(number.name for number in plan.signature.numbers.values())
+    inputs = plan.signature.inputs.items()
+    layouts = (f"{position}: ({format_tuple(t.shape)}, {format_tuple(t.strides)})" for position, t in inputs)
+    return f"lambda {names}: {{{', '.join(layouts)}}}"
+
+
+def _allocation(tensor: Tensor) -> str:
+    count, dtype = tensor.buffer.size, tensor.buffer.dtype
+    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {name_of(dtype)}"
+    if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
+        return f"empty({layout})"
+    return f"pooled({layout}, {count})"
+
+
+def _written_inputs(plan: Plan) -> list[int]:
+    written = {access.buffer for stage in plan.stages for access in stage.writes}
+    return [position for position, tensor in plan.signature.inputs.items() if tensor.buffer in written]

@@ -1,0 +1,90 @@
+"""Lowers a region to a spec: a module of Triton source for each launch, and the Python that launches them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from thunder_core import FusionSpec, KernelSpec, NumberProxy, Region
+from thunder_loops import Buffer, Extent, Plan, plan_region
+from thunder_loops.extents import estimate, product
+from thunder_triton import compiler
+from thunder_triton.grouping import group_into_launches
+from thunder_triton.kernel_code import KernelWriter
+from thunder_triton.launch_code import write_launch
+from thunder_triton.module_code import Module, write_module
+from thunder_triton.schedules import MAX_REGISTERS, VECTOR_BYTES, WARP, Device, Schedule, target_for
+from thunder_triton.scheduling import schedule_kernels
+from thunder_triton.traffic import traffic_of
+
+NARROW_LIMIT = 2**30  # of counts and addresses in 32 bits, with room for the lanes past the end of a block
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a region's code depends on besides the region."""
+
+    device: Device
+    schedule: Schedule
+    lossy_casts: bool = False
+    unaligned: frozenset[str] = frozenset()  # the addresses and sizes that have been seen not to be multiples of 16
+    is_wide: bool = False  # whether sizes have outgrown 32 bits
+
+    def relaxed(self, values: dict[str, int], is_wide: bool) -> Variant:
+        """One that also suits a call with these addresses and sizes."""
+        unaligned = self.unaligned | {name for name, value in values.items() if value % VECTOR_BYTES}
+        return dataclasses.replace(self, unaligned=unaligned, is_wide=self.is_wide or is_wide)
+
+
+def lower(region: Region, variant: Variant) -> FusionSpec:
+    plan = plan_region(region, target=target_for(variant.schedule))
+    kernels = schedule_kernels(plan, variant.schedule, variant.lossy_casts)
+    buffers = list(dict.fromkeys(access.buffer for kernel in kernels for access in kernel.reads + kernel.writes))
+    iterations = (product(loop.extents) for kernel in kernels for loop in kernel.loops)
+    counts: list[Extent] = list(dict.fromkeys([*(buffer.size for buffer in buffers), *iterations]))
+    is_wide = variant.is_wide or any(estimate(count) >= NARROW_LIMIT for count in counts)
+
+    loaded = set[Buffer]().union(*(KernelWriter(kernel, is_wide).loaded for kernel in kernels))
+    unread = {buffer for buffer in buffers if buffer.is_temporary} - loaded
+    for number, buffer in enumerate(buffer for buffer in buffers if buffer.is_temporary and buffer in loaded):
+        buffer.name = f"t{number}"
+    floats = {number.name for number in plan.signature.numbers.values() if number.is_float}
+    groups = group_into_launches(kernels, variant.schedule)
+    modules = [write_module([KernelWriter(k, is_wide, unread) for k in group], floats, is_wide) for group in groups]
+
+    unaligned = variant.unaligned | _unaligned_examples(region, plan)
+    limits = [] if is_wide else [f"{count} >= {NARROW_LIMIT}" for count in counts if not isinstance(count, int)]
+    written = {access.buffer for kernel in kernels for access in kernel.writes}
+    launch = write_launch(plan.signature, len(region.inputs), modules, written, unaligned, limits)
+    launch["traffic"] = [[traffic_of(kernel, unread)._asdict() for kernel in group] for group in groups]
+    return FusionSpec(tuple(_spec_of(module, floats, unaligned, variant) for module in modules), launch)
+
+
+def _unaligned_examples(region: Region, plan: Plan) -> set[str]:
+    examples = {f"a{n}": proxy.value for n, proxy in enumerate(region.inputs) if isinstance(proxy, NumberProxy)}
+    integers = (number for number in plan.signature.numbers.values() if not number.is_float)
+    return {number.name for number in integers if eval(number.expression, examples) % VECTOR_BYTES}
+
+
+def _spec_of(module: Module, floats: set[str], unaligned: frozenset[str], variant: Variant) -> KernelSpec:
+    types = [compiler.pointer_to(buffer.dtype) for buffer in module.buffers]
+    types += ["fp64" if name in floats else "i64" for name in module.numbers]
+    names = [*(buffer.name for buffer in module.buffers), *(n if n in module.sizes else None for n in module.numbers)]
+    options = {
+        "name": module.name,
+        "types": types,
+        "aligned": [position for position, name in enumerate(names) if name is not None and name not in unaligned],
+        "warps": module.warps,
+        "checks_indices": module.checks_indices,
+        "registers": _register_limit(module, variant),
+        "capability": variant.device.capability,
+        "triton": compiler.version(),
+    }
+    return KernelSpec(module.source, options)
+
+
+def _register_limit(module: Module, variant: Variant) -> int | None:
+    """With no limit the assembler may spill so that more programs fit at a time, which is no use if they are few."""
+    if not module.grid.isdigit() or int(module.grid) > variant.schedule.programs_to_fill_device(module.warps) // 4:
+        return None
+    return min(variant.device.registers_per_multiprocessor // (module.warps * WARP), MAX_REGISTERS)

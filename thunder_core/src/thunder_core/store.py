@@ -1,0 +1,89 @@
+"""The disk store: bytes that are kept between processes, such as machine code.
+
+A store that cannot be read, written or trusted only misses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from thunder_core.config import cache_directory
+
+MAX_BYTES = 256 << 20  # for each owner
+_SHARDS = 256  # one folder for each first byte of a key, so that evicting looks at a few files only
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_FILE_NAME = re.compile(r"[0-9a-f]{64}|tmp\w+\.part")
+
+
+def key_of(*parts: Any) -> str:
+    """The key for plain data: strings, numbers, and lists and dicts of those."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def read(owner: str, key: str) -> bytes | None:
+    try:
+        path = _shard(owner, key) / key
+        content = path.read_bytes() if path.is_file() else b""  # reading a pipe would never end
+    except OSError:
+        return None
+    checksum, data = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    if checksum != _checksum(key, data):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    return data
+
+
+def write(owner: str, key: str, data: bytes) -> None:
+    room = MAX_BYTES // _SHARDS - _CHECKSUM_BYTES - len(data)
+    if room < 0:
+        return
+    with contextlib.suppress(OSError):
+        shard = _shard(owner, key)
+        shard.mkdir(exist_ok=True)
+        _evict(shard, room)
+        descriptor, draft = tempfile.mkstemp(dir=shard, suffix=".part")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, data) + data)
+            os.replace(draft, shard / key)  # readers see the whole file or none
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def files() -> list[Path]:
+    """The store's own files. `THUNDER_CACHE_DIR` may name a folder that holds others too."""
+    found = cache_directory().glob("*/[0-9a-f][0-9a-f]/*")
+    return [path for path in found if _FILE_NAME.fullmatch(path.name) and path.is_file()]
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).digest()
+
+
+def _shard(owner: str, key: str) -> Path:
+    try:
+        root = cache_directory() / re.sub(r"\W", "_", owner)
+    except RuntimeError as error:  # the user has no home
+        raise FileNotFoundError from error
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = root.stat()
+    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError(f"Others can write to {root}, and its files would run as code")
+    return root / key[:2]
+
+
+def _evict(shard: Path, room: int) -> None:
+    """Delete the files that were used longest ago, and those that killed processes left, until the rest fit."""
+    newest_first = sorted(((path.stat(), path) for path in shard.iterdir()), key=lambda file: -file[0].st_mtime)
+    for status, path in newest_first:
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
