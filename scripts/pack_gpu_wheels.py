@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 OURS = """api autodiff cudagraphs cudnn_executor loops numpy_ops nvfuser_executor passes prims python_frontend
     sdpa_executor torch_executor torch_ops triton_executor"""
 FOR_THUNDER = "attrs bytecode numpy platformdirs pluggy pygments rich nvidia-cudnn-frontend==1.23.0"
-FOR_TESTS = "expecttest hypothesis"
+FOR_TESTS = "expecttest hypothesis pytest-xdist"
 FOR_MODELS = "transformers>=5.27,<5.28"
 NVFUSER = "nvfuser-{}-torch210==0.2.36.dev20260301"
 PLATFORMS = [*(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)), "manylinux2014_x86_64", "manylinux1_x86_64"]

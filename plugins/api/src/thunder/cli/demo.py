@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,8 @@ _SENTENCES = [
 Step = Callable[[Any], list[torch.Tensor]]
 
 
-def _built_in() -> tuple[torch.nn.Module, dict[str, Step]]:
-    model, tokens = GPT(vocabulary=2048), torch.randint(2048, (8, 65))
+def _built_in(device: str) -> tuple[torch.nn.Module, dict[str, Step]]:
+    model, tokens = GPT(vocabulary=2048).to(device), torch.randint(2048, (8, 65), device=device)
 
     @torch.no_grad()
     def infer(model: Any) -> list[torch.Tensor]:
@@ -43,7 +44,7 @@ def _built_in() -> tuple[torch.nn.Module, dict[str, Step]]:
     return model, {"Training step on 8 x 64 tokens": train, "Inference on 16 tokens": infer}
 
 
-def _pretrained(name: str) -> tuple[torch.nn.Module, dict[str, Step]]:
+def _pretrained(name: str, device: str) -> tuple[torch.nn.Module, dict[str, Step]]:
     try:
         import transformers
     except ImportError:
@@ -55,18 +56,20 @@ def _pretrained(name: str) -> tuple[torch.nn.Module, dict[str, Step]]:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {name!r}: {error}") from None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = dict(tokenizer(_SENTENCES, padding=True, return_tensors="pt"))
+    batch = dict(tokenizer(_SENTENCES, padding=True, return_tensors="pt").to(device))
     model = model.get_encoder() if model.config.is_encoder_decoder else model
 
     @torch.no_grad()
     def infer(model: Any) -> list[torch.Tensor]:
         return [model(**batch).last_hidden_state]
 
-    return model, {f"Inference on {len(_SENTENCES)} sentences": infer}
+    return model.to(device), {f"Inference on {len(_SENTENCES)} sentences": infer}
 
 
 def _show_trace(console: Console, compiled: Any) -> None:
-    lines = [line for line in last_traces(compiled)[-1].python().splitlines() if ": cpu " not in line]
+    lines = [
+        line for line in last_traces(compiled)[-1].python().splitlines() if not re.search(": (cpu|cuda:\\d+) ", line)
+    ]
     start = next(index for index, line in enumerate(lines) if line.startswith("def "))
     lines[start] = lines[start].partition("(")[0] + "(...):"
     excerpt = [*lines[start : start + _SHOWN_LINES], f"    ...  # {max(len(lines) - _SHOWN_LINES, 0)} more lines"]
@@ -75,7 +78,8 @@ def _show_trace(console: Console, compiled: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
-    model, steps = _pretrained(arguments.model) if arguments.model else _built_in()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, steps = _pretrained(arguments.model, device) if arguments.model else _built_in(device)
     compiled, console = jit(model, fallback="error"), Console(highlight=False, markup=False)
     if compiler_of(compiled) is None:
         raise UsageError("compilation is turned off, by THUNDER_JIT")
@@ -90,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         error = largest_error(step(compiled), step(model))
         times = median_seconds({"eager": lambda step=step: step(model), "thunder": lambda step=step: step(compiled)})  # type: ignore[misc]
         all_match &= error < _TOLERANCE
-        console.print(title, style="bold")
+        console.print(f"{title}, on the {'GPU' if device == 'cuda' else 'CPU'}", style="bold")
         commonest = ", ".join(name for name, _ in fused.most_common(10))
         console.print(f"  {fused.total()} operators in {len(fusions)} fusion{'s' * (len(fusions) != 1)}: {commonest}")
         console.print(
