@@ -70,3 +70,49 @@ def test_an_operator_that_had_nothing_to_do_for_one_value():
 def test_an_opaque_operator_with_a_result_for_each_row(compile):
     f = compile(lambda x: torch.unbind_copy(x * 2))
     return [f(torch.ones(rows, 2)) for rows in (2, 3, 4, 2)]
+
+
+CHECKED = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "fill": lambda x, n: x.clone().fill_(n),
+    "full": lambda x, n: torch.full((3,), n, dtype=x.dtype),
+    "masked_fill": lambda x, n: x.masked_fill(x > 5, n),
+    "where": lambda x, n: torch.where(x > 5, x, n),
+    "setitem": lambda x, n: (y := x.clone(), y.__setitem__(0, n))[0],
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "add": lambda x, n: x + n,
+    "compare": lambda x, n: x < n,
+    "pow": lambda x, n: x**n,
+    "floor_divide": lambda x, n: x // n,
+    "remainder": lambda x, n: x % n,
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [
+        (torch.uint8, (2, 3, 255, 300, 0, -1, -300)),
+        (torch.int32, (2, 3, 2**31, 0, -1)),
+        (torch.float16, (2.0, 3.0, 1e5, float("inf"), -1e5)),
+        (torch.float32, (2.0, 3.0, 1e39, float("inf"))),
+    ],
+)
+@pytest.mark.parametrize("name", CHECKED)
+def test_a_number_that_has_become_symbolic_is_still_checked(name, dtype, numbers):
+    def program(x, n):
+        return CHECKED[name](x, n) * 1
+
+    def outcome(function, number):
+        try:
+            return function(torch.tensor([1, 7, 100], dtype=dtype), number)
+        except (RuntimeError, OverflowError) as error:
+            return str(error)
+
+    jitted = strict(program)
+    for number in numbers:
+        actual, expected = outcome(jitted, number), outcome(program, number)
+        assert type(actual) is type(expected), (number, actual, expected)
+        if isinstance(expected, str):
+            assert actual == expected
+        else:
+            torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{number}: {actual} != {expected}")

@@ -21,7 +21,7 @@ from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline import Pipeline
 from thunder_core.plugins import registry
-from thunder_core.private import hidden_from_dynamo
+from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
 from thunder_core.progress import progress
 from thunder_core.trace import Trace
 
@@ -75,6 +75,7 @@ class Compiler:
         self.stats = CompileStats()
         self.tracer = frontend.tracer(data.fn, data)
         self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
+        self._oldest_first: tuple[Entry, ...] = ()
         self._lock = ForkSafeLock()
 
     def function(self) -> Callable[..., Any]:
@@ -83,6 +84,8 @@ class Compiler:
         @hidden_from_dynamo
         def jitted(*args: Any, **kwargs: Any) -> Any:
             entries = self.entries
+            if len(self._oldest_first) > 1 and top_saved_tensor_hooks(True) is not None:
+                entries = self._in_order_of_trial()
             for entry in entries:
                 prologue, computation = entry.prologue, entry.computation
                 try:
@@ -114,6 +117,10 @@ class Compiler:
             return self._search(set(entries), None, args, kwargs)
 
         return jitted
+
+    def _in_order_of_trial(self) -> tuple[Entry, ...]:
+        """A checkpoint makes the call twice, and needs the same tensors saved whatever was called in between."""
+        return self.entries if top_saved_tensor_hooks(True) is None else self._oldest_first
 
     def _promote(self, entry: Entry) -> None:
         self.stats.last_entry = entry
@@ -165,11 +172,11 @@ class Compiler:
 
     def _next_entry(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> tuple[Entry, bool]:
         """An entry to try, and whether it has been compiled for this call."""
-        entry = next((entry for entry in self.entries if entry not in tried), None)
+        entry = next((entry for entry in self._in_order_of_trial() if entry not in tried), None)
         if entry is not None:
             return entry, False
         with self._lock.held:
-            entry = next((entry for entry in self.entries if entry not in tried), None)
+            entry = next((entry for entry in self._in_order_of_trial() if entry not in tried), None)
             if entry is not None:  # another thread has compiled in the meantime
                 return entry, False
             self.stats.cache_misses += 1
@@ -182,6 +189,7 @@ class Compiler:
     def _discard(self, entry: Entry) -> None:
         with self._lock.held:
             self.entries = tuple(other for other in self.entries if other is not entry)
+            self._oldest_first = tuple(other for other in self._oldest_first if other is not entry)
             self.stats.cache_misses -= 1
 
     def _as_python(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
@@ -219,6 +227,7 @@ class Compiler:
             if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
                 kept = self.entries[: MAX_ENTRIES - 1]
                 self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
+                self._oldest_first = (*self._oldest_first, entry)
 
     def _entry(self, program: Program) -> Entry:
         if program.fallback is None:
@@ -247,6 +256,8 @@ class Compiler:
 
     def _recover(self, entry: Entry, error: Exception, journal: Journal | None, args: Any, kwargs: Any) -> Any:
         """Only ordinary Python knows which effects precede an exception, and who catches it."""
+        if ends_a_recomputation(error):
+            raise error
         repeatable, location = entry.failure(error, journal)
         if not repeatable:
             if location is not None:

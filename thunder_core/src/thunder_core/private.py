@@ -20,3 +20,11 @@ def hidden_from_dynamo(function: Function) -> Function:
     frames.set_code_exec_strategy(hidden.__code__, frames._FrameExecStrategy(skip, skip))
     hidden._torchdynamo_disable = True
     return function
+
+
+top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # called with True
+
+
+def ends_a_recomputation(error: BaseException) -> bool:
+    """Whether `torch.utils.checkpoint` raised this, because it has all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"

@@ -55,6 +55,7 @@ class Trace:
     in_order: bool = False
     is_backward: bool = False  # so it never starts again, and forward has checked its indexes
     parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
+    weights: frozenset[str] = frozenset()  # the arguments that are a `Parameter`
     overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
 
     # The state in which new lines are recorded.

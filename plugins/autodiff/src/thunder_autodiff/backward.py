@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from thunder_autodiff.nodes import Node
 from thunder_autodiff.opaque import or_zeros
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
-from thunder_autodiff.tape import Tape, needed_by
+from thunder_autodiff.tape import Step, Tape, needed_by
+from thunder_autodiff.walks import Walk, walk
 from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
 from thunder_core.eager import run_in_order
 from thunder_core.options import compiling, get_compile_data
@@ -18,12 +20,17 @@ from thunder_core.pipeline import current_pipeline
 from thunder_core.printing import Printer
 from thunder_core.symbol import UNDROPPABLE, names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
+from thunder_prims import clang
 from thunder_torch_ops.autograd_symbols import register_hook
 
 Pattern = tuple[tuple[int, ...] | None, ...]
 """For each output of a node, the strides of its cotangent, or `None` if it has none."""
 
+Wanted = tuple[bool, ...] | None
+"""For each input of a node, whether the caller has a use for its gradient. `None` is for all of them."""
+
 _MAX_LAYOUTS = 8
+_MAX_VARIANTS = 16
 _NOT_REPLAYED = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
 
 
@@ -38,21 +45,26 @@ class BackwardPass:
         self.data = get_compile_data()
         self.inputs = node.inputs
         self.is_symbolic = any(isinstance(size, Size) for out in node.outputs for size in out.shape)
-        self.can_specialize = True
+        self.is_transformed = False
         self.cotangents = [TensorProxy(f"grad_{out.name}", like=out) for out in node.outputs]
         self.checks: list[BoundSymbol] = []
         self.lines, self.grads = self._sweep(self.cotangents)
         self.replay = self._replay_trace(primal)
         self.saved: list[Proxy] = []
+        self.saved_tensor_count = 0
+        self.saving_steps = frozenset(tape.saving.intersection(node.steps))
         self.finish: Callable[[Trace], list[Trace]]
-        self.compiled: dict[Pattern, Callable[..., Any]] = {}
+        self.compiled: dict[tuple[Pattern, Wanted], Callable[..., Any]] = {}
+        self._walks: dict[tuple[tuple[bool, ...], Wanted], Walk] = {}
         self.stages: list[Trace] = []
         self._finished: dict[Callable[..., Any], Trace] = {}
         self._profiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-    def _sweep(self, cotangents: Sequence[TensorProxy | None]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
+    def _sweep(
+        self, cotangents: Sequence[TensorProxy | None], only: frozenset[Step] | None = None
+    ) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
         seeds = {out.name: grad for out, grad in zip(self.node.outputs, cotangents) if grad is not None}
-        lines, grads = self.tape.backward(self.node.steps, seeds)
+        lines, grads = self.tape.backward((step for step in self.node.steps if only is None or step in only), seeds)
         unfilled = {line.output.name: line.args[0] for line in lines if line.sym is or_zeros}
         output = swap_proxies(tuple(grads.get(input.name) for input in self.inputs), unfilled)
         # Backward cannot go to another entry, so forward checks what the rules have assumed about numbers.
@@ -64,11 +76,13 @@ class BackwardPass:
     def needs(self) -> list[Proxy]:
         return free_values(self.lines, self.grads, self.cotangents)
 
-    def transform_jointly(self, forward: list[BoundSymbol], results: Sequence[Proxy]) -> list[BoundSymbol]:
-        """Run the transforms of the joint stage, and return the new forward lines."""
+    def transform_jointly(self, forward: list[BoundSymbol], results: Sequence[Proxy]) -> list[BoundSymbol] | None:
+        """Run the transforms of the joint stage, and return the new forward lines if they have changed anything."""
         args = (*self.trace.args, *self.cotangents)
         joint = self.trace.with_body([*forward, *self.lines], (tuple(results), self.grads), name="joint", args=args)
-        joint = [joint, *current_pipeline().run_stage("joint", joint)][-1]
+        original, joint = joint, [joint, *current_pipeline().run_stage("joint", joint)][-1]
+        if joint.body == original.body and str(joint.output) == str(original.output):
+            return None
         if [value.name for value in joint.output[0]] != [value.name for value in results]:
             raise RuntimeError("A joint transform must keep the names of the forward pass's results")
         late, forward, self.lines = names_in(self.cotangents), [], []
@@ -76,7 +90,7 @@ class BackwardPass:
             is_backward = not late.isdisjoint(names_in(tensors_among(line.flat_proxy_args)))
             (self.lines if is_backward else forward).append(line)
             late.update(out.name for out in line.flat_proxy_outs if is_backward)
-        self.grads, self.can_specialize = joint.output[1], False
+        self.grads, self.is_transformed = joint.output[1], True
         return forward
 
     def settle(self, rematerializer: Rematerializer, chosen: set[str]) -> None:
@@ -84,20 +98,30 @@ class BackwardPass:
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
         self.saved = free_values(self.complete, self.grads, self.cotangents)
 
-    def function_for(self, pattern: Pattern) -> Callable[..., Any]:
+    def function_for(self, pattern: Pattern, wanted: Wanted = None) -> Callable[..., Any]:
         """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
         with self.tape.lock.held:
-            if pattern not in self.compiled:
+            if (pattern, wanted) not in self.compiled:
                 if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
-                    return self.function_for(tuple(None if strides is None else () for strides in pattern))
+                    return self.function_for(tuple(None if strides is None else () for strides in pattern), wanted)
+                if len(self.compiled) >= _MAX_VARIANTS and wanted is not None:
+                    return self.function_for(pattern)
                 assert self.data is not None
                 with compiling(self.data), self.trace.recording():
-                    trace = self._trace_for(pattern)
+                    trace = self._trace_for(pattern, wanted)
                 self.stages = [trace, *self.finish(trace)]
                 function = self.stages[-1].python_callable()
                 self._finished[function] = self.stages[-1]
-                self.compiled[pattern] = function  # last, because a hit takes no lock
-        return self.compiled[pattern]
+                self.compiled[pattern, wanted] = function  # last, because a hit takes no lock
+        return self.compiled[pattern, wanted]
+
+    def walk_for(self, given: tuple[bool, ...], wanted: Wanted) -> Walk:
+        """What eager's engine would do, for the outputs that have a cotangent and the inputs that are wanted."""
+        if (given, wanted) not in self._walks:
+            starts = names_in(list(itertools.compress(self.node.outputs, given)))
+            ends = names_in(self.inputs if wanted is None else list(itertools.compress(self.inputs, wanted)))
+            self._walks[given, wanted] = walk(self.node, self.tape.saving, starts, ends)
+        return self._walks[given, wanted]
 
     def profiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """One of the compiled functions, with each call labelled by the forward line that it comes from."""
@@ -108,20 +132,42 @@ class BackwardPass:
     def usual_pattern(self) -> Pattern:
         return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]
 
-    def _trace_for(self, pattern: Pattern) -> Trace:
+    def _trace_for(self, pattern: Pattern, wanted: Wanted) -> Trace:
         lines, grads, cotangents = self.complete, self.grads, self.cotangents
-        if pattern != self.usual_pattern() and self.can_specialize:
-            given = [
-                None if strides is None else TensorProxy(grad.name, like=grad, strides=strides or grad.strides)
-                for grad, strides in zip(cotangents, pattern)
-            ]
-            lines, grads = self._sweep(given)
-            lines, cotangents = self.rematerializer.with_recomputation(lines, grads, self.chosen), tensors_among(given)
+        if pattern != self.usual_pattern() or wanted is not None:
+            if self.is_transformed:
+                lines, grads = self._without_cotangents([strides is None for strides in pattern])
+                cotangents = [grad for grad, strides in zip(cotangents, pattern) if strides is not None]
+            else:
+                given = [
+                    None if strides is None else TensorProxy(grad.name, like=grad, strides=strides or grad.strides)
+                    for grad, strides in zip(cotangents, pattern)
+                ]
+                steps = self.walk_for(tuple(grad is not None for grad in given), wanted).steps
+                (lines, grads), cotangents = self._sweep(given, None if wanted is None else steps), tensors_among(given)
+            if wanted is not None:
+                grads = tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted))
+            lines = self.rematerializer.with_recomputation(needed_by(lines, grads), grads, self.chosen)
         trace = self.trace.with_body(
             lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff", is_backward=True
         )
         trace.lint()
         return trace
+
+    def _without_cotangents(self, missing: Sequence[bool]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
+        """For lines that a transform has changed. They are linear, so those that read only missing gradients go."""
+        absent = names_in(list(itertools.compress(self.cotangents, missing)))
+        present = names_in(self.cotangents) - absent
+        with self.trace.recording() as lines:
+            for line in self.lines:
+                reads = names_in(line.flat_proxy_args)
+                if present.isdisjoint(reads) and not absent.isdisjoint(reads) and Tag.COLLECTIVE not in line.tags:
+                    absent |= names_in(line.flat_proxy_outs)
+                    continue
+                zeros = {a.name: clang.zeros_like(a) for a in tensors_among(line.flat_proxy_args) if a.name in absent}
+                lines.append(line.swap(zeros))
+                present |= names_in(line.flat_proxy_outs)
+        return lines, swap_proxies(self.grads, dict.fromkeys(absent))
 
     def _replay_trace(self, primal: Primal) -> Trace:
         """The node's forward, unfused, for PyTorch to differentiate twice. Random numbers are kept, not drawn again."""

@@ -15,21 +15,51 @@ from thunder_core.pytree import tree_leaves, tree_map
 
 @attrs.frozen
 class _Graph:
-    """The autograd graph of one call."""
+    """The autograd graph of one call. Each end is a tensor, or the edge that stands for it without holding it."""
 
-    inputs: list[torch.Tensor]
-    results: list[Any]
+    inputs: list[Any]
+    results: list[Any]  # `None` for one that does not require grad
 
     def backward(self, cotangents: Sequence[torch.Tensor | None], create_graph: bool = False) -> list[Any]:
-        pairs = [(out, grad) for out, grad in zip(self.results, cotangents) if grad is not None and out.requires_grad]
+        pairs = [(out, grad) for out, grad in zip(self.results, cotangents) if grad is not None and out is not None]
         if not pairs:
             return [None] * len(self.inputs)
         return list(private.run_backward([out for out, _ in pairs], [g for _, g in pairs], self.inputs, create_graph))
 
 
-def _or_zeros(grad: torch.Tensor | None, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+class WithHistory(torch.autograd.Function):
+    """An alias of `value` that depends on `history`, and that no later write to `history` changes."""
 
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, grad
+
+
+def _or_zeros(grad: torch.Tensor | None, shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if grad is None:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return grad if grad.layout is torch.strided else grad.to_dense()
+
+
+def _add_gradients(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second if first.layout is torch.strided else second + first
+
+
+add_gradients = Symbol(
+    "add_gradients",
+    lambda first, second: TensorProxy(like=first),
+    "opaque.add_gradients",
+    is_prim=True,
+    python_impl=_add_gradients,
+)
+"""The sum of two of PyTorch's gradients as they are, so that of two sparse ones is sparse."""
 
 or_zeros = Symbol(
     "or_zeros",
@@ -38,7 +68,16 @@ or_zeros = Symbol(
     is_prim=True,
     python_impl=_or_zeros,
 )
-"""PyTorch may give `None` for a gradient. Only the caller of a backward pass can take that as it is."""
+"""PyTorch may give `None` or a sparse tensor for a gradient. Only the caller of a backward can take those."""
+
+
+def _leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_()
+
+
+def _unheld_variable(tensor: torch.Tensor) -> Any:
+    """A graph holds on to its leaves. No gradient goes on to this one's, which is empty."""
+    return WithHistory.apply(tensor.detach(), tensor.new_zeros(()).requires_grad_())
 
 
 @attrs.frozen
@@ -48,13 +87,15 @@ class _Call:
     function: Callable[..., Any]
     positions: tuple[int, ...]
 
-    def record(self, args: Any, kwargs: Any, connected: bool) -> tuple[Any, _Graph]:
+    def record(
+        self, args: Any, kwargs: Any, connected: bool, new_variable: Callable[..., Any] = _leaf
+    ) -> tuple[Any, _Graph]:
         leaves = tree_leaves((args, kwargs))
         with torch.enable_grad():
             inputs = {}
             for tensor in (leaves[position] for position in self.positions):
                 stays = connected and tensor.requires_grad
-                inputs[id(tensor)] = tensor.view_as(tensor) if stays else tensor.detach().requires_grad_()
+                inputs[id(tensor)] = tensor.view_as(tensor) if stays else new_variable(tensor)
 
             def argument(leaf: Any) -> Any:
                 if id(leaf) in inputs:
@@ -63,10 +104,17 @@ class _Call:
 
             args, kwargs = tree_map(argument, (args, kwargs))
             result = self.function(*args, **kwargs)
-        return result, _Graph([inputs[id(leaves[position])] for position in self.positions], tree_leaves(result))
+        results = [
+            leaf if isinstance(leaf, torch.Tensor) and leaf.requires_grad else None for leaf in tree_leaves(result)
+        ]
+        return result, _Graph([inputs[id(leaves[position])] for position in self.positions], results)
 
     def with_graph(self, *args: Any, **kwargs: Any) -> tuple[Any, _Graph]:
-        result, graph = self.record(args, kwargs, connected=False)
+        if private.has_saved_tensor_hooks():  # they are there to free memory, so the graph holds only what they pack
+            result, graph = self.record(args, kwargs, False, _unheld_variable)
+            graph = _Graph(*([_edge(end) for end in ends] for ends in (graph.inputs, graph.results)))
+        else:
+            result, graph = self.record(args, kwargs, connected=False)
         return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, result), graph
 
     def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[Any]:
@@ -74,6 +122,11 @@ class _Call:
         graph = self.record(args, kwargs, connected=tracked)[1]
         grads = graph.backward(cotangents, create_graph=tracked)
         return [torch.zeros_like(input) if grad is None else grad for input, grad in zip(graph.inputs, grads)]
+
+
+def _edge(tensor: torch.Tensor | None) -> Any:
+    with torch.enable_grad():
+        return None if tensor is None else torch.autograd.graph.get_gradient_edge(tensor)
 
 
 def _call_of(line: BoundSymbol) -> tuple[_Call, list[TensorProxy]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 from torch.utils import _pytree
 
 all_leaves = _pytree.tree_leaves  # it knows the containers that libraries register, such as a model's output
@@ -23,9 +24,9 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def run_backward(
-    outputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor | GradientEdge],
     cotangents: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor | GradientEdge],
     create_graph: bool,
 ) -> tuple[torch.Tensor | None, ...]:
     """`torch.autograd.grad` with the graph retained. That function imports sympy to compare the cotangents' shapes."""
@@ -56,3 +57,18 @@ def without_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def release_saved_tensors(context: Any) -> None:
     context.maybe_clear_saved_tensors()
+
+
+runs_whole_graph = torch.autograd._is_checkpoint_valid  # no `inputs=` leaves out a part of it
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the backward pass that is running has a use for a gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its way of saying that `torch.autograd.grad` captures a leaf's gradient
+        return True

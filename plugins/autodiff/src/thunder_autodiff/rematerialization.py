@@ -22,11 +22,12 @@ from thunder_core.claiming import can_fuse
 from thunder_core.mincut import cheapest_cut
 from thunder_core.proxies import Storage, size_in_bytes
 from thunder_core.sizes import variables_in
-from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, tensors_among
+from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, swap_proxies, tensors_among
 from thunder_prims import prims
 from thunder_torch_ops.autograd_symbols import Checkpoint
 
 _ONCE_ONLY = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
+_SMALL = 1 << 16  # bytes, whose copy costs next to nothing
 _EXPENSIVE = frozenset({Tag.MATMUL, Tag.OPAQUE, Tag.MAY_RAISE})
 
 wait_for = Symbol(
@@ -71,6 +72,9 @@ class Rematerializer:
                 self.lines += leaves
             else:
                 self.lines += leaves if Tag.RANDOM in line.tags and checkpoint_of(line) else [line]
+        self.originals: dict[str, TensorProxy] = {}  # for each stand-in of an argument, which is saved as a copy
+        self.written = {tensor.storage for line in trace.body for tensor in line.written}
+        self._recompute_from_copies(trace)
         self.makers = {out.name: line for line in self.lines for out in line.flat_proxy_outs}
         self.positions = {line: position for position, line in enumerate(self.lines)}
         self.readers: dict[str, list[BoundSymbol]] = collections.defaultdict(list)
@@ -80,7 +84,6 @@ class Rematerializer:
         self.results = names_in(results)
         self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
         self.depths = self._depths()
-        self.written = {tensor.storage for line in trace.body for tensor in line.written}
         arguments = tensors_among(trace.args)
         self.parameters = {arg.storage for arg in arguments if arg.name in trace.parameters}
         if any(Tag.TAIL in line.marks and line.written for line in trace.body):
@@ -88,6 +91,32 @@ class Rematerializer:
             self.written |= {arg.storage for arg in arguments} - self.parameters
         self.exposed = {tensor.storage for tensor in (*arguments, *tensors_among(proxies_in(results)))}
         self.must_copy: set[Storage] = set()
+
+    def _recompute_from_copies(self, trace: Trace) -> None:
+        """A weight may be written through `.data` before backward. What eager computed from it stays as it was.
+
+        So backward recomputes from a copy. The same goes for any other small argument that requires grad.
+        """
+        twins: dict[str, Any] = {}
+        for arg in tensors_among(trace.args):
+            is_small = arg.requires_grad and size_in_bytes(arg) <= _SMALL and not variables_in(arg.shape)
+            if (arg.name in trace.weights or is_small) and arg.storage not in self.written:
+                twins[arg.name] = TensorProxy(f"{arg.name}_copy", like=arg)
+                self.originals[twins[arg.name].name] = arg
+        lines = []
+        for line in self.lines:
+            reads_one = any(arg.name in twins for arg in line.flat_proxy_args) and checkpoint_of(line) is None
+            if reads_one and line.is_view and all(leaf.sym.module == "prims" for leaf in line.leaves()):
+                with trace.recording(like=line) as views:
+                    for leaf in line.leaves():
+                        twins[leaf.output.name] = leaf.sym(*swap_proxies(leaf.args, twins), **leaf.kwargs)
+                self.fused.update(views if line in self.fused else ())
+                lines += views
+            elif reads_one and not line.is_view and (line in self.fused or line.sym is prims.convert_element_type):
+                is_fused, line = line in self.fused, line.swap(twins)
+                self.fused.update([line] * is_fused)
+            lines.append(line)
+        self.lines = lines
 
     def _depths(self) -> dict[BoundSymbol, int]:
         """How many unfused operators lie on the longest path to each line."""
@@ -127,7 +156,7 @@ class Rematerializer:
                 return math.inf
             if region is not None and value.name not in self.results:
                 return 0  # one result of several, which the next checkpoint starts from
-        if isinstance(value, TensorProxy) and value.storage in self.must_copy:
+        if isinstance(value, TensorProxy) and (value.storage in self.must_copy or value.name in self.originals):
             return 3 * size_in_bytes(value) + 1
         if value.name in self.results:
             return 1 + size_in_bytes(value) // 64  # forward writes it anyway, but backward would have to read it
@@ -169,7 +198,7 @@ class Rematerializer:
         checkpointed = [arg for line in self.lines if checkpoint_of(line) for arg in line.flat_proxy_args]
         # The caller may overwrite an argument or a result that eager does not save.
         eager_saves = {tensor.storage for tensor in tensors_among([*map(self._operand_of, needed), *checkpointed])}
-        self.must_copy = (self.exposed - eager_saves - self.parameters) | self.written
+        self.must_copy = (self.exposed - eager_saves) | self.written
         values: dict[str, Proxy] = {}
         sources = {}
         never_saved = {name for name, line in self.makers.items() if Tag.RECOMPUTE in line.tags}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -14,12 +13,12 @@ from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape
-from thunder_core import BoundSymbol, Executor, Proxy, Tag, TensorProxy, Trace, get_compile_option, transform
+from thunder_core import BoundSymbol, Executor, Tag, Trace, get_compile_option, transform
 from thunder_core.pipeline import current_pipeline
 from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
 from thunder_prims import clang, prims
-from thunder_torch_ops.autograd_symbols import new_leaf
+from thunder_torch_ops.autograd_symbols import new_leaf, register_hook
 
 
 @transform(stage="autodiff")
@@ -42,8 +41,7 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
         propagate_requires_grad(line)
     if not torch.is_grad_enabled() and all(Tag.NO_GRAD in line.marks or not line.flat_proxy_outs for line in body):
         return trace
-    core = [line for line in body if Tag.TAIL not in line.marks]
-    tail = [line for line in body if Tag.TAIL in line.marks]
+    core, tail = _core_and_tail(trace)
     results = free_values(tail, trace.output)
     arguments = names_in(trace.args)
     differentiable = [value for value in tensors_among(results) if value.requires_grad and value.name not in arguments]
@@ -52,15 +50,17 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     relevant = set(prune(core, differentiable, keep=lambda line: not line.flat_proxy_outs))
     steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in core}
     forward = [new for some in steps.values() for step in some for new in step.forward]
-    has_joint_transforms = bool(current_pipeline().stages["joint"])
-    # Each node would run such a line again, and how often a collective runs must not depend on the cut.
-    is_one_node = has_joint_transforms or any(Tag.RECOMPUTE in line.tags for line in core)
-    nodes = (single_node if is_one_node else plan_nodes)(tape.steps, differentiable)
     primal = Primal(core)
-    passes = [BackwardPass(trace, tape, node, primal) for node in nodes]
-    if has_joint_transforms and passes:
-        forward, steps = passes[0].transform_jointly(forward, results), {}
-    results = list(proxies_in([results, [node.outputs for node in nodes], [each.inputs for each in passes]]))
+    passes = []
+    if current_pipeline().stages["joint"] and differentiable:
+        whole = BackwardPass(trace, tape, single_node(tape.steps, differentiable)[0], primal)
+        if (transformed := whole.transform_jointly(forward, results)) is not None:
+            forward, steps, passes = transformed, {}, [whole]
+    if not passes:
+        nodes = (single_node if _is_one_node(core) else plan_nodes)(tape.steps, differentiable)
+        passes = [BackwardPass(trace, tape, node, primal) for node in nodes]
+    outputs, inputs = [each.node.outputs for each in passes], [each.inputs for each in passes]
+    results = list(proxies_in([results, outputs, inputs]))
 
     rematerializer = Rematerializer(trace, forward, results, executors_list)
     backward = [line for each in passes for line in each.lines]
@@ -68,17 +68,50 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     for each in passes:
         each.settle(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])
-    held = proxies_in([each.replay.args[len(each.inputs) :] for each in passes])
+    written = {tensor.storage for line in core for tensor in line.written}
+    overwritten = [value for value in tensors_among(proxies_in(inputs)) if value.storage in written]
+    held = proxies_in([[each.replay.args[len(each.inputs) :] for each in passes], overwritten])
     checks = [line for each in passes for line in each.checks]
     lines = _regrouped(steps, forward, names_in([saved, held, results, free_values(checks, ())]))
-    lines = _before_stores(lines, checks)
-    lines, copies = _with_copies(
-        trace, lines, [v for v in tensors_among(saved) if v.storage in rematerializer.must_copy]
+
+    # What backward or a replay reads is copied, if its memory may be overwritten before then.
+    with trace.recording() as copying:
+        originals = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
+        originals |= {v.name: v for v in tensors_among(saved) if v.storage in rematerializer.must_copy}
+        originals |= {v.name: v for v in tensors_among(held) if v.storage in written}
+        copies = {name: clang.clone(value) for name, value in originals.items()}
+    lines = _before_stores(lines, [*checks, *copying])
+
+    histories = [line for line in tail if line.sym is prims.take_history]
+    ending = [line for line in tail if line.sym is not prims.take_history]
+    bridge = Bridge(
+        passes,
+        trace.with_body(ending, name="tail", args=tuple(results), in_order=True),
+        saved,
+        held,
+        torch.is_grad_enabled(),
+        overwritten,
+        histories,
     )
-    ending = trace.with_body(tail, name="tail", args=tuple(results), in_order=True)
-    output = tuple(results), swap_proxies(saved, copies), held
-    bridge = Bridge(passes, ending, saved, held, grad_was_enabled=torch.is_grad_enabled())
+    output = tuple(results), swap_proxies(saved, copies), swap_proxies(held, copies)
     return trace.with_body(_without_leaves(lines), output, runner=bridge)
+
+
+def _is_one_node(lines: Sequence[BoundSymbol]) -> bool:
+    """Each node would run such a line again, and how often a collective runs must not depend on the cut."""
+    return any(Tag.RECOMPUTE in line.tags for line in lines)
+
+
+def _core_and_tail(trace: Trace) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+    """A hook on a result goes to the tail: autograd runs it, also for a gradient with respect to that result."""
+    has_many_nodes = not current_pipeline().stages["joint"] and not _is_one_node(trace.body)
+    results = names_in(trace.output) if has_many_nodes else set()
+    core: list[BoundSymbol] = []
+    tail: list[BoundSymbol] = []
+    for line in trace.body:
+        is_late = Tag.TAIL in line.marks or (line.sym is register_hook and line.args[0].name in results)
+        (tail if is_late else core).append(line)
+    return core, tail
 
 
 def _without_leaves(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
@@ -101,15 +134,6 @@ def _regrouped(steps: dict[BoundSymbol, list[Step]], forward: list[BoundSymbol],
         unchanged = all(step.forward == [step.line] for step in some)
         lines += [line] if unchanged else [new for step in some for new in step.forward]
     return [new for line in lines for new in opened(line)]
-
-
-def _with_copies(
-    trace: Trace, lines: list[BoundSymbol], values: list[TensorProxy]
-) -> tuple[list[BoundSymbol], dict[str, Any]]:
-    """Copy the saved values whose memory may be overwritten."""
-    with trace.recording() as copying:
-        copies: dict[str, Proxy] = {value.name: clang.clone(value) for value in values}
-    return _before_stores(lines, copying), copies
 
 
 def _before_stores(lines: list[BoundSymbol], extra: list[BoundSymbol]) -> list[BoundSymbol]:

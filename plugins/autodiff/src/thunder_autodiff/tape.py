@@ -9,7 +9,7 @@ import attrs
 
 from thunder_autodiff import opaque
 from thunder_autodiff.rulebook import Derivative, Rule, UseDecomposition, UsePyTorch, rule_for
-from thunder_core import BoundSymbol, Executor, Symbol, Tag, TensorProxy, Trace, get_grad, put_grad
+from thunder_core import BoundSymbol, Executor, NumberProxy, Symbol, Tag, TensorProxy, Trace, get_grad, put_grad
 from thunder_core.locks import ForkSafeLock
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.symbol import names_in, tensors_among
@@ -62,6 +62,8 @@ class Tape:
         self.lock = ForkSafeLock()  # for a backward pass that is compiled later: all record through the one trace
         self.steps: list[Step] = []
         self.hooks: dict[str, list[Any]] = {}
+        self.saving: set[Step] = set()  # those whose backward has been seen to read a tensor of the forward pass
+        self._arguments = names_in(trace.args)
 
     def add(self, line: BoundSymbol) -> list[Step]:
         if line.sym is autograd_symbols.register_hook:
@@ -124,6 +126,8 @@ class Tape:
             if self.nested:
                 self.trace.scope += forward
             known: dict[str, Any] = {}
+            if self.nested and line.sym is autograd_symbols.with_backward:  # only the line's results have a history
+                known = {new.name: old for new, old in zip(results, line.flat_outs)}
             for new in template:
                 if new.sym is not get_grad:
                     new = new.swap(known)
@@ -140,6 +144,7 @@ class Tape:
         trace, grads = self.trace, dict(seeds)
         tracked = trace.grad_enabled
         lines: list[BoundSymbol] = []
+        unfilled: Grads = {}  # what `or_zeros` was given for each of its results
         for step in reversed(list(steps)):
             outs = step.line.flat_outs
             if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
@@ -153,11 +158,33 @@ class Tape:
                     step.backward([grads.get(out.name) if isinstance(out, TensorProxy) else None for out in outs])
                 for new in raw:
                     if new.sym is put_grad:
-                        accumulate(grads, *new.args)
+                        self._accumulate(grads, unfilled, *new.args)
                     else:
                         trace.record(new)
+                    if new.sym is opaque.or_zeros:
+                        unfilled[new.output.name] = new.args[0]
+            if _reads_forward(step, raw):
+                self.saving.add(step)
             lines += recorded
         return lines, grads
+
+    def _accumulate(self, grads: Grads, unfilled: Grads, value: Any, grad: Any) -> None:
+        terms = (
+            [grads.get(value.name), grad] if isinstance(value, TensorProxy) and value.name in self._arguments else []
+        )
+        if terms and all(isinstance(term, TensorProxy) and term.name in unfilled for term in terms):
+            total = opaque.add_gradients(*(unfilled[term.name] for term in tensors_among(terms)))
+            grads[value.name] = opaque.or_zeros(total, value.shape, value.dtype, value.device)
+            unfilled[grads[value.name].name] = total
+        else:
+            accumulate(grads, value, grad)
+
+
+def _reads_forward(step: Step, backward: Sequence[BoundSymbol]) -> bool:
+    touched = (proxy for line in (step.line, *step.forward) for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs))
+    forward = {proxy.name for proxy in touched if not isinstance(proxy, NumberProxy)}
+    leaves = (leaf for line in backward if line.sym is not put_grad for leaf in line.leaves())
+    return any(arg.name in forward for leaf in leaves for arg in leaf.flat_proxy_args)
 
 
 def accumulate(grads: Grads, value: Any, grad: Any) -> None:

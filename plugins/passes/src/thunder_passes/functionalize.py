@@ -21,6 +21,7 @@ from thunder_core.sizes import known_equal, known_same_shape
 from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, tensors_among
 from thunder_passes.regions import Box, Region, box_of
 from thunder_passes.stores import Store, accumulates, after_store, record_in_place, require_valid_indexes
+from thunder_passes.uncounted import changes_what_autograd_saved
 from thunder_passes.views import base_of, rebase, storages_in
 from thunder_prims import clang, prims
 
@@ -47,7 +48,7 @@ def functionalize(trace: Trace) -> Trace:
             others = [argument for argument in arguments if argument.storage not in written]
             trace.check(prims.overlaps(targets, others), overlapping)
     try:
-        if overlapping:
+        if overlapping or changes_what_autograd_saved(trace):
             raise _NeedsOrder
         with trace.recording() as lines:
             output = _Functionalizer(trace, written, shared).run()
@@ -81,6 +82,7 @@ class _Memory:
     # Only for an argument:
     read: Region = attrs.Factory(Region)
     stores: list[Store] = attrs.Factory(list)
+    is_counted: bool = False  # some write does not go through `.data`
     is_overwritten: bool = False  # some write covers all of it, so one store of its last value will do
 
 
@@ -299,6 +301,7 @@ class _Functionalizer:
         source, destination = line.args
         memory = self.memories[destination.storage]
         root, old = memory.root, memory.values[memory.root.name]
+        memory.is_counted |= not any(Tag.UNCOUNTED in step.marks for step, _ in self.chain_to_root(destination))
         if any(known_equal(stride, 0) and not known_equal(size, 1) for size, stride in zip(root.shape, root.strides)):
             raise _NeedsOrder
         with self.trace.recording(like=line) as lines:
@@ -367,7 +370,7 @@ class _Functionalizer:
         in_tail = outside | {storage for storage, count in counts.items() if count > 1}
         final = {result.name: self.value(result) for result in results if result.storage not in in_tail}
         changed = [memory for storage, memory in self.memories.items() if storage in outside and memory.last_write]
-        self.trace.scope += [line for memory, lines in self.stores if not memory.is_overwritten for line in lines]
+        stores = [(memory, line) for memory, lines in self.stores if not memory.is_overwritten for line in lines]
         for memory in changed:
             is_repeatable = all(store.is_unseen and store.overwrites for store in memory.stores)
             for store in memory.stores:
@@ -377,7 +380,8 @@ class _Functionalizer:
                 self.trace.grad_enabled, self.trace.marks = False, frozenset()
                 if memory.is_overwritten:
                     prims.copy_(memory.values[memory.root.name], memory.root)
-            self.trace.scope += lines
+            stores += [(memory, line) for line in lines]
+        self.trace.scope += [line if memory.is_counted else line.marked(Tag.UNCOUNTED) for memory, line in stores]
         for memory in (memory for memory in changed if memory.has_new_history):
             assert memory.last_write is not None
             args, location = (memory.root, memory.values[memory.root.name]), memory.last_write.location

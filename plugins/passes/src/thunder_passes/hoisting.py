@@ -124,7 +124,8 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
             if store.opaque is None:
                 *views, write = map(on_present_values, plan.lines[store])
             else:
-                views, write = [], _in_place(store, store.opaque, rebased[plan.pure_lines[store]])
+                views, write = [], _in_place(store.opaque, rebased[plan.pure_lines[store]])
+                write = write.replace(marks=plan.lines[store][-1].marks)
             lines += [*views, *_recorded(trace, store, write, plan)]
     output = swap_proxies(trace.output, replacements)
     idle = {rebased[line] for line in dropped}
@@ -132,13 +133,13 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
     return [*lines, trace.bound_symbols[-1].replace(args=(output,))]
 
 
-def _in_place(store: Store, original: BoundSymbol, pure: BoundSymbol) -> BoundSymbol:
+def _in_place(original: BoundSymbol, pure: BoundSymbol) -> BoundSymbol:
     """The program's own line, on the arguments that its pure form has now."""
     written = names_in(original.written)
     pairs = zip(original.flat_args, pure.flat_args)
     targets = {new.name: new for old, new in pairs if isinstance(old, TensorProxy) and old.name in written}
     line = record_in_place(original, list(targets.values()), pure.args, pure.kwargs)
-    return line.replace(location=pure.location, marks=frozenset({Tag.NO_GRAD, store}))
+    return line.replace(location=pure.location)
 
 
 def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> list[BoundSymbol]:

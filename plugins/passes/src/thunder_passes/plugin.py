@@ -6,11 +6,12 @@ from thunder_passes.errors import check_unread_indexes, journal_effects
 from thunder_passes.functionalize import functionalize
 from thunder_passes.randomness import seed_random_numbers
 from thunder_passes.reinplace import reinplace
+from thunder_passes.uncounted import keep_versions
 
 
 @hookimpl
 def thunder_transforms() -> list[Transform]:
-    cleanup = [decompose, remove_casts, cse, reinplace, journal_effects, dce, check_unread_indexes]
+    cleanup = [decompose, remove_casts, cse, reinplace, journal_effects, dce, check_unread_indexes, keep_versions]
     return [functionalize, seed_random_numbers, *cleanup, free_dead_tensors]
 
 

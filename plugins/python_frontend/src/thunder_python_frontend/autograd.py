@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,8 @@ from torch.utils.hooks import BackwardHook
 from thunder_core import CannotCompile
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import tensors
-from thunder_python_frontend.epilogue import make_function
-from thunder_python_frontend.outside import Known
-from thunder_python_frontend.values import ABSENT, has_type
+from thunder_python_frontend.values import has_type
+from thunder_torch_ops.autocast import autocast_state
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -48,6 +46,7 @@ def backward(
     create_graph: Any = False,
     inputs: Any = None,
 ) -> None:
+    tracing.later.require_unchanged()
     outputs, gradient, inputs = tensors.prepared(tracing, torch.autograd.backward, (outputs, gradient, inputs))
     with _recording(tracing):
         found = tracing.recorder.gradients(outputs, gradient, retain_graph, create_graph)
@@ -92,11 +91,18 @@ def apply_function(tracing: Tracing, cls: Any, *args: Any, **kwargs: Any) -> Any
 
     def run_backward(context: Any, *grads: Any) -> Any:
         outer, tracing.is_in_backward = tracing.is_in_backward, True
+        tracing.later.watch(context, cls.__name__)
+        autocasting = [device_type for device_type, _ in autocast_state()]
         try:
+            for device_type in autocasting:
+                tracing.modes.set(torch.is_autocast_enabled, device_type, False)
             with _without_effects(tracing, f"the backward of {cls.__name__}"):
                 return _used(tracing, tracing.call(tracing.get_attribute(cls, "backward"), (context, *grads), {}))
         finally:
             tracing.is_in_backward = outer
+            tracing.later.watch_context(context, cls.__name__)
+            for device_type in autocasting:
+                torch.set_autocast_enabled(device_type, True)
 
     with _recording(tracing):
         return tracing.recorder.custom_function(args, run_forward, run_backward)
@@ -133,29 +139,9 @@ class HookHandle:
 
 
 def _register_hook(tracing: Tracing, tensor: torch.Tensor, hook: Any) -> Any:
-    source = _made_by_prologue(tracing, hook)
     with _recording(tracing):
-        argument = tracing.inputs.add_object(Known(hook, source, "hook"))
-        tracing.recorder.register_hook(tensors.use(tracing, tensor), argument)
+        tracing.recorder.register_hook(tensors.use(tracing, tensor), tracing.later.add_hook(hook))
     return HookHandle()
-
-
-def _made_by_prologue(tracing: Tracing, value: Any) -> Any:
-    """A hook is an argument of the computation, so one that the program makes has to be made before."""
-    operand, unpack = tracing.outside.operand(value), tracing.outside.prologue.unpack
-    if operand is not ABSENT:
-        return operand
-    if type(value) is types.MethodType:
-        parts = (_made_by_prologue(tracing, part) for part in (value.__func__, value.__self__))
-        return unpack("hook", "{0}({1}, {2})", types.MethodType, *parts)
-    if type(value) is types.CellType:
-        return unpack("cell", "{0}({1})", types.CellType, _made_by_prologue(tracing, tracing.load_cell(value, "")))
-    if type(value) is tuple:
-        return tuple(_made_by_prologue(tracing, item) for item in value)
-    if type(value) is not types.FunctionType or value.__kwdefaults__:
-        tracing.refuse(f"a tensor's hook refers to a {type(value).__name__} that is made during the call")
-    fields = (tracing.namespace(value.__globals__), value.__name__, value.__defaults__, value.__closure__, None)
-    return unpack("hook", "{0}({1}, *{2})", make_function, value.__code__, _made_by_prologue(tracing, fields))
 
 
 def _set_up_module_hook(setup: Callable[..., Any], tracing: Tracing, hook: BackwardHook, values: Any) -> Any:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
 
 
-def is_plain_result(tracing: Tracing, result: Any) -> bool:
+def is_plain_result(tracing: Tracing, result: Any, only_tuples: bool = False) -> bool:
     """Whether the computation can return it as it is: a tree of new containers, tensors and constants."""
     seen: set[int] = set()
 
@@ -50,7 +50,7 @@ def is_plain_result(tracing: Tracing, result: Any) -> bool:
         if kind is tuple:
             return all(map(is_plain, value))
         if kind is list or kind is dict:
-            if id(value) in seen or tracing.outside.known(value) is not None:
+            if only_tuples or id(value) in seen or tracing.outside.known(value) is not None:
                 return False
             seen.add(id(value))
             return (
@@ -86,6 +86,11 @@ class EpilogueBuilder:
         self.script.location = None
         output = self.script.unpack("output", "{0}", self.operand(result))
         return self.script.finish((self._result, *self.passed.values()), output)
+
+    @property
+    def identities(self) -> set[int]:
+        """Of the objects that outlive the call."""
+        return set(self._built)
 
     def operand(self, value: Any) -> Any:
         if is_atom(value):

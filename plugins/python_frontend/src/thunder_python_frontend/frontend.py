@@ -30,6 +30,7 @@ from thunder_core.errors import TOO_DEEP
 from thunder_core.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
 from thunder_core.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
+from thunder_core.symbol import tensors_among
 from thunder_python_frontend import modes, private
 from thunder_python_frontend.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.errors import SharpEdgeError, SharpEdgeWarning
@@ -74,6 +75,7 @@ class Attempt:
         self.error: Exception | None = None
         self.computation: Trace | None = None
         self.epilogue: Trace | None = None
+        self.records_gradients = False
         self.passed: tuple[Variable, ...] = ()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -141,12 +143,19 @@ class Attempt:
             return
         tracing.modes.log_net_changes()
         tracing.scopes.require_closed()
-        if tracing.log or not is_plain_result(tracing, result):
+        tracing.later.finish()
+        if tracing.log or not is_plain_result(tracing, result, only_tuples=tracing.later.is_watching):
             builder = EpilogueBuilder(tracing)
             self.epilogue = builder.build(result)
+            tracing.later.require_private(builder.identities)
             result, self.passed = tuple(builder.computed), tuple(builder.passed)
         self.computation = tracing.recorder.finish(result)
         self.computation.set_provenance("the Python frontend")
+        lines = (line for line in self.computation.body if Tag.NO_GRAD not in line.marks)
+        outs = (out for line in lines for leaf in line.leaves() for out in tensors_among(leaf.flat_proxy_outs))
+        self.records_gradients = any(out.requires_grad for out in outs)
+        if self.records_gradients:
+            tracing.inputs.require_plain_gradients()
 
     def program(self) -> Program:
         tracing, prologue = self.tracing, self.tracing.outside.prologue
@@ -155,7 +164,9 @@ class Attempt:
         tracing.outside.guard_distinctness()
         if tracing.data.cache_option is CACHE_OPTIONS.SAME_INPUT:
             prologue.drop(line for line in prologue.lines if Tag.CHECK in line.symbol.tags)
-        modes.guard_modes(prologue, has_checked_tensors=tracing.inputs.guard_tensors())
+        modes.guard_modes(
+            prologue, has_checked_tensors=tracing.inputs.guard_tensors(), records_gradients=self.records_gradients
+        )
         output = tuple(tracing.inputs.sources), self.passed
         faster = shortcut(prologue, self.parameters, output, tracing.shadows.written())
         trace = prologue.finish(self.parameters, output)

@@ -42,6 +42,7 @@ class Inputs:
         self.has_symbols = False
         self._objects: dict[Known, AnyProxy] = {}
         self._tensors: dict[Known, tuple[list[int | None], list[int | None]]] = {}
+        self._tracked: tuple[Variable | Pinned, ...] = ()
         self._shared: dict[Hashable, Dimension] = {}
 
     def add_number(self, value: int | float, source: Variable, path: str) -> Any:
@@ -131,6 +132,18 @@ class Inputs:
         note(f"{known.path}.shape", _dims(shape))
         note(f"{known.path}.stride()", _dims(strides))
 
+    def require_plain_gradients(self) -> None:
+        """A compiled backward gives each gradient its tensor's dtype, and shows anomaly mode none of its steps."""
+        if torch.is_anomaly_enabled():
+            self.prologue.check("not {0}()", Pinned(torch.is_anomaly_enabled, "torch.is_anomaly_enabled"))
+            self.tracing.refuse("anomaly mode has to see each step of the backward pass")
+        tracked = [known for known in self._tensors if known.value.requires_grad]
+        unusual = next((known for known in tracked if has_grad_dtype(known.value)), None)
+        if unusual is not None:
+            self.prologue.check("not {0}({1})", has_grad_dtype, unusual.source)
+            self.tracing.refuse(f"{unusual.path} has a grad_dtype of its own")
+        self._tracked = tuple(known.source for known in tracked)
+
     def guard_tensors(self) -> bool:
         """One native call checks all the tensors. It has to be made under the modes that the call began with."""
         if not self._tensors:
@@ -147,7 +160,16 @@ class Inputs:
             + ", requires grad" * known.value.requires_grad
             for known, (shape, steps) in self._tensors.items()
         )
+        if self._tracked:
+            self.prologue.check("{0}(*{1})", has_grad_dtype, self._tracked)
         return True
+
+
+def has_grad_dtype(*tensors: Any) -> bool:
+    for tensor in tensors:  # noqa: SIM110, since every call runs this and a generator is slower
+        if tensor.is_leaf and tensor.grad_dtype is not tensor.dtype:
+            return True
+    return False
 
 
 def _value(product: Product) -> Any:

@@ -12,6 +12,7 @@ import torch
 from thunder_core.proxies import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
+from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.script import Pinned, Script
 from thunder_torch_ops import private as torch_private
 from thunder_torch_ops.autocast import autocast_state
@@ -40,7 +41,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def guard_modes(prologue: Script, *, has_checked_tensors: bool) -> None:
+def guard_modes(prologue: Script, *, has_checked_tensors: bool, records_gradients: bool) -> None:
     """Guard the modes as they are now. The check of the tensors covers most of them at no cost."""
     prologue.location = None
     prologue.check("{0}() is not {1}", _named(torch.is_grad_enabled), torch.is_grad_enabled())
@@ -49,6 +50,8 @@ def guard_modes(prologue: Script, *, has_checked_tensors: bool) -> None:
         prologue.check(
             "{0}() != {1}", Pinned(private.current_cuda_device, "current_device"), private.current_cuda_device()
         )
+    if records_gradients:
+        prologue.check("{0}()", _named(torch.is_anomaly_enabled))
     if private.has_function_mode() or not has_checked_tensors:
         prologue.check("{0}() != {1}", unusual_modes, unusual_modes())
         return
@@ -105,13 +108,19 @@ class Modes:
         args = self.tracing.plain((*args, *kwargs.values()))
         if getter is torch.is_autocast_enabled:
             args = args or ("cuda",)
+        site = self.tracing.site
+        if self.tracing.is_in_backward and site is not None and not is_installed_file(site.code.co_filename):
+            self.tracing.refuse("a custom backward asks for a mode, which may be another when it runs")
         if (getter, args) in self._initial or getter is torch.is_grad_enabled:
             return getter(*args)
         return self.tracing.outside.ambient(getter, args, {})
 
     def set(self, getter: Callable[..., Any], *args: Any) -> None:
         *where, value = self.tracing.plain(args)
-        self._initial.setdefault((getter, tuple(where)), self.get(getter, *where))
+        if (getter, tuple(where)) not in self._initial:
+            is_guarded = getter is torch.is_grad_enabled
+            initial = getter() if is_guarded else self.tracing.outside.ambient(getter, tuple(where), {})
+            self._initial[getter, tuple(where)] = initial
         SETTINGS[getter](*where, value)
 
     def nest_autocast(self, step: int) -> int:

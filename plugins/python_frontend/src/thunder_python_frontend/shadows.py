@@ -47,6 +47,7 @@ class Shadow:
         return self.known.source, key, self.base
 
     def length(self) -> Any:
+        self.tracing.note_read(None, self.known)
         if self.copy is not None or any(method != "append" for method, _ in self.pending):
             return len(self.contents())
         if self._length is None:
@@ -58,6 +59,7 @@ class Shadow:
         return self._length + len(self.pending)
 
     def is_empty(self) -> bool:
+        self.tracing.note_read(None, self.known)
         if self.copy is not None or self.pending or type(self.original) is not self.base:
             return bool(self.length() == 0)
         if _EMPTINESS not in self.reads:
@@ -78,6 +80,7 @@ class Shadow:
 
     def contents(self) -> Any:
         """A container of the built-in type that the program may read natively."""
+        self.tracing.note_read(None, self.known)
         if self.copy is None:
             self.copy = self._guarded_copy()
             for method, args in self.pending:

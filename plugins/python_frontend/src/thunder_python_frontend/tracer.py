@@ -30,6 +30,7 @@ from thunder_python_frontend.arrays import Arrays
 from thunder_python_frontend.files import is_installed_file, is_library_file, is_script_namespace
 from thunder_python_frontend.history import History
 from thunder_python_frontend.inputs import Inputs
+from thunder_python_frontend.later import Later
 from thunder_python_frontend.modes import Modes
 from thunder_python_frontend.outside import Known, Outside
 from thunder_python_frontend.rewriter import rewrite_everything
@@ -40,6 +41,7 @@ from thunder_python_frontend.values import ABSENT, NAMED, has_type, name_of, typ
 from thunder_torch_ops import Recorder
 
 MAX_LINES = 100_000
+_SETTINGS = (int, float, str, tuple, type(None), torch.Tensor)
 
 
 class Refusal(BaseException):
@@ -86,6 +88,7 @@ class Tracing:
         self.modes = Modes(self)
         self.scopes = Scopes(self)
         self.arrays = Arrays(self)
+        self.later = Later(self)
 
         self.log: list[tuple[str, tuple[Any, ...], SourceLocation | None]] = []  # the writes, for the epilogue
         self.sharp_edges: dict[str, SourceLocation | None] = {}
@@ -204,12 +207,12 @@ class Tracing:
 
     def note_read(self, value: Any, container: Known) -> Any:
         """Eager runs a custom backward later than it is traced, and the user may change a setting in between."""
-        if self.is_in_backward and type_of(value) in (bool, int, float) and self.site is not None:
+        if self.is_in_backward and issubclass(type_of(value), _SETTINGS) and self.site is not None:
             is_library_constant = has_type(container.value, dict) and container.is_pinned
-            if not is_installed_file(self.site.code.co_filename) and not (
-                is_library_constant and not is_script_namespace(container.value)
-            ):
-                self.refuse(f"a custom backward reads a number from {container.path}, which may change before it runs")
+            is_fixed = is_library_constant and not is_script_namespace(container.value)
+            is_fixed |= type(container.value) is types.FunctionType or container.path.endswith("__kwdefaults__")
+            if not is_installed_file(self.site.code.co_filename) and not is_fixed:
+                self.refuse(f"a custom backward reads a value from {container.path}, which may change before it runs")
         return value
 
     def first_time(self, *key: Any) -> bool:

@@ -179,6 +179,27 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def has_no_hooks(tensor: torch.Tensor) -> bool:
+    """Whether nothing sees this tensor's gradient as it arrives."""
+    return not tensor._backward_hooks and not tensor.retains_grad
+
+
 def is_plain_leaf(tensor: torch.Tensor) -> bool:
-    """Whether a gradient for this tensor only ends in its `grad`."""
-    return tensor.grad_fn is None and not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks
+    return tensor.grad_fn is None and not tensor._backward_hooks
+
+
+def only_fills_grad(tensor: torch.Tensor) -> bool:
+    """Whether `backward()` does nothing with this tensor's gradient but add it to `grad`."""
+    if not is_plain_leaf(tensor) or tensor._post_accumulate_grad_hooks:
+        return False
+    with torch.enable_grad():
+        node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
+    for register in (node.register_prehook, node.register_hook):  # only a handle leads to a node's hooks
+        with register(_no_change) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return False
+    return True
+
+
+def _no_change(*gradients: Any) -> None:
+    return None

@@ -23,6 +23,7 @@ def custom_function(
     # Backward may write to its gradients, so it gets copies, and is functionalized as a trace that owns them.
     with trace.recording() as copying:
         copies = [clang.clone(cotangent) for cotangent in cotangents]
+    captured = swap_proxies(captured, {output.name: result for output, result in zip(outputs, results)})
     bindings = dict(zip((arg.name for arg in backward.args), (*captured, *copies)))
     body, grads = _renamed(backward.body, bindings), backward.output
     block = trace.with_body([*copying, *body], swap_proxies(grads, bindings), args=(*captured, *cotangents))

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core import CannotCompile, Tag, TensorProxy, Trace
+from thunder_core import BoundSymbol, CannotCompile, Tag, TensorProxy, Trace
+from thunder_core.proxies import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_core.sizes import variables_in
-from thunder_core.symbol import proxies_in, tensors_among
+from thunder_core.symbol import names_in, proxies_in, tensors_among
 from thunder_prims import prims
 from thunder_torch_ops import autograd_symbols as symbols
 from thunder_torch_ops import private
@@ -69,6 +70,8 @@ def grad(
     examples = recorder.examples
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
     cotangents = (None,) * len(outputs) if grad_outputs is None else _as_tuple(grad_outputs)
+    if recorder.has_hooks:
+        raise CannotCompile("it takes a gradient after it has registered a hook, which would run in the middle of it")
     if any(map(examples.is_outside, inputs)):
         _require_plain_leaves(recorder, [tensor for tensor in examples.outside if tensor.requires_grad], inputs)
     real: Any = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
@@ -77,7 +80,10 @@ def grad(
     )
     proxies = [tuple(map(examples.proxy, tensors)) for tensors in (outputs, inputs, cotangents)]
     described = tuple(None if g is None else TensorProxy(like=input) for g, input in zip(found, proxies[1]))
-    recorder.trace.record(symbols.autograd_grad.bind(*proxies, create_graph, output=described))
+    line = symbols.autograd_grad.bind(*proxies, create_graph, output=described)
+    line = line if create_graph else line.marked(Tag.NO_GRAD)
+    is_retained = create_graph if retain_graph is None else retain_graph
+    recorder.trace.record(line if is_retained else line.marked(Tag.FREES_GRAPH))
     results: list[torch.Tensor | None] = []
     for gradient, input, proxy in zip(found, real[1], described):
         if gradient is None or proxy is None:
@@ -100,11 +106,15 @@ def _copied_like(source: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
     """A history from before the call could lead from one argument to another, where the trace does not see it."""
-    if len(tensors) == 1 and len(targets) == 1 and not tensors[0].is_leaf:
-        return
-    if not all(map(private.is_plain_leaf, tensors)):
+    if not targets:  # the gradients go on to each tensor's `grad`
+        test, symbol = private.only_fills_grad, symbols.only_fill_grad
+    elif len(tensors) == 1 and len(targets) == 1:
+        test, symbol = private.has_no_hooks, symbols.have_no_hooks
+    else:
+        test, symbol = private.is_plain_leaf, symbols.are_plain_leaves
+    if not all(map(test, tensors)):
         raise CannotCompile("it takes gradients for outside tensors, and one of them has a history or a hook")
-    recorder.trace.check(symbols.are_plain_leaves(*map(recorder.proxy_of, tensors)), True)
+    recorder.trace.check(symbol(*map(recorder.examples.argument, tensors)), True)
 
 
 def gradients(
@@ -140,7 +150,7 @@ def register_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> None:
         raise CannotCompile("it registers a hook on an outside tensor, which outlives the call")
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    recorder.examples.has_placeholder_gradients = True
+    recorder.examples.has_placeholder_gradients = recorder.has_hooks = True
     symbols.register_hook(recorder.proxy_of(tensor), hook)
 
 
@@ -148,10 +158,17 @@ def checkpoint(recorder: Recorder, run: Callable[[], Any]) -> Any:
     trace = recorder.trace
     outer = trace.marks
     trace.marks = outer or frozenset({symbols.Checkpoint()})
+    start = len(trace.scope)
     try:
-        return run()
+        result = run()
     finally:
         trace.marks = outer
+    own: set[Storage] = set()
+    for leaf in (leaf for line in trace.scope[start:] for leaf in line.leaves()):
+        if Tag.EFFECT in leaf.tags or any(tensor.storage not in own for tensor in leaf.written):
+            raise CannotCompile("a checkpointed function, which eager runs twice, has an effect on other tensors")
+        own.update(out.storage for out in tensors_among(leaf.flat_proxy_outs) if not leaf.is_view)
+    return result
 
 
 def custom_function(
@@ -175,6 +192,12 @@ def custom_function(
         raise CannotCompile("an autograd.Function returns one tensor twice, or takes None for a gradient")
     inputs = [arg for arg, needed in zip(args, needs_grad) if needed]
     traced, captured = _trace_backward(recorder, context, result, outputs, needs_grad, backward)
+    # Autograd neither copies nor checks the other tensors that backward reads, so it sees what they hold by then.
+    checked = names_in([examples.proxy(tensor) for tensor in context.saved_tensors])
+    unchecked = {tensor.storage for tensor in tensors_among(captured) if tensor.name not in checked}
+    if any(arg.storage in unchecked for arg in tensors_among(recorder.trace.args)):
+        raise CannotCompile("the backward of an autograd.Function reads an outside tensor that it has not saved")
+    recorder.read_by_backward.append((len(recorder.trace.bound_symbols), unchecked))
     shared = {proxy.storage for proxy in tensors_among(map(examples.proxy, (*args, *examples.outside)))}
     old = tuple(map(recorder.proxy_of, outputs))
     new = tuple(
@@ -237,3 +260,10 @@ def _trace_backward(
     if any(not isinstance(leaf, (TensorProxy, type(None))) for leaf in tree_leaves(output)):
         raise CannotCompile("the backward of an autograd.Function returns something that is no gradient")
     return trace.with_body(lines, output, name="backward", args=(*captured, *parameters)), captured
+
+
+def require_unwritten(lines: Sequence[BoundSymbol], read_by_backward: Sequence[tuple[int, set[Storage]]]) -> None:
+    """Refuse a write to memory that the backward of an earlier `autograd.Function` is going to read unchecked."""
+    last_writes = {tensor.storage: index for index, line in enumerate(lines) for tensor in line.written}
+    if any(last_writes.get(storage, -1) >= start for start, storages in read_by_backward for storage in storages):
+        raise CannotCompile("it writes to a tensor that the backward of an autograd.Function reads and has not saved")

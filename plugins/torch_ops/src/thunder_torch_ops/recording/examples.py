@@ -150,6 +150,9 @@ class Examples:
         leaves = (t for t in self.outside if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf))
         return frozenset(self.argument(tensor).name for tensor in leaves)
 
+    def weights(self) -> frozenset[str]:
+        return frozenset(self.argument(t).name for t in self.outside if isinstance(t, torch.nn.Parameter))
+
     def overlapping(self) -> frozenset[str]:
         """The names of the outside tensors whose memory meets another's."""
         tensors = self.outside

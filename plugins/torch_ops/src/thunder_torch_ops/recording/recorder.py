@@ -28,7 +28,7 @@ from thunder_core import (
 from thunder_core.eager import call_eagerly
 from thunder_core.options import get_compile_data
 from thunder_core.plugins import registry
-from thunder_core.proxies import IntegerProxy, number_proxy, proxy_like
+from thunder_core.proxies import IntegerProxy, Storage, number_proxy, proxy_like
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import Int
 from thunder_core.symbol import tensors_among
@@ -45,6 +45,7 @@ from thunder_torch_ops.recording.callables import is_operator, takes_proxies
 from thunder_torch_ops.recording.examples import Examples, require_ordinary
 from thunder_torch_ops.recording.observation import record_opaque
 from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, make_shape
+from thunder_torch_ops.recording.ranges import assume_same_ranges
 
 logger = logging.getLogger("thunder")
 
@@ -82,6 +83,8 @@ class Recorder:
         self.trace = Trace(name)
         self.examples = Examples()
         self.inner_leaves: list[torch.Tensor] = []
+        self.has_hooks = False
+        self.read_by_backward: list[tuple[int, set[Storage]]] = []  # from a line on
         self._named: set[str] = set()
         self._reshaped: dict[int, TensorProxy] = {}
         self._last_lines: list[BoundSymbol] = []
@@ -174,6 +177,7 @@ class Recorder:
     def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """It is recorded as `detach`. But the example must hide its writes from autograd's checks, as in eager."""
         detached = self.call(torch.detach, (tensor,), {})
+        self.trace.scope[-1] = self.trace.scope[-1].marked(Tag.UNCOUNTED).replace(spelling=_data)
         data: torch.Tensor = detached.data
         self.examples.bind(data, self.proxy_of(detached))
         return data
@@ -237,6 +241,7 @@ class Recorder:
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
             raise Undecomposed(str(error)) from error
         unless(any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes")
+        assume_same_ranges(self.trace, [*args, *kwargs.values()], lines)
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
@@ -334,6 +339,7 @@ class Recorder:
         if any(leaf is inner for leaf in tree_leaves(output) for inner in self.inner_leaves):
             raise CannotCompile("a tensor that it makes a leaf of autograd outlives the call")
         lines = list(self.trace.bound_symbols)
+        autograd.require_unwritten(lines, self.read_by_backward)
         effect = None
         for line in lines:
             if effect is not None and Tag.CHECK in line.tags:
@@ -351,6 +357,7 @@ class Recorder:
             grad_enabled=True,
             language="torch",
             parameters=self.examples.parameters(),
+            weights=self.examples.weights(),
             overlapping=self.examples.overlapping(),
         )
 
@@ -361,6 +368,10 @@ def _call_symbol(symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     kwargs = dict(kwargs)
     out = kwargs.pop("out", None)
     return symbol(*args, **kwargs) if out is None else with_out(symbol, out, args, kwargs)
+
+
+def _data(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data
 
 
 def _method_name(function: Any) -> str | None:
