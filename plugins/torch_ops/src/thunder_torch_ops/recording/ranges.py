@@ -16,10 +16,15 @@ from thunder_core.symbol import names_in, tensors_among
 from thunder_prims import prims
 
 _DEPENDING_ON_SIGN = (prims.pow, prims.div, prims.remainder, prims.fmod)
+_ARITHMETIC = frozenset(side + name for name in ("add", "sub", "mul", "div", "truediv") for side in ("", "r", "i"))
 
 
-def assume_same_ranges(trace: Trace, arguments: Sequence[Any], lines: Sequence[BoundSymbol]) -> None:
+def assume_same_ranges(
+    trace: Trace, name: str, args: Any, kwargs: dict[str, Any], lines: Sequence[BoundSymbol]
+) -> None:
     """Keep each run-time number among an operator's arguments on the example's side of every such bound."""
+    takes_any_operand = name.strip("_") in _ARITHMETIC and len(args) == 2 and "rounding_mode" not in kwargs
+    arguments = [*(() if takes_any_operand else args), *kwargs.values()]
     numbers = [argument for argument in arguments if isinstance(argument, (Size, FloatProxy))]
     leaves = [leaf for line in lines for leaf in line.leaves() if not leaf.is_view] if numbers else []
     for number in numbers:

@@ -241,7 +241,7 @@ class Recorder:
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
             raise Undecomposed(str(error)) from error
         unless(any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes")
-        assume_same_ranges(self.trace, [*args, *kwargs.values()], lines)
+        assume_same_ranges(self.trace, getattr(function, "__name__", ""), args, kwargs, lines)
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
