@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_python_frontend import callbacks
 from thunder_python_frontend.script import Pinned
-from thunder_python_frontend.values import is_array
+from thunder_python_frontend.values import has_type, is_array, is_immutable_class
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -31,6 +32,13 @@ def is_numpy_function(function: Any) -> bool:
     return not getattr(function, "__name__", "").startswith(_IMPURE_NAMES)
 
 
+def _has_state(function: Any) -> bool:
+    """Whether it is an instance, such as a polynomial or a vectorized function, and not a function of NumPy's own."""
+    if type(function).__name__ == "ufunc":
+        return bool(function.__name__.endswith("(vectorized)"))
+    return not has_type(function, type) and not is_immutable_class(type(function))
+
+
 def fingerprint(array: Any) -> tuple[Any, ...]:
     return array.dtype.str, array.shape, array.tobytes()
 
@@ -42,7 +50,9 @@ class Arrays:
         self._shared_with_tensors: list[Any] = []
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = function(*self.tracing.plain(args), **self.tracing.plain(kwargs))
+        if _has_state(function) and (known := self.tracing.outside.known(function)) is not None:
+            self.tracing.refuse(f"it calls {known.path}, an object of NumPy's whose state cannot be guarded")
+        result = callbacks.call_with_callbacks(function, self.tracing, *args, **kwargs)
         originals = (self.tracing.outside.known(arg) for arg in args if self._copies.get(id(arg), arg) is result)
         return next((known.value for known in originals if known), result) if is_array(result) else result
 
@@ -65,6 +75,10 @@ class Arrays:
             self._copies[id(array)] = array.copy(order="K")
             self._copies[id(array)].flags.writeable = False
         return self._copies[id(array)]
+
+    def snapshot(self, array: Any) -> Any:
+        """The array as it is now, for the epilogue to show."""
+        return self.readable(array).copy(order="K")
 
     def as_tensor(self, array: Any, *, shares_memory: bool) -> torch.Tensor:
         """An outside tensor with the array's elements, which the prologue makes."""

@@ -35,6 +35,7 @@ from thunder_python_frontend import (
     attributes,
     autograd,
     builtin_models,
+    callbacks,
     deferred,
     fast_paths,
     libraries,
@@ -49,7 +50,7 @@ from thunder_python_frontend import (
     text,
 )
 from thunder_python_frontend.rewriter import ARITHMETIC
-from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type
+from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type, name_of
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
@@ -184,6 +185,9 @@ def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> 
     key = (*args, *kwargs.values())
     can_ask_again = tracing.outside.known(cache) is not None and tracing.outside.operand(key) is not ABSENT
     if can_ask_again and not any(has_type(item, torch.Tensor) for item in key):
+        if tracing.first_time("cached call", id(cache), *map(id, key)):  # a second one is answered from the cache
+            function = cache.__wrapped__
+            callbacks.require_no_pending_write(tracing, f"the cached function {name_of(function)}", [function], key)
         return tracing.outside.ambient(cache, args, kwargs)
     # With a symbolic size in the key, the function itself is traced. That is the same if it is pure.
     effects = len(tracing.log) + tracing.draws
@@ -229,6 +233,7 @@ def _table() -> dict[int, tuple[Any, Model]]:
         **builtin_models.models(),
         **attention.models(),
         **autograd.models(),
+        **callbacks.models(),
         **deferred.models(),
         **fast_paths.models(),
         **modes.models(),
@@ -277,8 +282,8 @@ _BY_NAME: dict[tuple[str, str], Model] = {
     ("logging", "Logger.isEnabledFor"): _ambient,
     ("logging", "Logger._log"): deferred.log_record,
     ("functools", "singledispatch.<locals>.dispatch"): _ambient,
-    ("json", "dumps"): call_pure,
-    ("json", "loads"): call_pure,
+    ("json", "dumps"): callbacks.call_with_callbacks,
+    ("json", "loads"): callbacks.call_with_callbacks,
     ("re", "_compile"): _ambient,
     ("typing", "_tp_cache.<locals>.decorator.<locals>.inner"): _ambient,
     ("importlib.util", "find_spec"): _ambient,

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._library import custom_ops
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
+TABLES_OF_A_MODULE = ("_parameters", "_buffers", "_modules")  # where its `__getattr__` looks
 FORWARD_AD = forward_ad
 FORWARD_AD_LEVEL = "_current_level"
 
@@ -99,3 +103,29 @@ def install_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
 def replicate(module: torch.nn.Module) -> torch.nn.Module:
     """The shallow copy that `DataParallel` gives each device."""
     return module._replicate_for_data_parallel()
+
+
+def python_kernels(operator: Any) -> list[Callable[..., Any]]:
+    """The functions behind an operator that `torch.library.custom_op` has made."""
+    name = getattr(operator, "_qualified_op_name", None) if type(operator) is torch._ops.OpOverloadPacket else None
+    name = operator.name() if isinstance(operator, torch._ops.OpOverload) else name
+    definition = operator if type(operator) is custom_ops.CustomOpDef else custom_ops.OPDEFS.get(name or "")
+    return [] if definition is None else [definition._init_fn, *definition._backend_fns.values()]
+
+
+@functools.cache
+def node_named(name: str) -> Any:
+    """An identity whose results print with this name as their `grad_fn`."""
+
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, value: torch.Tensor) -> torch.Tensor:
+            return value.clone()
+
+    Identity._backward_cls.__name__ = name
+    return Identity
+
+
+def forget_shown_warnings() -> None:
+    """What `warnings.catch_warnings` does to the record of the warnings that are shown only once."""
+    warnings._filters_mutated()  # type: ignore[attr-defined]

@@ -11,11 +11,12 @@ import torch
 from thunder_core import CannotCompile, Symbol
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_map
-from thunder_python_frontend import containers, libraries, private
+from thunder_python_frontend import callbacks, containers, libraries, operator_warnings, private
 from thunder_python_frontend.inputs import PLAIN_TENSORS
 from thunder_python_frontend.values import (
     ABSENT,
     RUN_TIME_NUMBERS,
+    Text,
     has_type,
     is_array,
     is_atom,
@@ -96,11 +97,13 @@ def _presented(tracing: Tracing, result: Any) -> Any:
 
 def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tracing.scopes.note_operator()
+    if kernels := private.python_kernels(function):
+        callbacks.require_no_pending_write(tracing, f"the operator {name_of(function)}", kernels)
     args = prepared(tracing, function, args)
     kwargs = {name: prepared(tracing, function, value) for name, value in kwargs.items()}
     tracing.recorder.location = tracing.location
     try:
-        result = tracing.recorder.call(function, args, kwargs)
+        result = operator_warnings.record(tracing, function, args, kwargs)
     except CannotCompile as refusal:
         tracing.refuse(refusal.reason)
     except Exception as error:
@@ -164,11 +167,25 @@ def set_field(tracing: Tracing, tensor: torch.Tensor, name: str, value: Any) -> 
         tracing.refuse(f"it sets .{name} of a tensor")
 
 
-def snapshot(tracing: Tracing, tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as it is now, for the epilogue to show. A copy would print with another `grad_fn`."""
-    if type(tensor) is torch.nn.Parameter or get_field(tracing, tensor, "requires_grad"):
-        return tensor
-    return call(tracing, torch.Tensor.clone, (tensor,), {})
+def snapshot(tracing: Tracing, tensor: torch.Tensor) -> Any:
+    """The tensor as it is now, for the epilogue to show."""
+    is_parameter = type(tensor) is torch.nn.Parameter
+    requires_grad = get_field(tracing, tensor, "requires_grad")
+    elements = call(tracing, torch.Tensor.clone, (call(tracing, torch.detach, (tensor,), {}),), {})
+    if not (is_parameter or requires_grad):
+        return elements
+    node = get_field(tracing, tensor, "grad_fn")
+    origin = None if node is None else type(node).__name__
+    return Text(shown_like_the_original, (elements, is_parameter, requires_grad, origin), {})
+
+
+def shown_like_the_original(elements: torch.Tensor, is_parameter: bool, requires_grad: bool, origin: str | None) -> Any:
+    """A copy that prints as a parameter, a leaf, or the result of an autograd node with the name `origin`."""
+    if is_parameter:
+        return torch.nn.Parameter(elements, requires_grad)
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = elements.clone().requires_grad_()
+        return leaf if origin is None else private.node_named(origin).apply(leaf)
 
 
 def _from_array(function: Callable[..., Any], *, shares_memory: bool) -> Callable[..., Any]:

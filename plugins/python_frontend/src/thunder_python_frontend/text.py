@@ -103,6 +103,10 @@ class Verbatim:
         return self.string
 
 
+def verbatim(tracing: Tracing, value: Any) -> Text:
+    return Text(Verbatim, (convert(tracing, value, "r"), convert(tracing, value, "s")), {})  # type: ignore[arg-type]
+
+
 def text(tracing: Tracing, function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that formats its arguments: now, or in the epilogue if they are known only at run time."""
     is_deferred = False
@@ -112,10 +116,12 @@ def text(tracing: Tracing, function: Callable[..., str], /, *args: Any, **kwargs
         if has_type(item, (torch.Tensor, Text, Identity, *RUN_TIME_NUMBERS)):
             is_deferred = True
             return tracing.snapshot(item) if has_type(item, torch.Tensor) else item
-        if has_type(item, _SELF_CONTAINED) or is_array(item):
+        if is_array(item):
+            return tracing.arrays.snapshot(item)
+        if has_type(item, _SELF_CONTAINED):
             return plain(tracing, item)
         is_deferred = True
-        return Text(Verbatim, (convert(tracing, item, "r"), convert(tracing, item, "s")), {})  # type: ignore[arg-type]
+        return verbatim(tracing, item)
 
     args, kwargs = copy_containers(tracing, (args, kwargs), leaf)
     return Text(function, args, kwargs) if is_deferred else function(*args, **kwargs)
