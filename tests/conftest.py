@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -15,3 +17,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+class RaisingHandler(logging.Handler):
+    def emit(self, record):
+        pytest.fail(record.getMessage())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def a_bug_in_a_decomposition_fails_the_test():
+    logging.getLogger("thunder.decompositions").addHandler(RaisingHandler())

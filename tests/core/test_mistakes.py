@@ -1,6 +1,7 @@
 """Bad options, and mistakes in plugins."""
 
 import functools
+import logging
 import types
 
 import pytest
@@ -11,7 +12,7 @@ from support import runners, strict
 import thunder
 from thunder_core import Executor, OperatorExecutor, hookimpl, ranking
 from thunder_core.errors import PluginWarning
-from thunder_core.plugins import Registry
+from thunder_core.plugins import Registry, registry
 
 X = torch.ones(4)
 
@@ -119,10 +120,10 @@ def plugin_with(name, **options):
 
 
 def test_tryfirst_and_trylast_order_what_plugins_contribute():
-    registry = Registry()
+    plugins = Registry()
     for name, options in [("last", {"trylast": True}), ("a", {}), ("first", {"tryfirst": True}), ("b", {})]:
-        registry.register(plugin_with(name, **options), name)
-    assert [executor.name for executor in registry.all("thunder_executors")] == ["first", "a", "b", "last"]
+        plugins.register(plugin_with(name, **options), name)
+    assert [executor.name for executor in plugins.all("thunder_executors")] == ["first", "a", "b", "last"]
 
 
 @pytest.mark.parametrize("kind", ["wrapper", "hookwrapper"])
@@ -132,7 +133,32 @@ def test_a_wrapper_of_a_hook_is_refused(kind):
         def thunder_executors(self):
             return (yield)
 
-    registry = Registry()
+    plugins = Registry()
     with pytest.raises(ValueError, match="thunder_executors is a wrapper"):
-        registry.register(Wrapping(), "wrapping")
-    assert registry.all("thunder_executors") == []
+        plugins.register(Wrapping(), "wrapping")
+    assert plugins.all("thunder_executors") == []
+
+
+@pytest.mark.parametrize("fallback", ["eager", "warn"])
+def test_a_kernel_that_raises_gives_one_warning_that_names_its_plugin(fallback, monkeypatch):
+    def kernel(x):
+        raise OSError(f"no library for {x.sum().item()}")
+
+    executor = OperatorExecutor("broken")
+    executor.register_implementation(torch.sin, executor.register_operator("sine", like="torch.sin", fn=kernel))
+    monkeypatch.setitem(registry().contributions("thunder_executors"), "broken", ("theirs", executor))
+    jitted = thunder.jit(lambda x: x.sin() + 1, fallback=fallback)
+    with pytest.warns(thunder.FallbackWarning, match="'broken' of the plugin 'theirs' raised OSError") as caught:
+        for x in (X, X * 2, X * 3):
+            torch.testing.assert_close(jitted(x), x.sin() + 1)
+    assert len(caught) == 1
+
+
+def test_a_bug_in_a_decomposition_is_shown_and_fails_our_tests(monkeypatch):
+    monkeypatch.setattr(thunder.torch.sin, "meta", lambda input: undefined)  # noqa: F821
+    with pytest.raises(pytest.fail.Exception, match="NameError"):
+        strict(torch.sin)(X)
+    monkeypatch.setattr(logging.getLogger("thunder.decompositions"), "handlers", [])
+    jitted = strict(torch.sin)
+    torch.testing.assert_close(jitted(X), X.sin())
+    assert "not decomposed: a bug in Thunder's decomposition raised NameError" in str(thunder.explain(jitted))

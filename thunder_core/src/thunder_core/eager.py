@@ -9,6 +9,7 @@ import torch
 
 from thunder_core.claiming import transform_for_execution
 from thunder_core.context import tracectx
+from thunder_core.plugins import registry
 from thunder_core.proxies import proxy_like
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.ranking import get_always_executors
@@ -34,8 +35,13 @@ def run_in_order(trace: Trace) -> Callable[..., Any]:
     return transform_for_execution(trace, get_always_executors()).python_callable()
 
 
+def _is_pytorchs(symbol: Symbol) -> bool:
+    """Whether it stands for a function of PyTorch, which takes more than its decomposition does."""
+    return registry().language("torch").functions.get(symbol.python_impl) is symbol
+
+
 def call_eagerly(symbol: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(symbol, Symbol) and symbol.python_impl is not None and symbol.language is None:
+    if isinstance(symbol, Symbol) and symbol.python_impl and (symbol.language is None or _is_pytorchs(symbol)):
         return symbol.python_impl(*args, **kwargs)
     trace, tensors = trace_on_proxies(symbol, args, kwargs)
     function = run_in_order(trace)

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from thunder_core.errors import SourceLocation
+from thunder_core.executors import Executor
 from thunder_core.frontends import Program
 from thunder_core.journal import Journal, Stopped, current_journal
 from thunder_core.pipeline import Pipeline, Stages
@@ -82,6 +83,14 @@ class Entry:
         if journal is not None and {Tag.OPAQUE, Tag.REPEATABLE} <= failed.tags and Tag.MAY_RAISE in failed.tags:
             journal.note_error(error)  # a later attempt skips this write, and has to see it fail
         return not has_written and not has_acted, lines[index].location
+
+    def culprit(self, error: Exception) -> Executor | None:
+        """The executor whose own code raised `error`, unless that is PyTorch's, or the data may be the cause."""
+        failed = line_that_raised(error, self._generated)
+        if failed is None or failed.sym.executor is None or failed.sym.executor.always:
+            return None
+        is_datas = Tag.MAY_RAISE in failed.tags and (failed.sym.is_fusion or isinstance(error, IndexError))
+        return None if is_datas else failed.sym.executor
 
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -264,10 +264,17 @@ class Compiler:
                 error.add_note(f"  {location}")
             raise error
         result = self._as_python(journal, args, kwargs)
+        culprit = entry.culprit(error)
+        who = "its computation" if culprit is None else registry().describe(culprit)
+        fallback = Fallback(self.name, f"{who} raised {error!r}", location, self.data.fn)
+        is_known = culprit is not None and any(known.reason.startswith(who) for known in self.stats.fallbacks)
         try:
-            self._report(Fallback(self.name, f"its computation raised {error!r}", location, self.data.fn))
+            if not is_known:
+                self._report(fallback)
         except FallbackError as refusal:
             raise refusal from error
+        if culprit is not None and not is_known and self.data.fallback is FALLBACK_OPTIONS.EAGER:
+            warnings.warn(str(fallback), FallbackWarning, stacklevel=4)  # a plugin's fault is never passed over
         return result
 
 

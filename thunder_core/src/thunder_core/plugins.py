@@ -139,6 +139,12 @@ class Registry:
     def all(self, hook: str) -> list[Any]:
         return [item for _, item in self.contributions(hook).values()]
 
+    def describe(self, executor: Executor) -> str:
+        """An executor's name, with that of the plugin that has contributed it."""
+        plugin, found = self.contributions("thunder_executors").get(executor.name, (None, None))
+        origin = f" of the plugin {self.distributions.get(plugin, plugin)!r}" if found is executor else ""
+        return f"the executor {executor.name!r}{origin}"
+
     def language(self, name: str) -> Language:
         languages = self.contributions("thunder_languages")
         if name not in languages:

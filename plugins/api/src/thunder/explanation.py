@@ -12,6 +12,7 @@ import attrs
 from thunder import inspection
 from thunder_core import BoundSymbol, SourceLocation, Tag, Trace
 from thunder_core.ranking import installed_executors, why_off
+from thunder_torch_ops.recording.gaps import gap_of
 
 
 @attrs.frozen
@@ -22,7 +23,7 @@ class Operation:
     name: str
     operators: tuple[str, ...]
     location: SourceLocation | None
-    declined: dict[str, str]  # the higher executors that turned it down, and why
+    declined: dict[str, str]  # the higher executors that turned it down, and why; also why it is not "decomposed"
     is_opaque: bool
     code: str | None = attrs.field(repr=False)
 
@@ -85,6 +86,8 @@ def _operations(trace: Trace, declines: Any) -> tuple[Operation, ...]:
     def describe(line: BoundSymbol) -> Operation:
         assert line.sym.executor is not None
         declined = declines.get(line.flat_proxy_outs[0].name, {}) if line.flat_proxy_outs else {}
+        gap = gap_of(line)
+        declined = declined if gap is None else {"decomposed": gap.reason, **declined}
         return Operation(
             line.sym.executor.name,
             line.sym.name,

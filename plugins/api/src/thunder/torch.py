@@ -1,5 +1,6 @@
-"""PyTorch's functions as symbols. Any other name of `torch` gives an opaque symbol."""
+"""PyTorch's functions as symbols. Any other operator of `torch` is an opaque symbol, and any other name is itself."""
 
+import functools as _functools
 from typing import Any
 
 import torch as _torch
@@ -8,10 +9,28 @@ import torch.utils.checkpoint as _checkpointing
 from thunder.core.dtypes import to_torch_dtype
 from thunder_torch_ops.opaque import for_proxies as _opaque
 from thunder_torch_ops.ops import OPERATORS as _OPERATORS
+from thunder_torch_ops.recording.callables import is_operator as _is_operator
 
 __all__ = ["checkpoint", "to_torch_dtype", *_OPERATORS]
 
 globals().update(_OPERATORS)
+
+
+def _for_tensors_too(name: str, on_tensors: Any) -> Any:
+    """Some names choose among several symbols, and so are functions of proxies alone."""
+    on_proxies = _OPERATORS[name]
+
+    @_functools.wraps(on_proxies)
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return (on_tensors if isinstance(input, _torch.Tensor) else on_proxies)(input, *args, **kwargs)
+
+    return function
+
+
+max = _for_tensors_too("max", _torch.max)
+min = _for_tensors_too("min", _torch.min)
+view = _for_tensors_too("view", _torch.Tensor.view)
+type_as = _for_tensors_too("type_as", _torch.Tensor.type_as)
 
 
 def checkpoint(function: Any, *args: Any, use_reentrant: bool = False, **kwargs: Any) -> Any:
@@ -21,7 +40,8 @@ def checkpoint(function: Any, *args: Any, use_reentrant: bool = False, **kwargs:
 
 def __getattr__(name: str) -> Any:
     namespaces = (_torch, _torch.nn.functional, _torch.special, _torch.linalg)
-    function = None if name.startswith("_") else next((getattr(n, name) for n in namespaces if hasattr(n, name)), None)
-    if not callable(function) or isinstance(function, type):
+    namespace = None if name.startswith("_") else next((each for each in namespaces if hasattr(each, name)), None)
+    if namespace is None:
         raise AttributeError(f"module 'thunder.torch' has no attribute {name!r}")
-    return globals().setdefault(name, _opaque(function))
+    value = getattr(namespace, name)
+    return globals().setdefault(name, _opaque(value) if callable(value) and _is_operator(value) else value)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_core.proxies import Storage
 from thunder_python_frontend import private, text
 from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.values import has_type, is_atom, is_immutable_class, name_of
@@ -60,13 +61,23 @@ def models() -> dict[Any, Callable[..., Any]]:
     return {method: functools.partial(call_with_callbacks, method) for method in (re.Pattern.sub, re.Pattern.subn)}
 
 
-def require_no_pending_write(
-    tracing: Tracing, name: str, functions: Iterable[Any], arguments: tuple[Any, ...] = ()
-) -> None:
-    """`functions` are about to run for real, and would not see what the program has written so far."""
-    written = tracing.shadows.written()
+def check_cached_call(tracing: Tracing, function: Any, arguments: tuple[Any, ...]) -> None:
     lines = tracing.recorder.trace.bound_symbols
     storages = {tensor.storage for line in lines if line.has_effect for tensor in line.written}
+    _require_no_pending_write(tracing, f"the cached function {name_of(function)}", [function], arguments, storages)
+
+
+def check_custom_operator(tracing: Tracing, operator: Any) -> None:
+    """PyTorch requires it to be given every tensor that it uses, so only other state counts."""
+    if kernels := private.python_kernels(operator):
+        _require_no_pending_write(tracing, f"the operator {name_of(kernels[0])}", kernels, (), set())
+
+
+def _require_no_pending_write(
+    tracing: Tracing, name: str, functions: Iterable[Any], arguments: tuple[Any, ...], storages: set[Storage]
+) -> None:
+    """`functions` run for real, and would not see what the program has written so far to objects or to `storages`."""
+    written = tracing.shadows.written()
     if not written and not storages:
         return
     reach = _Reach(functions, arguments)

@@ -186,8 +186,7 @@ def _cached_call(tracing: Tracing, cache: Any, /, *args: Any, **kwargs: Any) -> 
     can_ask_again = tracing.outside.known(cache) is not None and tracing.outside.operand(key) is not ABSENT
     if can_ask_again and not any(has_type(item, torch.Tensor) for item in key):
         if tracing.first_time("cached call", id(cache), *map(id, key)):  # a second one is answered from the cache
-            function = cache.__wrapped__
-            callbacks.require_no_pending_write(tracing, f"the cached function {name_of(function)}", [function], key)
+            callbacks.check_cached_call(tracing, cache.__wrapped__, key)
         return tracing.outside.ambient(cache, args, kwargs)
     # With a symbolic size in the key, the function itself is traced. That is the same if it is pure.
     effects = len(tracing.log) + tracing.draws

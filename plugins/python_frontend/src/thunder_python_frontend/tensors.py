@@ -97,8 +97,7 @@ def _presented(tracing: Tracing, result: Any) -> Any:
 
 def call(tracing: Tracing, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tracing.scopes.note_operator()
-    if kernels := private.python_kernels(function):
-        callbacks.require_no_pending_write(tracing, f"the operator {name_of(function)}", kernels)
+    callbacks.check_custom_operator(tracing, function)
     args = prepared(tracing, function, args)
     kwargs = {name: prepared(tracing, function, value) for name, value in kwargs.items()}
     tracing.recorder.location = tracing.location

@@ -102,7 +102,7 @@ def transpose(input: TensorProxy, dim0: int, dim1: int) -> TensorProxy:
 
 @view_symbol()
 def t(input: TensorProxy) -> TensorProxy:
-    return clang.permute(input, range(input.ndim)[::-1]) if input.ndim < 2 else clang.swap_axes(input, 0, 1)
+    return clang.permute(input, tuple(range(input.ndim))) if input.ndim < 2 else clang.swap_axes(input, 0, 1)
 
 
 @view_symbol("movedim", "moveaxis")

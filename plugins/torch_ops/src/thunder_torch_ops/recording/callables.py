@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol
+from thunder_core import Symbol, Tag
 from thunder_core.plugins import registry
 from thunder_torch_ops import private
 from thunder_torch_ops.definition import language, resolve
@@ -48,6 +48,16 @@ def _of_languages() -> frozenset[int]:
 def takes_proxies(function: Any) -> bool:
     """Whether this is a symbol, or a function of one of Thunder's languages, such as `clang.add`."""
     return isinstance(function, Symbol) or id(function) in _of_languages()
+
+
+def function_behind(function: Any) -> Any:
+    """PyTorch's own function, for what stands for it in `thunder.torch`. Any other is itself."""
+    if not isinstance(function, Symbol) or function.executor is not None:
+        return function
+    if Tag.OPAQUE in function.tags:
+        return function.python_impl if is_operator(function.python_impl) else function
+    original = resolve(function.id) if function.id in language.symbols else None
+    return original if original in language.functions else function
 
 
 def is_operator(function: Any) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import logging
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,13 +40,12 @@ from thunder_torch_ops.python_draws import record_draw
 from thunder_torch_ops.recording import autograd
 from thunder_torch_ops.recording.adoption import adopt
 from thunder_torch_ops.recording.attention import with_choice
-from thunder_torch_ops.recording.callables import is_operator, takes_proxies
+from thunder_torch_ops.recording.callables import function_behind, is_operator, takes_proxies
 from thunder_torch_ops.recording.examples import Examples, require_ordinary
+from thunder_torch_ops.recording.gaps import note_gap
 from thunder_torch_ops.recording.observation import record_opaque
 from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, make_shape
 from thunder_torch_ops.recording.ranges import assume_same_ranges
-
-logger = logging.getLogger("thunder")
 
 _CONSTANTS = (
     int, float, complex, str, type(None), type(Ellipsis), type, range, enum.Enum, Size, Proxy, torch.Tensor,
@@ -216,18 +214,23 @@ class Recorder:
         name = None if self.trace.language == "torch" else _method_name(function)
         if name is not None and name not in _SAME_IN_EVERY_LANGUAGE:
             return self._symbol(registry().language(self.trace.language).method(name), args, kwargs)
+        function = function_behind(function)
         if takes_proxies(function):
             return self._symbol(function, args, kwargs)
         symbol = language.functions.get(function)
         for leaf in tree_leaves((args, kwargs)):
             if not isinstance(leaf, _CONSTANTS):
                 raise CannotCompile(f"it passes a {type(leaf).__name__} to {name_of(function)}")
-        if symbol is not None:
-            try:
-                return self._decomposed(symbol, function, args, kwargs)
-            except Undecomposed as gap:
-                logger.debug("%s is opaque here: %s", name_of(function), gap, exc_info=gap.__cause__)
-        return record_opaque(self.trace, self.examples, function, args, kwargs)
+        if symbol is None:
+            return record_opaque(self.trace, self.examples, function, args, kwargs)
+        try:
+            return self._decomposed(symbol, function, args, kwargs)
+        except Undecomposed as gap:
+            refusal = gap.with_traceback(None)
+        first_new = len(self.trace.scope)
+        result = record_opaque(self.trace, self.examples, function, args, kwargs)
+        self.trace.scope[first_new:] = note_gap(name_of(function), refusal, self.trace.scope[first_new:])
+        return result
 
     def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))):
