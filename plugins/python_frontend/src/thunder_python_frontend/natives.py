@@ -50,7 +50,7 @@ from thunder_python_frontend import (
     text,
 )
 from thunder_python_frontend.rewriter import ARITHMETIC
-from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type, name_of
+from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type
 
 if TYPE_CHECKING:
     from thunder_python_frontend.tracer import Tracing
