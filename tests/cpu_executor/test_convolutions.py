@@ -9,7 +9,6 @@ from cpu_executor.kernel_checks import assert_same_as_eager, check, fusions
 from support import names, runners, strict
 
 import thunder
-from thunder.examine import get_fusions
 
 pytestmark = pytest.mark.usefixtures("guard_zones")
 
@@ -18,6 +17,7 @@ DIRECT = [
     ((1, 3, 61, 75), (13, 3, 5, 4), {"stride": (2, 2), "padding": (2, 1)}),
     ((1, 4, 40, 66), (3, 4, 3, 3), {"dilation": (2, 3)}),
     ((3, 9, 33, 35), (20, 9, 1, 1), {}),
+    ((3, 16, 47, 53), (16, 16, 3, 3), {}),
     ((4, 9, 15, 16), (4, 9, 1, 1), {"stride": 2}),
     ((2, 3, 20, 60), (5, 3, 2, 3), {"padding": 3}),
     ((2, 6, 203), (9, 6, 5), {"padding": "same"}),
@@ -29,11 +29,6 @@ WITHOUT_GRADIENTS = [
     ((1, 3, 61, 75), (13, 3, 5, 4), {"stride": (2, 3), "padding": (2, 1)}),
     ((1, 4, 40, 66), (3, 4, 3, 3), {"stride": 2, "dilation": (2, 3)}),
     ((1, 3, 70, 66), (10, 3, 8, 8), {"stride": 8}),
-]
-WINOGRAD = [
-    ((1, 17, 13, 14), (19, 17, 3, 3), {"padding": 1}),  # too few tiles for tasks
-    ((96, 16, 7, 8), (21, 16, 3, 3), {"padding": 1}),  # several images to a task
-    ((3, 16, 47, 53), (16, 16, 3, 3), {}),  # bands of rows, the last one shorter
 ]
 
 
@@ -52,19 +47,17 @@ def assert_exact_gradients(jitted, program, *arguments):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("image", "weight", "options"), DIRECT + WITHOUT_GRADIENTS + WINOGRAD)
+@pytest.mark.parametrize(("image", "weight", "options"), DIRECT + WITHOUT_GRADIENTS)
 def test_forward(image, weight, options):
-    compiled = check(layer(**options), *integers(image, weight, weight[:1]), rtol=0, atol=0)
-    assert ("convolution_3x3" in fusions(compiled)[0].source) == ((image, weight, options) in WINOGRAD)
+    check(layer(**options), *integers(image, weight, weight[:1]), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("image", "weight", "options"), DIRECT + WINOGRAD)
+@pytest.mark.parametrize(("image", "weight", "options"), DIRECT)
 def test_gradients(image, weight, options):
     jitted = strict(layer(**options))
     assert_exact_gradients(jitted, layer(**options), *integers(image, weight, weight[:1]))
     backward = thunder.last_backward_traces(jitted)[-1]
     assert runners(backward) == ["cpu"]
-    assert ("weight_gradient_3x3" in get_fusions(backward)[0][1].source) == ((image, weight, options) in WINOGRAD)
 
 
 @pytest.mark.parametrize(("image", "weight", "options"), WITHOUT_GRADIENTS)
@@ -84,13 +77,13 @@ def test_a_batch_that_changes(stride):
     assert runners(thunder.last_backward_traces(jitted)[-1]) == ["cpu"]
 
 
-def test_winograd_at_each_width_and_in_float64(each_width):
-    arguments = integers((9, 16, 16, 16), (16, 16, 3, 3), (16,), dtype=torch.float64)
+def test_at_each_width_and_in_float64(each_width):
+    arguments = integers((9, 16, 16, 32), (16, 16, 3, 3), (16,), dtype=torch.float64)
     assert_exact_gradients(strict(layer(padding=1)), layer(padding=1), *arguments)
 
 
-def test_winograd_rounds_as_little_as_eager():
-    x, weight = torch.randn(2, 64, 20, 20).relu() + 1, torch.randn(64, 64, 3, 3)
+def test_it_rounds_as_little_as_eager():
+    x, weight = torch.randn(2, 32, 30, 32).relu() + 1, torch.randn(32, 32, 3, 3)
     exact = F.conv2d(x.double(), weight.double())
     ours, eagers = (
         (f(x, weight) - exact).square().mean().sqrt() for f in (check(F.conv2d, x, weight, atol=1e-3, rtol=0), F.conv2d)
@@ -129,3 +122,10 @@ def test_random_windows(seed, monkeypatch):
     assert_same_as_eager(jitted, layer(**options), *arguments, rtol=0, atol=0)
     assert len(fusions(jitted)) == 1
     assert_exact_gradients(jitted, layer(**options), *arguments)
+
+
+@pytest.mark.parametrize("value", [-torch.inf, 1e30])
+def test_an_extreme_pixel_reaches_only_the_results_that_it_is_a_term_of(value):
+    x, weight = torch.ones(1, 16, 32, 32), torch.rand(16, 16, 3, 3)
+    x[0, 0, 4, 4], weight[0, 0, 1, 1] = value, 0
+    check(lambda x, w: F.conv2d(x, w, padding=1).relu(), x, weight, rtol=1e-5, atol=0)

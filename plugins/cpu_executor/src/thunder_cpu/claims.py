@@ -14,12 +14,13 @@ from thunder_cpu.operations import supports
 from thunder_cpu.processor import host
 from thunder_cpu.runtime import DTYPE_CODES
 from thunder_loops import can_lower, is_window
-from thunder_loops.convolutions import parts_of, suits_winograd
+from thunder_loops.convolutions import parts_of
 from thunder_loops.translation import TINY_MATRIX
 from thunder_loops.windows import is_convolution
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
+MAX_PRODUCT_DEPTH = 1 << 15  # terms of one result, which are summed in float32
 FEW_WEIGHTS = 10_000
 SMALL_CONVOLUTION = 100_000_000  # multiply-adds
 MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
@@ -58,6 +59,8 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
         return True
     if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
         return Decline("PyTorch uses this processor's instructions for 16-bit products")
+    if example(left.shape[-1]) > MAX_PRODUCT_DEPTH:
+        return Decline(f"it does not multiply rows of over {MAX_PRODUCT_DEPTH} elements")
     if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:
         return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
     return True
@@ -71,8 +74,6 @@ def _can_convolve(line: BoundSymbol) -> bool | Decline:
         return weights <= 25 * groups or Decline("PyTorch is as fast for large windows")
     if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):
         return Decline("PyTorch is as fast for 16-bit and for channels-last convolutions")
-    if suits_winograd(shape, input.shape[1], window):
-        return True
     if weights > FEW_WEIGHTS and weights * math.prod(shape) // shape[1] > SMALL_CONVOLUTION:
         return Decline("PyTorch is as fast for a convolution of this size")
     patches = weights // shape[1] * math.prod(shape) // shape[1] * input.dtype.itemsize

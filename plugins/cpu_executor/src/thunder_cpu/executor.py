@@ -22,8 +22,11 @@ class CpuExecutor(KernelExecutor):
             return f"it generates code for Linux on x86-64 and Arm64, not for {sys.platform} on {platform.machine()}"
         if importlib.util.find_spec("llvmlite") is None:
             return "llvmlite is missing: pip install llvmlite"
+        from thunder_cpu import settings
         from thunder_cpu.torch_private import tensor_layout
 
+        for read in (settings.pool_bytes, settings.vector_bits):
+            read()  # a bad one raises here, and not later, where it would only leave the program unfused
         if tensor_layout() is None:
             return "this PyTorch lays out its tensors in a way that thunder-cpu does not know: upgrade thunder-cpu"
         return None

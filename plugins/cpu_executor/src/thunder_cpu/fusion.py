@@ -36,9 +36,13 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
 def load_fusion(executor: KernelExecutor, spec: FusionSpec, code: bytes, region: Region) -> Fusion:
     """The function has its loops in `source`, and their code in `llvm_ir`."""
     kernel = make_builtin(executor, spec, code)
+    kernel = guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel
+    operators = dict.fromkeys(line.sym.name for line in region.lines if not line.is_view)
     namespace: dict[str, Any] = {
         **{name_of(dtype): dtype for dtype in DTYPE_CODES},
-        "kernel": guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel,
+        "kernel": kernel,
+        "recorded": _recorded(kernel, f"thunder::cpu_fusion({', '.join(operators)})"),
+        "profiler": torch.autograd.profiler,
         "empty": torch_private.empty_strided,
         "pooled": pool.empty,
         "mark_written": torch_private.mark_written,
@@ -49,6 +53,14 @@ def load_fusion(executor: KernelExecutor, spec: FusionSpec, code: bytes, region:
     fusion.source = f"{spec.launch['python']}\n\n# The kernel:\n\n{spec.launch['loops']}\n"
     fusion.llvm_ir = spec.kernels[0].source
     return fusion
+
+
+def _recorded(kernel: Callable[..., int], label: str) -> Callable[..., int]:
+    def recorded(*arguments: Any) -> int:
+        with torch.profiler.record_function(label):
+            return kernel(*arguments)
+
+    return recorded
 
 
 class _Recovery:

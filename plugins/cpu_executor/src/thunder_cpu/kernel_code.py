@@ -18,11 +18,13 @@ from thunder_cpu.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.runtime import Status, slot_of
 from thunder_cpu.stages import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
 from thunder_cpu.tiling import tile_nest
-from thunder_cpu.winograd import tile_convolution
-from thunder_loops import Buffer, Extent, Nest, Plan, Product
+from thunder_loops import Buffer, Extent, Nest, Plan
 from thunder_loops.extents import estimate, known_at_most
 
 MAX_STACK_BYTES = 64 << 10
+SLICE = "slice"
+SLICES = "slices"
+WORK_BETWEEN_SIGNALS = 1 << 29  # it takes a core between 20 ms and half a second
 
 
 class KernelCode(NamedTuple):
@@ -40,15 +42,16 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
     workers = {number: _write_worker(stage, frame.routines) for number, stage in enumerate(stages) if stage.grid}
     context_size = max((len(worker.needs) for worker in workers.values()), default=0)
     context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
+    signals = _Signals(frame, stages)
     may_have_failed = False
     with frame.memory_for(_share_memory(_lifetimes(stages))):
         for number, stage in enumerate(stages):
             with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
                 if stage.grid:
-                    _run_tasks(stage, workers[number], frame, context)
+                    _run_in_slices(stage, workers[number], frame, context, signals if number < signals.end else None)
                 else:
                     frame.run(stage.jobs)
-            may_have_failed |= bool(stage.scratch) or any(job.may_raise for job in stage.jobs)
+            may_have_failed |= bool(stage.scratch) or any(job.may_raise for job in stage.jobs) or number < signals.end
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
     return KernelCode(str(function.module), runs_long)
@@ -61,10 +64,8 @@ def _tile(plan: Plan, processor: Processor) -> list[Stage]:
     for part, buffers in zip(plan.stages, touched):
         if isinstance(part, Nest):
             stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
-        elif isinstance(part, Product):
-            stages += tile_product(part, processor)
         else:
-            stages += tile_convolution(part, processor)
+            stages += tile_product(part, processor)
     return stages
 
 
@@ -165,24 +166,82 @@ class _Frame:
             function.call("thunder_give_back", [memory], "void")
 
 
+class _Signals:
+    """Lets Python handle signals such as Ctrl-C during a long kernel, up to the first stage that writes an argument."""
+
+    def __init__(self, frame: _Frame, stages: Sequence[Stage]) -> None:
+        writes = (number for number, stage in enumerate(stages) if any(job.writes_input for job in stage.jobs))
+        self.end = 0 if _is_short(sum(stage.work for stage in stages)) else next(writes, len(stages))
+        self._frame = frame
+        if self.end:
+            self.threads = _count_threads(frame.function)
+            self._done = frame.function.assign("ptr", 1, "alloca i64")
+            self._done.store(frame.function.constant(0))
+
+    def after(self, work: Value) -> None:
+        function, done = self._frame.function, self._done.load("i64") + work
+        is_due = done > WORK_BETWEEN_SIGNALS // 2
+        self._done.store(is_due.select(0, done))
+        with function.only_if(is_due), function.only_if(function.call("thunder_handle_signals", [], "i32").differs(0)):
+            self._frame.fail(Status.INTERRUPTED)
+
+
+def _is_short(work: Extent) -> bool:
+    return isinstance(work, int) and work < WORK_BETWEEN_SIGNALS
+
+
 def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
     """Along each axis of the grid."""
     *outer, last = map(frame.index, stage.grid)
     return [*outer, (last + (stage.block - 1)).binary("udiv", stage.block)]
 
 
-def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value) -> None:
+def _run_in_slices(stage: Stage, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
+    """A slice is a part of the tasks, or of each chunk's. Slicing changes no order of summation."""
+    function, zero = frame.function, frame.function.constant(0)
+    tasks, work = functools.reduce(operator.mul, _count_tasks(stage, frame)), frame.index(stage.work)
+    slices, is_whole = function.constant(1), signals is None or _is_short(stage.work)
+    if signals is not None and not is_whole:
+        threads = signals.threads
+        most = tasks.binary("udiv", stage.chunks or threads * 2)  # so that every thread has some
+        slices = work.binary("udiv", threads * WORK_BETWEEN_SIGNALS).intrinsic("umin", most) + 1
+
+    def run_slice(number: Value, carried: list[Value]) -> None:
+        frame.local[SLICE], frame.local[SLICES] = number, slices
+        with contextlib.nullcontext() if is_whole else frame.unless_failed():
+            begin, end = _share(zero, tasks, frame) if stage.chunks is None else (zero, function.constant(stage.chunks))
+            _run_tasks(stage, worker, frame, context, begin, end)
+            if signals is not None:
+                signals.after(work.binary("udiv", slices))
+
+    function.loop(0, 1 if is_whole else slices, run_slice)
+
+
+def _count_threads(function: Function) -> Value:
+    if not torch_function("torch_get_num_threads"):
+        return function.constant(1)
+    count = function.assign("ptr", 1, "alloca i32")
+    function.call("torch_get_num_threads", [count], "i32")
+    return count.load("i32").convert("zext", "i64")
+
+
+def _share(first: Value, last: Value, frame: _Frame) -> tuple[Value, Value]:
+    """The current slice's part of a range."""
+    number, slices = frame.lookup(SLICE, "i64"), frame.lookup(SLICES, "i64")
+    begin, end = (first + ((last - first) * part).binary("udiv", slices) for part in (number, number + 1))
+    return begin, end
+
+
+def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value, begin: Value, end: Value) -> None:
     function = frame.function
     for slot, need in enumerate(worker.needs.items()):
         context.offset(slot, "i64").store(frame.lookup(*need))
-    tasks = functools.reduce(operator.mul, _count_tasks(stage, frame))
-    zero, count = function.constant(0), tasks if stage.chunks is None else function.constant(stage.chunks)
     if torch_function("torch_parallel_for"):
-        grain = (frame.index(stage.work) < WORTH_THREADS).select(count, 0)
+        grain = (frame.index(stage.work) < WORTH_THREADS).select(end - begin, 0)
         address = Value(function, "ptr", 1, f"@{worker.name}")
-        function.call("torch_parallel_for", [zero, count, grain, address, context], "i32")
+        function.call("torch_parallel_for", [begin, end, grain, address, context], "i32")
     else:
-        function.call_own(worker.name, [zero, count, context])
+        function.call_own(worker.name, [begin, end, context])
 
 
 def _write_worker(stage: Stage, routines: Routines) -> Callee:
@@ -202,10 +261,11 @@ def _write_worker(stage: Stage, routines: Routines) -> Callee:
 
     def run_chunk(chunk: Value, carried: list[Value]) -> None:
         frame.local[CHUNK] = chunk
-        frame.run(stage.before_each_chunk)
+        with function.only_if(frame.lookup(SLICE, "i64").equals(0)):
+            frame.run(stage.before_each_chunk)
         tasks = functools.reduce(operator.mul, counts)
         first, last = ((tasks * number).binary("udiv", stage.chunks or 1) for number in (chunk, chunk + 1))
-        function.loop(first, last, run_task)
+        function.loop(*_share(first, last, frame), run_task)
 
     frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
     with frame.memory_for([[buffer] for buffer in stage.scratch]):

@@ -17,6 +17,8 @@ import torch
 from thunder_core import KernelSpec
 from thunder_cpu.processor import Processor, host
 
+_OMP_PAUSE_SOFT = 1  # it keeps settings, such as the number of threads
+
 _library_numbers = itertools.count()  # the linker never frees a name
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -55,6 +57,15 @@ def torch_function(name: str) -> int | None:
     """The address of a C function in PyTorch's CPU library."""
     function = getattr(_torch_library(), name, None)
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _release_threads() -> None:
+    """GNU OpenMP hangs in a child that inherits its pool, and our kernels start one at sizes where eager would not."""
+    if (pause := getattr(_torch_library(), "omp_pause_resource_all", None)) is not None:
+        pause(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_release_threads)
 
 
 @functools.cache

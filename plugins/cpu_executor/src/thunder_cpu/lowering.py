@@ -15,6 +15,7 @@ from thunder_cpu.outgrowing import outgrown_conditions
 from thunder_cpu.pool import MIN_BYTES
 from thunder_cpu.processor import host
 from thunder_cpu.runtime import Argument, Earlier, TensorArgument, encode_arguments
+from thunder_cpu.torch_private import IS_PROFILING
 from thunder_loops import Extent, Plan, plan_region
 from thunder_loops.extents import estimate
 from thunder_loops.printing import format_tuple
@@ -68,7 +69,7 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
         lines.append(f"if {' or '.join(conditions)}:")
         lines.append(f"    return recover.without_products({parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
-    lines.append(f"if status := kernel({', '.join(passed)}):")
+    lines.append(f"if status := (recorded if {IS_PROFILING} else kernel)({', '.join(passed)}):")
     numbers = format_tuple(number.name for number in signature.numbers.values())
     lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
     if written := _written_inputs(plan):

@@ -1,4 +1,4 @@
-"""A product whose rows were few while it was traced may have many in a later call. BLAS then takes it after all."""
+"""A product that was small while it was traced may be large in a later call. BLAS then takes it after all."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from thunder_core import BoundSymbol, Decline, Region, Trace
 from thunder_core.handover import function_of
 from thunder_core.ranking import get_always_executors
-from thunder_cpu.claims import MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
+from thunder_cpu.claims import MAX_PRODUCT_DEPTH, MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
 from thunder_cpu.executor import CpuExecutor
 from thunder_loops import Plan, Product
 from thunder_loops.extents import estimate, product
@@ -17,8 +17,10 @@ from thunder_loops.extents import estimate, product
 def outgrown_conditions(plan: Plan) -> list[str]:
     """Python expressions, any of which means that the call is too large for the plan's products."""
     conditions = []
-    for stage in plan.stages:
-        if isinstance(stage, Product) and not isinstance(rows := stage.extents[-3], int):
+    for stage in (stage for stage in plan.stages if isinstance(stage, Product)):
+        if not isinstance(depth := stage.extents[-1], int):
+            conditions.append(f"{depth} > {MAX_PRODUCT_DEPTH}")
+        if not isinstance(rows := stage.extents[-3], int):
             limit = min(max(8 * estimate(rows), 32), 2 * MAX_PRODUCT_ROWS)  # tiles are chosen for the traced size
             conditions.append(f"{rows} > {limit} and {product(stage.extents[-3:])} > {SMALL_PRODUCT}")
     return list(dict.fromkeys(conditions))

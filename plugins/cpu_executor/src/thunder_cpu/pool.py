@@ -6,12 +6,12 @@ The outputs are ordinary tensors. Their storage is used again only when nothing 
 from __future__ import annotations
 
 import collections
-import os
 import threading
 
 import torch
 
 from thunder_cpu import torch_private
+from thunder_cpu.settings import pool_bytes
 
 MIN_BYTES = 256 << 10  # the C library keeps smaller blocks itself
 
@@ -81,4 +81,4 @@ class Pool:
         return block
 
 
-pool = Pool(int(os.environ.get("THUNDER_CPU_POOL_MB", 256)) << 20)
+pool = Pool(pool_bytes())

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
+
+from thunder_cpu.settings import vector_bits
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,12 @@ def host() -> Processor:
     """This machine. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
-    limit = os.environ.get("THUNDER_CPU_VECTOR_BITS", "512")
-    if limit not in ("128", "256", "512"):
-        raise ValueError(f"THUNDER_CPU_VECTOR_BITS must be 128, 256 or 512, not {limit!r}")
     registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
     return Processor(
         triple,
         llvm.get_host_cpu_name(),
         features.flatten(),
-        min(bits, int(limit)) // 8,
+        min(bits, vector_bits()) // 8,
         registers,
         *_cache_sizes()[-1:],
     )

@@ -16,18 +16,18 @@ from thunder_cpu import dtypes, memory
 from thunder_cpu.llvm_ir import Module, Value
 from thunder_cpu.memory import SCALAR, Lanes
 from thunder_cpu.processor import Processor
-from thunder_cpu.routines import Job, Routine
+from thunder_cpu.routines import Routine
 from thunder_cpu.stages import WORTH_THREADS, Stage, block_length, within_task
 from thunder_cpu.tiling import tile_loop
-from thunder_loops import Access, Buffer, Extent, Product, Unknown
+from thunder_loops import Access, Buffer, Extent, Product
 from thunder_loops.axes import in_memory_order
-from thunder_loops.extents import dense_strides, estimate, exact_quotient, extent_of, product
+from thunder_loops.extents import dense_strides, estimate, exact_quotient, product
 from thunder_loops.ir import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
 SHORT_ROW = 512  # the processor's own prefetcher needs longer ones to get going
 ROWS, COLUMNS, DEPTH = -3, -2, -1
-REPEAT = "repeat"
+LAYER = 512  # terms that are added one after another, before their sum is added to the result
 
 
 def tile_product(step: Product, processor: Processor) -> list[Stage]:
@@ -52,16 +52,6 @@ def tile_product(step: Product, processor: Processor) -> list[Stage]:
         left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, stages)
         step = _transposed(Product(step.extents, left, step.right, step.result))
     return [*stages, _shared_among_threads(step, job_type, shared_axis, processor)]
-
-
-def repeated_product(step: Product, processor: Processor) -> Job:
-    """For a task of its caller's, with one batch axis and small operands. The right one is dense along its columns."""
-    repeat = extent_of(Unknown(REPEAT, 0))
-    left, right, result = (
-        access._replace(strides=access.strides[1:], offset=access.offset + access.strides[0] * repeat)
-        for access in step.reads + step.writes
-    )
-    return _OuterProducts(Product(step.extents[1:], left, right, result), processor, None, estimate(step.extents[0]))
 
 
 def _transposed(step: Product) -> Product:
@@ -130,12 +120,15 @@ class _Tiles:
     step: Product
     processor: Processor
     streamed_axis: int | None  # along which the weights come from memory, and so are prefetched
-    repeats: int = 1  # its offsets may depend on the unknown `REPEAT`, which counts these
     may_raise = False
 
     @property
     def buffers(self) -> list[Buffer]:
         return [access.buffer for access in self.step.reads + self.step.writes]
+
+    @property
+    def writes_input(self) -> bool:
+        return self.step.result.buffer.is_input
 
     @property
     def type(self) -> str:
@@ -147,19 +140,14 @@ class _Tiles:
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         accesses = map(describe, self.step.reads + self.step.writes)
-        return type(self).__name__, self.step.extents, self.step.taps, self.streamed_axis, self.repeats, *accesses
+        return type(self).__name__, self.step.extents, self.step.taps, self.streamed_axis, *accesses
 
     def block_along(self, axis: int) -> int:
         raise NotImplementedError
 
     def write(self, module: Module) -> Routine:
         function = Routine(module)
-
-        def once(repeat: Value, carried: list[Value]) -> None:
-            function.indices[REPEAT] = repeat
-            self._write_product(function)
-
-        function.loop(0, self.repeats, once)
+        self._write_product(function)
         return function
 
     def _write_product(self, function: Routine) -> None:
@@ -247,13 +235,11 @@ class _OuterProducts(_Tiles):
 
             self._for_vectors(function, COLUMNS, width, panel)
 
-        if self.streamed_axis == COLUMNS:
-            streams = self.streams
-            function.loop(
-                0, depth, lambda start, _: layer(start, (start + streams).intrinsic("smin", depth)), step=streams
-            )
-        else:
+        step = self.streams if self.streamed_axis == COLUMNS else LAYER
+        if self.streamed_axis != COLUMNS and isinstance(depth, int) and depth <= 2 * LAYER:
             layer(0, depth)
+        else:
+            function.loop(0, depth, lambda start, _: layer(start, (start + step).intrinsic("smin", depth)), step=step)
 
     def _write_tile(
         self, rows: list[Value], column: Value, lanes: Lanes, start: int | Value, stop: int | Value
@@ -281,7 +267,8 @@ class _OuterProducts(_Tiles):
             return sums
 
         sums = [function.constant(0, type, lanes.width)] * len(rows)
-        if isinstance(start, Value) and len(rows) <= 3 and exact_quotient(self.step.extents[DEPTH], self.streams):
+        is_short = self.streamed_axis == COLUMNS and exact_quotient(self.step.extents[DEPTH], self.streams)
+        if isinstance(start, Value) and len(rows) <= 3 and is_short:
             for term in range(self.streams):  # too few for a loop
                 sums = add_outer_product(start + term, sums)
         else:

@@ -34,12 +34,8 @@ def evaluate(extent: Extent, lookup: Lookup) -> int | Value:
 
 
 class Routine(Function):
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
-        self.indices: dict[Hashable, Value] = {}  # the unknowns that its own loops give
-
     def extent(self, extent: Extent) -> int | Value:
-        return evaluate(extent, lambda name, type: self.indices.get(name) or self.parameter(name, type))
+        return evaluate(extent, self.parameter)
 
     def index(self, extent: Extent) -> Value:
         number = self.extent(extent)
@@ -65,6 +61,9 @@ class Job(Protocol):
 
     @property
     def may_raise(self) -> bool: ...
+
+    @property
+    def writes_input(self) -> bool: ...
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         """All that its code depends on, with `describe` applied to each access."""

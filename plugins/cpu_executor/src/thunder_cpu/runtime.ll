@@ -73,16 +73,19 @@ run:
 
 run_with_gil:
   call void %kernel(ptr %slots)
-  br label %report
+  br label %check_error
 
 run_without_gil:
   %thread = call ptr @PyEval_SaveThread()
   call void %kernel(ptr %slots)
   call void @PyEval_RestoreThread(ptr %thread)
-  br label %report
+  br label %check_error
 
 mismatch:
   store i64 1, ptr %slots
+  br label %check_error
+
+check_error:
   %earlier_error = call ptr @PyErr_Occurred()
   %had_error = icmp ne ptr %earlier_error, null
   br i1 %had_error, label %raise, label %report
@@ -187,6 +190,15 @@ entry:
   ret i64 %result
 }
 
+; Runs Python's signal handlers, with or without the GIL. Returns 0, or -1 if one has raised.
+define i32 @thunder_handle_signals() nounwind {
+entry:
+  %state = call i32 @PyGILState_Ensure()
+  %result = call i32 @PyErr_CheckSignals()
+  call void @PyGILState_Release(i32 %state)
+  ret i32 %result
+}
+
 ; One block of memory, of at most 64 MiB, waits here between calls, because fresh pages cost more than most
 ; kernels. A block starts with 64 bytes that hold its capacity.
 @spare_block = internal global ptr null
@@ -241,10 +253,13 @@ release:
 }
 
 declare ptr @PyBytes_AsString(ptr)
+declare i32 @PyErr_CheckSignals()
 declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare double @PyFloat_AsDouble(ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
 declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_FromLongLong(i64)
 declare ptr @aligned_alloc(i64, i64)

@@ -17,7 +17,7 @@ from thunder_core import FusionSpec, KernelExecutor
 from thunder_cpu import linking
 from thunder_cpu.torch_private import tensor_layout
 
-_EXPORTS = ("thunder_launch", "thunder_borrow", "thunder_give_back")
+_EXPORTS = ("thunder_launch", "thunder_borrow", "thunder_give_back", "thunder_handle_signals")
 _METH_FASTCALL = 0x80
 
 
@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     BAD_INDEX = 3
     ZERO_DIVISOR = 4
     STRAY_WRITE = 5
+    INTERRUPTED = 6  # by a signal's handler, whose exception the builtin raises
 
 
 # PyTorch's numbers for them, which its stable C interface fixes.

@@ -45,6 +45,10 @@ class LoopJob:
     def may_raise(self) -> bool:
         return self.schedule.loop.may_raise
 
+    @property
+    def writes_input(self) -> bool:
+        return any(access.buffer.is_input for access in self.schedule.loop.writes)
+
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         loop = self.schedule.loop.readdressed(self.schedule.loop.extents, describe)
         constants = tuple(repr(i.attribute) for i in loop.instructions if i.op == "constant")  # 0.0 == -0.0

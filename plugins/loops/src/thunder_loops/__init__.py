@@ -10,7 +10,7 @@
 """
 
 from thunder_loops.extents import Extent, Polynomial, Unknown
-from thunder_loops.ir import POSITIONS, Access, Buffer, Convolution, Instruction, Loop, Product, Store
+from thunder_loops.ir import POSITIONS, Access, Buffer, Instruction, Loop, Product, Store
 from thunder_loops.nests import Nest
 from thunder_loops.planning import Plan, plan_region
 from thunder_loops.signature import Signature, structure_of
@@ -21,7 +21,6 @@ __all__ = [
     "POSITIONS",
     "Access",
     "Buffer",
-    "Convolution",
     "Extent",
     "Instruction",
     "Loop",

@@ -12,12 +12,8 @@ from thunder_loops import recipes
 from thunder_loops.extents import Extent, dense_strides, estimate, product
 from thunder_loops.recipes import Shape, apply, cast, constant, row_major, widened
 from thunder_loops.sliding import MAX_TAPS, covered_sizes, padded_to, taps
-from thunder_loops.values import Convolved, Multiplied, Strided, Value, Walk
+from thunder_loops.values import Multiplied, Strided, Value, Walk
 from thunder_prims.clang.shapes import for_each_axis
-
-# With fewer, transforming the image or the weights costs more than Winograd's method saves.
-MIN_TILED_CHANNELS = 16
-MIN_TILES = 32
 
 SHORT_IMAGE = 256  # pixels, too few for the depth of a product
 
@@ -62,12 +58,6 @@ def can_lower_convolution(line: BoundSymbol) -> bool | Decline:
     return True
 
 
-def suits_winograd(result_shape: Sequence[int], inputs: int, window: Window) -> bool:
-    batch, outputs, *pixels = result_shape
-    is_plain = (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    return is_plain and min(inputs, outputs) >= MIN_TILED_CHANNELS and batch * math.prod(pixels) >= 4 * MIN_TILES
-
-
 def convolution(
     shape: Shape, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int,
@@ -93,18 +83,8 @@ def convolution_backward(
 
 
 def _convolved(shape: Shape, x: Value, weight: Value, window: Window, groups: int) -> Value:
-    if groups != 1:
-        return _convolve_each_channel(shape, x, weight, window)
-    if not suits_winograd([estimate(size) for size in shape], estimate(x.shape[1]), window):
-        return _convolve_all_channels(shape, x, weight, window)
-    even = _even_sizes(shape)
-    image = row_major(padded_to(x, window.padding, [size + 2 for size in even], 0))
-    result = Convolved((*shape[:2], *even), x.dtype, (image, weight), gives_weights=False)
-    return recipes.rearranged(result, shape, [*map(Walk, range(4))])
-
-
-def _even_sizes(shape: Shape) -> list[int]:
-    return [estimate(size) + estimate(size) % 2 for size in shape[2:]]
+    """Every product is formed. Winograd's method would spread an infinity or a huge value to its neighbours."""
+    return (_convolve_all_channels if groups == 1 else _convolve_each_channel)(shape, x, weight, window)
 
 
 def _convolve_each_channel(shape: Shape, x: Value, weight: Value, window: Window) -> Value:
@@ -190,18 +170,7 @@ def _weight_gradient(shape: Shape, grad: Value, x: Value, window: Window, groups
         under = taps(grad.shape, x, window.kernel, window[1:], 0)
         sums = (recipes.reduced("sum", apply("mul", tap, grad), _all_but_channels(grad)) for tap in under)
         return recipes.reshaped(recipes.joined([recipes.reshaped(s, (shape[0], 1)) for s in sums], 1), shape)
-    if suits_winograd([estimate(size) for size in grad.shape], estimate(x.shape[1]), window):
-        even = _even_sizes(grad.shape)
-        image = _channels_last(padded_to(x, window.padding, [size + 2 for size in even], 0))
-        return Convolved(shape, x.dtype, (image, row_major(padded_to(grad, (0, 0), even, 0))), gives_weights=True)
     return _gradient_times_patches(shape, grad, x, window)
-
-
-def _channels_last(images: Value) -> Value:
-    """So that the vectors of a product over the pixels can run along the channels."""
-    batch, channels, height, width = images.shape
-    moved = recipes.rearranged(images, (batch, height, width, channels), [Walk(0), Walk(3), Walk(1), Walk(2)])
-    return recipes.rearranged(row_major(moved), images.shape, [Walk(0), Walk(2), Walk(3), Walk(1)])
 
 
 def _gradient_times_patches(shape: Shape, grad: Value, x: Value, window: Window) -> Value:

@@ -164,30 +164,7 @@ class Product:
         return (self.result,)
 
 
-@dataclass(frozen=True, eq=False)
-class Convolution:
-    """`output[n, o, y, x] = sum(image[n, i, y + r, x + c] * weights[o, i, r, c])`, for `r` and `c` below 3.
-
-    The extents are those of `(n, o, i, y, x)`, and each access has its own tensor's four strides.
-    With `gives_weights` the weights are the result: the sum of `image * output`.
-    """
-
-    extents: tuple[Extent, ...]
-    image: Access
-    weights: Access
-    output: Access
-    gives_weights: bool
-
-    @property
-    def reads(self) -> tuple[Access, ...]:
-        return self.image, self.output if self.gives_weights else self.weights
-
-    @property
-    def writes(self) -> tuple[Access, ...]:
-        return (self.weights if self.gives_weights else self.output,)
-
-
-Step: TypeAlias = Loop | Product | Convolution
+Step: TypeAlias = Loop | Product
 
 
 class Body:

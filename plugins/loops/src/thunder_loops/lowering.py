@@ -19,11 +19,10 @@ from thunder_loops.indices import (
     reshaped_indices,
     reshaped_strides,
 )
-from thunder_loops.ir import POSITIONS, Access, Body, Buffer, Convolution, Loop, Product, Step, Store, copy_loop
+from thunder_loops.ir import POSITIONS, Access, Body, Buffer, Loop, Product, Step, Store, copy_loop
 from thunder_loops.storing import choose_stored, dimension_order, natural_strides, numel
 from thunder_loops.target import Target
 from thunder_loops.values import (
-    Convolved,
     Gathered,
     Graph,
     Joined,
@@ -137,8 +136,6 @@ class _Lowering:
             self._add_loops(operand, destination._replace(strides=strides), value.combine)
         elif isinstance(value, Multiplied):
             self._add_product(value, destination)
-        elif isinstance(value, Convolved):
-            self._add_convolution(value, destination)
         elif isinstance(value, Kept):
             self.compute(value.operands[0], destination)
         elif isinstance(value, Joined):
@@ -179,13 +176,6 @@ class _Lowering:
         left, right = (expression.body.instructions[load].attribute for load in loads)
         result, _ = expression.address(destination, (*batch, row, column))
         self.steps.append(Product(tuple(axis.extent for axis in piece.axes), left, right, result, value.taps))
-
-    def _add_convolution(self, value: Convolved, destination: Access) -> None:
-        image, other = map(self.keep, value.operands)
-        weights, output = (destination, other) if value.gives_weights else (other, destination)
-        batch, outputs, height, width = (value.operands[1] if value.gives_weights else value).shape
-        extents = batch, outputs, value.operands[0].shape[1], height, width
-        self.steps.append(Convolution(extents, image, weights, output, value.gives_weights))
 
     def _add_loops(self, value: Value, destination: Access, combine: str | None = None) -> None:
         while True:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from thunder_loops.axes import coalesced, common_prefix, reordered, split_to
 from thunder_loops.clustering import TouchesMemory, cluster, conflicts
 from thunder_loops.extents import Extent, estimate, exact_quotient, known_at_most, span
-from thunder_loops.ir import Access, Convolution, Loop, Product
+from thunder_loops.ir import Access, Loop, Product
 from thunder_loops.target import Target
 
 MAX_LOOPS = 24
@@ -40,7 +40,7 @@ class Nest:
         return tuple(access for loop in self.loops for access in loop.writes)
 
 
-Part: TypeAlias = Nest | Product | Convolution
+Part: TypeAlias = Nest | Product
 Other = TypeVar("Other", bound=TouchesMemory)
 
 

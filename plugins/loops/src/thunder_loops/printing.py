@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from thunder_loops.extents import Extent
-from thunder_loops.ir import Access, Convolution, Instruction, Product, Step
+from thunder_loops.ir import Access, Instruction, Product, Step
 
 
 def format_tuple(items: Iterable[object]) -> str:
@@ -14,10 +14,6 @@ def format_tuple(items: Iterable[object]) -> str:
 
 
 def format_step(step: Step) -> str:
-    if isinstance(step, Convolution):
-        result, image, other = (access.buffer.name for access in (*step.writes, *step.reads))
-        name = "weight_gradient_3x3" if step.gives_weights else "convolution_3x3"
-        return f"{result} = {name}({image}, {other})  # over {' x '.join(map(str, step.extents))}"
     if isinstance(step, Product):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
         taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""

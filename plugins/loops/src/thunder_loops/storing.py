@@ -9,7 +9,6 @@ from collections.abc import Hashable
 from thunder_loops.extents import dense_strides, estimate
 from thunder_loops.target import Target
 from thunder_loops.values import (
-    Convolved,
     Gathered,
     Joined,
     Kept,
@@ -24,7 +23,7 @@ from thunder_loops.values import (
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
-_SUMS = Reduced | Multiplied | Convolved
+_SUMS = Reduced | Multiplied
 
 
 def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:

@@ -87,16 +87,6 @@ class Multiplied(Value):
 
 
 @dataclass(eq=False)
-class Convolved(Value):
-    """The convolution of padded images with 3x3 weights. Its height and width are even.
-
-    With `gives_weights` it is the weights' gradient, and the second operand is that of the convolution.
-    """
-
-    gives_weights: bool
-
-
-@dataclass(eq=False)
 class Kept(Value):
     """The operand, in memory."""
 

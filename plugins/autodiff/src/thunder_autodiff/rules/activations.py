@@ -50,6 +50,12 @@ def hardtanh(grad: T, out: T, input: T, min_val: float = -1.0, max_val: float = 
     put_grad(input, ops.hardtanh_backward(grad, input, min_val, max_val))
 
 
+@derivative(ops.softshrink)
+def softshrink(grad: T, out: T, input: T, lambd: float = 0.5) -> None:
+    """Unlike forward, it rounds the bound to the tensor's dtype."""
+    put_grad(input, clang.where(input.abs() <= lambd, 0, grad))
+
+
 @derivative(ops.leaky_relu)
 def leaky_relu(grad: T, out: T, input: T, negative_slope: float = 0.01) -> None:
     put_grad(input, ops.leaky_relu_backward(grad, input, negative_slope))
@@ -127,6 +133,17 @@ def square(grad: T, out: T, input: T) -> None:
 def constant_power(grad: T, out: T, input: T, exponent: float) -> None:
     power = input if exponent == 2 else input ** (exponent - 1)
     put_grad(input, grad * clang.conj(exponent * power))
+
+
+@grad_rule(ops.pow)
+def power_of_a_number(input: Any, exponent: Any) -> T:
+    """Forward rounds the base to a 16-bit exponent's dtype, and the logarithm here is of the base as it was given."""
+    if isinstance(input, (T, complex)) or not exponent.dtype.is_floating_point or exponent.dtype.itemsize != 2:
+        raise UseDecomposition
+    out = ops.pow(input, exponent)
+    grad, base = get_grad(out), clang.full((), input, device=out.device, dtype=torch.float32)
+    put_grad(exponent, grad * clang.where((base == 0) & (exponent >= 0), 0, out * base.log()))
+    return out
 
 
 @derivative(ops.hardsigmoid)

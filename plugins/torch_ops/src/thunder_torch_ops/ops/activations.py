@@ -45,6 +45,11 @@ def _sigmoid(x: TensorProxy) -> TensorProxy:
     return clang.reciprocal(1 + (-x).exp())
 
 
+def _beside_bounds(x: TensorProxy) -> TensorProxy:
+    """On the CPU, eager compares a 16-bit tensor with the bounds of these activations before it rounds them."""
+    return widened(x) if x.device.type == "cpu" else x
+
+
 def _clamp(x: TensorProxy, low: Any, high: Any) -> TensorProxy:
     return clang.minimum(clang.maximum(x, low), high)
 
@@ -74,12 +79,12 @@ def relu(input: TensorProxy) -> TensorProxy:
 
 @activation("torch.threshold")
 def threshold(input: TensorProxy, threshold: float, value: float) -> TensorProxy:
-    return clang.where(input <= threshold, clang.as_dtype(value, input.dtype), input)
+    return clang.where(_beside_bounds(input) <= threshold, clang.as_dtype(value, input.dtype), input)
 
 
 @composite(aten.threshold_backward.default)
 def threshold_backward(grad: TensorProxy, input: TensorProxy, threshold: float) -> TensorProxy:
-    return clang.where(input <= threshold, 0, grad)
+    return clang.where(_beside_bounds(input) <= threshold, 0, grad)
 
 
 @activation()
@@ -228,9 +233,9 @@ def hardshrink(input: TensorProxy, lambd: float = 0.5) -> TensorProxy:
 
 
 @torch_symbol("F.softshrink")
-@in_float
 def softshrink(input: TensorProxy, lambd: float = 0.5) -> TensorProxy:
-    return clang.where(input > lambd, input - lambd, clang.where(input < -lambd, input + lambd, input * 0))
+    x = _beside_bounds(input)
+    return clang.convert(clang.where(x > lambd, x - lambd, clang.where(x < -lambd, x + lambd, x * 0)), input.dtype)
 
 
 @torch_symbol("F.softsign")

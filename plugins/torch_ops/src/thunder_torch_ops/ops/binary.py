@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,25 +37,58 @@ def _scaled(value: Any, factor: Any) -> Any:
     return value if is_constant(factor, 1) else value * factor
 
 
+def _with_rounded_numbers(*operands: Any, on_gpu: bool = True) -> list[Any]:
+    """For the operators in which eager gives a number only the precision of the 16-bit tensor beside it."""
+    dtype, tensors = result_type(*operands), [x for x in operands if isinstance(x, TensorProxy)]
+    is_on_gpu = any(tensor.device.type != "cpu" for tensor in tensors)
+    if not tensors or not dtype.is_floating_point or dtype.itemsize != 2 or (is_on_gpu and not on_gpu):
+        return list(operands)
+    return [clang.rounded(operand, dtype, tensors[0]) for operand in operands]
+
+
+def _rounding_numbers(function: Callable[[Any, Any], TensorProxy]) -> Callable[[Any, Any], TensorProxy]:
+    return lambda input, other: function(*_with_rounded_numbers(input, other))
+
+
+def _with_exact_scalar(function: Callable[[Any, Any], TensorProxy]) -> Callable[[Any, Any], TensorProxy]:
+    """A product or quotient in 16 bits takes its second operand in float32, if that is a number or a CPU scalar."""
+
+    def apply(input: Any, other: Any) -> TensorProxy:
+        dtype = result_type(input, other)
+        is_scalar = not isinstance(other, TensorProxy) or (other.ndim == 0 and other.device.type == "cpu")
+        if not dtype.is_floating_point or dtype.itemsize != 2 or not isinstance(input, TensorProxy) or not is_scalar:
+            return function(*_with_rounded_numbers(input, other, on_gpu=False))
+        wide = clang.convert(clang.convert(input, dtype), torch.float32)
+        return clang.convert(function(wide, clang.as_dtype(other, torch.float32)), dtype)
+
+    return apply
+
+
+def _sum(sign: Callable[[Any, Any], TensorProxy], input: Any, other: Any, alpha: Any) -> TensorProxy:
+    if not is_constant(alpha, 1):
+        alpha = _with_rounded_numbers(input, other, alpha, on_gpu=False)[-1]
+    return _rounded_once(lambda a, b: sign(a, _scaled(b, alpha)), *_with_rounded_numbers(input, other, on_gpu=False))
+
+
 @torch_symbol()
 def add(input: Any, other: Any, *, alpha: Any = 1) -> TensorProxy:
-    return _rounded_once(lambda a, b: a + _scaled(b, alpha), input, other)
+    return _sum(operator.add, input, other, alpha)
 
 
 @torch_symbol("sub", "subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> TensorProxy:
-    return _rounded_once(lambda a, b: a - _scaled(b, alpha), input, other)
+    return _sum(operator.sub, input, other, alpha)
 
 
 @torch_symbol()
 def rsub(input: Any, other: Any, *, alpha: Any = 1) -> TensorProxy:
-    return _rounded_once(lambda a, b: b - _scaled(a, alpha), input, other)
+    return _sum(operator.sub, other, input, alpha)
 
 
 @torch_symbol("div", "divide")
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> TensorProxy:
     divisions = {None: clang.true_divide, "trunc": clang.trunc_divide, "floor": clang.floor_divide}
-    return divisions[rounding_mode](input, other)
+    return _with_exact_scalar(divisions[rounding_mode])(input, other)
 
 
 _POWERS: dict[float, Callable[[TensorProxy], TensorProxy]] = {
@@ -77,7 +111,7 @@ def pow(input: Any, exponent: Any) -> TensorProxy:
     if isinstance(exponent, (int, float)) and exponent in _POWERS and (exponent > 0 or is_inexact(input.dtype)):
         return constant_power(input, exponent)
     real_only(input, exponent)
-    return clang.pow(input, exponent)
+    return clang.pow(*_with_rounded_numbers(input, exponent))
 
 
 def _truth(value: Any) -> Any:
@@ -88,9 +122,11 @@ def _ignoring_nan(pick_first: Callable[[Any, Any], TensorProxy]) -> Callable[[An
     return lambda a, b: clang.where(pick_first(a, b) | (b != b), a, b)
 
 
-mul = _binary(clang.mul, "mul", "multiply")
-true_divide, floor_divide = _binary(clang.true_divide, "true_divide"), _binary(clang.floor_divide, "floor_divide")
-fmod, remainder = _binary(clang.fmod, "fmod"), _binary(clang.remainder, "remainder")
+mul = _binary(_with_exact_scalar(clang.mul), "mul", "multiply")
+true_divide = _binary(_with_exact_scalar(clang.true_divide), "true_divide")
+floor_divide = _binary(_with_exact_scalar(clang.floor_divide), "floor_divide")
+fmod = _binary(_rounding_numbers(clang.fmod), "fmod")
+remainder = _binary(_rounding_numbers(clang.remainder), "remainder")
 maximum, minimum = _binary(clang.maximum, "maximum"), _binary(clang.minimum, "minimum")
 fmax, fmin = _binary(_ignoring_nan(clang.ge), "fmax"), _binary(_ignoring_nan(clang.le), "fmin")
 atan2, copysign = _binary(clang.atan2, "atan2", "arctan2"), _binary(clang.copysign, "copysign")
@@ -221,5 +257,6 @@ _ARITHMETIC = {
 }  # fmt: skip
 for _name, _symbol in _ARITHMETIC.items():
     _operator(_name, _symbol)
+adapt(lambda self, other: mul(self, other), "Tensor.__rmul__")  # so that the number comes second, as in eager
 for _symbol in (eq, ne, lt, le, gt, ge):
     _operator(_symbol.name, _symbol, reflects=False)

@@ -32,12 +32,18 @@ def _affine(x: TensorProxy, weight: MaybeTensor, bias: MaybeTensor, shape: Seque
     return x if bias is None else x + widened(bias)
 
 
-def _standardized(x: TensorProxy, dims: Sequence[int], eps: float) -> tuple[TensorProxy, ...]:
-    """The normalized values, the mean, the reciprocal deviation and the variance."""
+def _standardized(
+    x: TensorProxy, dims: Sequence[int], eps: float, overflow: float = math.nan
+) -> tuple[TensorProxy, ...]:
+    """The normalized values, the mean, the reciprocal deviation and the variance.
+
+    Where the variance overflows the reciprocal is `overflow`, which in eager is 0 only for the norms of each channel.
+    """
     real_only(x)
     unless(clang.is_empty(x), "an empty tensor")
     variance, mean = clang.var_mean(x, dims, True, 0)
     rstd = (variance + eps).rsqrt()
+    rstd = clang.where(variance == math.inf, overflow, rstd) if overflow else rstd
     return (widened(x) - mean) * rstd, mean, rstd, variance
 
 
@@ -124,7 +130,7 @@ def batch_norm_with_statistics(
 ) -> tuple[TensorProxy, ...]:
     """The result, the mean, the reciprocal deviation and the unbiased variance."""
     dims = _batch_axes(input)
-    normalized, mean, rstd, variance = _standardized(input, dims, eps)
+    normalized, mean, rstd, variance = _standardized(input, dims, eps, overflow=0)
     count = clang.reduced_count(input, dims)
     statistics = (clang.reshape(s, input.shape[1:2]) for s in (mean, rstd, variance * count / (count - 1)))
     return _affine(normalized, weight, bias, _per_channel(input)), *statistics
@@ -194,7 +200,7 @@ def instance_norm(
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
     count = math.prod(input.shape[2:])
     unless(count <= 1, "one value for each channel")
-    normalized, mean, _, variance = _standardized(input, tuple(range(2, input.ndim)), eps)
+    normalized, mean, _, variance = _standardized(input, tuple(range(2, input.ndim)), eps, overflow=0)
     if running_mean is not None:
         update_running(running_mean, mean.mean(_batch_axes(input)), momentum)
         update_running(running_var, variance.mean(_batch_axes(input)) * count / (count - 1), momentum)
