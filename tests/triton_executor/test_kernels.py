@@ -188,9 +188,14 @@ APPROXIMATED = {
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize("name", APPROXIMATED)
 def test_an_approximation_is_within_one_rounding_for_every_16_bit_number(fuser, name, dtype):
+    """Eager's erf on the CPU is the less exact of the two, so that one is judged in float64."""
     x = fuser.moved(torch.arange(-(2**15), 2**15).short().view(dtype))
     jitted = fuser.jit(lambda x: -APPROXIMATED[name](x))
-    info, got, want = torch.finfo(dtype), jitted(x), -APPROXIMATED[name](x.double() if name == "erf" else x).to(dtype)
+    info, got, want = (
+        torch.finfo(dtype),
+        jitted(x),
+        -APPROXIMATED[name](x.double() if name == "erf" and fuser.computes else x).to(dtype),
+    )
     torch.testing.assert_close(got, want, rtol=info.eps, atol=info.tiny * info.eps, equal_nan=True)
     assert ((got != want) & ~want.isnan()).float().mean() < 0.01
     assert not re.search(r"libdevice\.(exp|tanh|erf)|_rn\(", fuser.fusions(jitted)[0].source)

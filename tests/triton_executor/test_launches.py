@@ -14,7 +14,6 @@ from torch import randn
 from triton_executor.without_a_gpu import HAS_TRITON
 
 import thunder
-from thunder_core.testing import claimed_lines
 from thunder_triton import driver, lowering, private, tuning
 from thunder_triton.compiler import Binary
 
@@ -59,7 +58,17 @@ def test_sizes_that_outgrow_32_bits_get_wide_addresses(fuser, lowered, monkeypat
     jitted = fuser.jit(wave, cache="symbolic values")
     for length in (9, 99, 100, 300):
         fuser.check(wave, randn(length), randn(length), jitted=jitted)
-    assert [variant.is_wide for variant in lowered] == [True]
+    assert [variant.examples for variant in lowered] == [{"n0": 100}]
+
+
+def test_a_size_that_grows_a_thousandfold_gets_a_schedule_of_its_own(fuser, lowered):
+    def program(x):
+        return (x * 2).mean(0)
+
+    jitted = fuser.jit(program, cache="symbolic values")
+    for length in (51, 999, 70_001, 80_001, 7):
+        fuser.check(program, torch.full((length, 3), 0.1), jitted=jitted, tolerance=1e-5)
+    assert [max(variant.examples.values()) for variant in lowered] == [70_001]
 
 
 def test_an_argument_of_another_dtype_or_shape_is_not_launched_on(fuser):
@@ -74,7 +83,7 @@ def test_what_a_fusion_made_is_not_checked_again(fuser):
         return (hidden @ w).cos() + hidden
 
     jitted = fuser.check(program, randn(8, 8), randn(8, 8), unfused=["__matmul__"], tolerance=1e-5)
-    first, second = claimed_lines(jitted, "triton")
+    first, second = (line for line in thunder.last_traces(jitted)[-1].body if line.sym.is_fusion)
     unchecked = [arg for n, arg in enumerate(second.args) if f"a{n}.shape" not in second.sym.python_impl.source]
     assert len(second.args) == 2 and [arg.name for arg in unchecked] == [out.name for out in first.flat_proxy_outs]
 
@@ -93,9 +102,9 @@ def test_autotuning_runs_once_leaves_the_arguments_alone_and_is_remembered(fuser
     monkeypatch.setattr(tuning, "is_capturing", lambda: False)
     first, second = (fuser.jit(step, autotune=True) for _ in range(2))
     for jitted in (first, first, second):
-        fuser.check(step, randn(12, 2000), jitted=jitted, tolerance=1e-5)
+        fuser.check(step, randn(3, 20_000), jitted=jitted, tolerance=1e-5)
     assert len(timed) == 1 and len(timed[0]) > 1
-    (default,), (tuned,) = fuser.fusions(fuser.check(step, randn(12, 2000), tolerance=1e-5)), fuser.fusions(second)
+    (default,), (tuned,) = fuser.fusions(fuser.check(step, randn(3, 20_000), tolerance=1e-5)), fuser.fusions(second)
     assert (
         tuned.spec.launch["schedule"] != default.spec.launch["schedule"] and tuned.spec.kernels != default.spec.kernels
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,10 +41,16 @@ class Plan:
         return "\n\n".join(map(describe, self.stages))
 
 
-def plan_region(region: Region, arguments: Sequence[Any] | None = None, *, target: Target | None = None) -> Plan:
-    """With `arguments`, the plan is for their very integers and strides, in place of what the proxies say."""
+def plan_region(
+    region: Region,
+    arguments: Sequence[Any] | None = None,
+    *,
+    target: Target | None = None,
+    examples: Mapping[str, int] | None = None,
+) -> Plan:
+    """`arguments` and `examples` are those of `Signature`."""
     target = target or Target()
-    signature = Signature(region, arguments)
+    signature = Signature(region, arguments, examples)
     steps = lower(translate(region, signature, target), target)
     if target.has_vectors:
         steps = [part for step in steps for part in _tidied(step)]

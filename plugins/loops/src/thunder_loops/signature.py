@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +35,15 @@ class Tensor:
 
 
 class Signature:
-    """With `arguments`, it is for those very integers and strides, in place of what the proxies say."""
+    """With `arguments`, it is for those very integers and strides, in place of what the proxies say.
 
-    def __init__(self, region: Region, arguments: Sequence[Any] | None = None) -> None:
+    `examples` gives run-time integers, by name, other values than the traced ones to estimate with.
+    """
+
+    def __init__(
+        self, region: Region, arguments: Sequence[Any] | None = None, examples: Mapping[str, int] | None = None
+    ) -> None:
+        self._examples = examples or {}
         self.numbers: dict[str, Number] = {}  # by expression
         self.positive: dict[Extent, None] = {}  # the symbolic sizes; the loops are right only if none is 0
         self._names = _argument_names(region)
@@ -81,7 +87,8 @@ class Signature:
 
     def _unknown(self, atom: Atom) -> Extent:
         is_positive = atom.text in self._whole_sizes or (atom.minimum or 0) > 0
-        return extent_of(Unknown(self._number(_spell_atom(atom, self._names)).name, atom.example, is_positive))
+        name = self._number(_spell_atom(atom, self._names)).name
+        return extent_of(Unknown(name, self._examples.get(name, atom.example), is_positive))
 
     def _tensor(self, buffer: Buffer, proxy: TensorProxy, strides: Sequence[int | Size]) -> Tensor:
         tensor = Tensor(buffer, self.shape(proxy.shape), tuple(map(self.extent, strides)))

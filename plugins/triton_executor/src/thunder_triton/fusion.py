@@ -56,13 +56,13 @@ class Loader:
 
         return trusting(frozenset())
 
-    def _relaxer(self, variant: Variant) -> Callable[[dict[str, int], bool], Fusion]:
-        """A variant has one successor, which assumes less, so a region has few whatever its calls are like."""
+    def _relaxer(self, variant: Variant) -> Callable[[dict[str, int], dict[str, int]], Fusion]:
+        """A variant has one successor, which assumes less or is for larger sizes, so a region has few."""
         successor: list[Fusion] = []
 
-        def relaxed(values: dict[str, int], is_wide: bool) -> Fusion:
+        def relaxed(aligned: dict[str, int], sizes: dict[str, int]) -> Fusion:
             if not successor:
-                weaker = variant.relaxed(values, is_wide)
+                weaker = variant.relaxed(aligned, sizes)
                 spec = lower(self.region, weaker)
                 binaries = [build.result() for build in self.executor.start_builds(spec.kernels)]
                 successor.append(self.load(spec, binaries, weaker))

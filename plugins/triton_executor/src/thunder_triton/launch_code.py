@@ -24,7 +24,7 @@ def write_launch(
     unaligned: Container[str],
     limits: Sequence[str],
 ) -> dict[str, Any]:
-    """The pieces that `python_of` joins. Where one of the `limits` holds, 32 bits are too few."""
+    """The pieces that `python_of` joins. Where one of the `limits` holds, the call is too large for the kernels."""
     parameters = ", ".join(f"a{position}" for position in range(count))
     layouts = format_tuple(f"({format_tuple(t.shape)}, {format_tuple(t.strides)})" for t in signature.outputs)
     give_up = f"return unfused({layouts}, {parameters})"
@@ -43,7 +43,8 @@ def write_launch(
     if conditions := [f"({' | '.join(aligned.values())}) % {VECTOR_BYTES}"] * bool(aligned) + list(limits):
         values = ", ".join(f'"{name}": {value}' for name, value in aligned.items())
         body.append(f"if {' or '.join(conditions)}:")
-        body.append(f"{INDENT}return relaxed({{{values}}}, {' or '.join(limits) or False})({parameters})")
+        sizes = ", ".join(f'"{n.name}": {n.name}' for n in signature.numbers.values() if not n.is_float)
+        body.append(f"{INDENT}return relaxed({{{values}}}, {{{sizes}}})({parameters})")
     body += _launches(modules, signature.outputs)
     changed = [position for position, tensor in inputs.items() if tensor.buffer in written]
     if changed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from thunder_core import FusionSpec, KernelSpec, NumberProxy, Region
@@ -18,6 +19,8 @@ from thunder_triton.scheduling import schedule_kernels
 from thunder_triton.traffic import traffic_of
 
 NARROW_LIMIT = 2**30  # of counts and addresses in 32 bits, with room for the lanes past the end of a block
+MOST_GROWTH = 32
+ALWAYS_SHORT = 1 << 14  # elements, for which no schedule takes much longer than a launch
 
 
 @dataclass(frozen=True)
@@ -28,21 +31,21 @@ class Variant:
     schedule: Schedule
     lossy_casts: bool = False
     unaligned: frozenset[str] = frozenset()  # the addresses and sizes that have been seen not to be multiples of 16
-    is_wide: bool = False  # whether sizes have outgrown 32 bits
+    examples: Mapping[str, int] = dataclasses.field(default_factory=dict)  # sizes to schedule for, if not those traced
 
-    def relaxed(self, values: dict[str, int], is_wide: bool) -> Variant:
-        """One that also suits a call with these addresses and sizes."""
-        unaligned = self.unaligned | {name for name, value in values.items() if value % VECTOR_BYTES}
-        return dataclasses.replace(self, unaligned=unaligned, is_wide=self.is_wide or is_wide)
+    def relaxed(self, aligned: Mapping[str, int], sizes: Mapping[str, int]) -> Variant:
+        """One that also suits a call with these values for what was assumed to be aligned, and with these sizes."""
+        unaligned = self.unaligned | {name for name, value in aligned.items() if value % VECTOR_BYTES}
+        return dataclasses.replace(self, unaligned=unaligned, examples=sizes)
 
 
 def lower(region: Region, variant: Variant) -> FusionSpec:
-    plan = plan_region(region, target=target_for(variant.schedule))
+    plan = plan_region(region, target=target_for(variant.schedule), examples=variant.examples)
     kernels = schedule_kernels(plan, variant.schedule, variant.lossy_casts)
     buffers = list(dict.fromkeys(access.buffer for kernel in kernels for access in kernel.reads + kernel.writes))
     iterations = (product(loop.extents) for kernel in kernels for loop in kernel.loops)
     counts: list[Extent] = list(dict.fromkeys([*(buffer.size for buffer in buffers), *iterations]))
-    is_wide = variant.is_wide or any(estimate(count) >= NARROW_LIMIT for count in counts)
+    is_wide = any(estimate(count) >= NARROW_LIMIT for count in counts)
 
     loaded = set[Buffer]().union(*(KernelWriter(kernel, is_wide).loaded for kernel in kernels))
     unread = {buffer for buffer in buffers if buffer.is_temporary} - loaded
@@ -53,11 +56,17 @@ def lower(region: Region, variant: Variant) -> FusionSpec:
     modules = [write_module([KernelWriter(k, is_wide, unread) for k in group], floats, is_wide) for group in groups]
 
     unaligned = variant.unaligned | _unaligned_examples(region, plan)
-    limits = [] if is_wide else [f"{count} >= {NARROW_LIMIT}" for count in counts if not isinstance(count, int)]
+    limits = [f"{count} >= {_limit(count, is_wide)}" for count in counts if not isinstance(count, int)]
     written = {access.buffer for kernel in kernels for access in kernel.writes}
     launch = write_launch(plan.signature, len(region.inputs), modules, written, unaligned, limits)
     launch["traffic"] = [[traffic_of(kernel, unread)._asdict() for kernel in group] for group in groups]
     return FusionSpec(tuple(_spec_of(module, floats, unaligned, variant) for module in modules), launch)
+
+
+def _limit(count: Extent, is_wide: bool) -> int:
+    """Far beyond the size that it was made for, a schedule would be slow, and add too many terms one after another."""
+    limit = max(MOST_GROWTH * estimate(count), ALWAYS_SHORT)
+    return limit if is_wide else min(limit, NARROW_LIMIT)
 
 
 def _unaligned_examples(region: Region, plan: Plan) -> set[str]:
