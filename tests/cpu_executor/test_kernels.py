@@ -165,7 +165,7 @@ def test_products_that_outgrow_their_kernel_go_to_blas():
     for rows, is_outgrown in ((30, False), (300, True)):
         with torch.profiler.profile() as profile:
             compiled(randn(2, 3, rows, 24), weight)
-        assert any("attention" in event.name for event in profile.events()) == is_outgrown
+        assert any(event.name.startswith("aten::scaled_dot") for event in profile.events()) == is_outgrown
         assert_same_as_eager(compiled, program, randn(2, 3, rows, 24), weight)
     assert (thunder.cache_misses(compiled), len(fusions(compiled))) == (1, 1)
 

@@ -36,7 +36,7 @@ def swap(a, b):
 
 def write_a_slice(x, y):
     x[1:3, 2:] += y.sin()
-    return x * 2
+    return x * 2 + 1
 
 
 def fill_a_cache(cache, y):
