@@ -271,6 +271,18 @@ def test_private_api_behaves_as_assumed():
     y = torch.zeros(4)
     assert private.without_base(y[1:]).add_(1).data_ptr() == y[1:].data_ptr()
     assert private.versions([y, 3]) == [1]
+    (copy,) = private.copy_all([-torch.zeros(2, 3).T])
+    assert copy.stride() == (1, 3) and copy.signbit().all()
+    asked, z = [], leaf(3)
+    total = x * z
+    nodes = [node for node, _ in total.grad_fn.next_functions]
+    total.register_hook(lambda _: asked.append([private.runs_whole_graph(), *map(private.is_wanted, nodes)]))
+    torch.autograd.grad(total.sum(), x, retain_graph=True)
+    total.sum().backward()
+    assert asked == [[False, True, False], [True, True, True]]
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+    assert not private.has_saved_tensor_hooks()
     assert private.has_storage(y) and not private.has_storage(y.to_sparse())
     with torch.autocast("cpu"):
         assert private.any_autocast_enabled()

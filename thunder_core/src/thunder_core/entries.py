@@ -43,7 +43,8 @@ class Entry:
 
     @staticmethod
     def of_fallback(program: Program) -> Entry:
-        return Entry(program, Stages([program.prologue], [], []), program.prologue.python_callable())
+        prologue = program.faster_prologue or program.prologue.python_callable()
+        return Entry(program, Stages([program.prologue], [], []), prologue)
 
     @staticmethod
     def compile(program: Program, pipeline: Pipeline, new_journal: Callable[[], Journal]) -> Entry:

@@ -28,6 +28,7 @@ class Fallback:
     location: SourceLocation | None
     run: Callable[..., Any]
     unless_it_raises: bool = False
+    replaces: Callable[[Program], bool] | None = None  # tells the programs that are no longer worth trying before it
 
     def __str__(self) -> str:
         where = f"\n  {self.location}" if self.location else ""

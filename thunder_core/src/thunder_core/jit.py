@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 
+from thunder_core.budget import Budget
 from thunder_core.config import jit_is_off
 from thunder_core.entries import Entry
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
@@ -29,6 +30,7 @@ logger = logging.getLogger("thunder")
 
 MAX_ENTRIES = 32
 MAX_COMPILATIONS_IN_A_CALL = 4
+_TOO_VARIED = "few of its calls are alike, so that for now compiling it again would not pay"
 
 
 @attrs.define(eq=False)
@@ -76,6 +78,7 @@ class Compiler:
         self.tracer = frontend.tracer(data.fn, data)
         self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
         self._oldest_first: tuple[Entry, ...] = ()
+        self._budget = Budget() if data.may_skip_compiling else None
         self._lock = ForkSafeLock()
 
     def function(self) -> Callable[..., Any]:
@@ -134,6 +137,8 @@ class Compiler:
         """Go on with the entries that have not been tried, and then compile one."""
         if is_replaying.get():
             return self.data.fn(*args, **kwargs)
+        if tried.issuperset(self.entries) and not self._can_afford(args, kwargs):
+            return self._without_compiling(journal, args, kwargs)
         compilations = 0
         while compilations < MAX_COMPILATIONS_IN_A_CALL:
             entry, is_new = self._next_entry(tried, journal, args, kwargs)
@@ -169,6 +174,23 @@ class Compiler:
                 break
         self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
         return self._as_python(journal, args, kwargs)
+
+    def _can_afford(self, args: Any, kwargs: Any) -> bool:
+        if self._budget is None or top_saved_tensor_hooks(True) is not None:  # a checkpoint must go one way twice
+            return True
+        stats = self.stats
+        hit_rate = stats.cache_hits / max(stats.calls, 1)
+        return self._budget.allows(len(self._oldest_first), stats.compile_seconds, hit_rate, args, kwargs)
+
+    def _without_compiling(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        assert self._budget is not None
+        self.stats.cache_misses += 1
+        self._report(Fallback(self.name, _TOO_VARIED, None, self.data.fn))
+        started = time.perf_counter()
+        try:
+            return self._as_python(journal, args, kwargs)
+        finally:
+            self._budget.debt -= time.perf_counter() - started
 
     def _next_entry(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> tuple[Entry, bool]:
         """An entry to try, and whether it has been compiled for this call."""
@@ -210,15 +232,19 @@ class Compiler:
         started = time.perf_counter()
         with compiling(self.data), progress(self.name):
             entry = self._entry(self.tracer.acquire(args, kwargs))
-        self.stats.compile_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self.stats.compile_seconds += seconds
+        if self._budget is not None:
+            self._budget.debt = seconds
         fallback = entry.program.fallback
         if fallback is None or not fallback.unless_it_raises:
             self._keep(entry)
         return entry
 
     def _keep(self, entry: Entry) -> None:
-        if entry.program.fallback is not None:
-            self._report(entry.program.fallback)
+        fallback = entry.program.fallback
+        if fallback is not None:
+            self._report(fallback)
         with self._lock.held:
             if self.entries:
                 reason = self.tracer.why_miss(self.entries[0].program, entry.program)
@@ -226,6 +252,8 @@ class Compiler:
                 logger.info("Compiled %s again: %s", self.name, self.stats.recompilations[-1])
             if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
                 kept = self.entries[: MAX_ENTRIES - 1]
+                if fallback is not None and fallback.replaces is not None:
+                    kept = tuple(other for other in kept if not fallback.replaces(other.program))
                 self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
                 self._oldest_first = (*self._oldest_first, entry)
 

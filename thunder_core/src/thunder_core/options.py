@@ -168,6 +168,16 @@ class CompileData:
         chosen = get_default_executors(self.config) if chosen is None else chosen
         return tuple(dict.fromkeys([*chosen, *get_always_executors()]))
 
+    @property
+    def may_skip_compiling(self) -> bool:
+        """Whether running as Python is the same to the caller, but for speed."""
+        changes_results = any(
+            value and (name.endswith("transforms") or name in ("langctx", "disable_torch_autograd", "executors"))
+            for name, value in self.compile_options.items()
+        )
+        is_usual = self.fallback is not FALLBACK_OPTIONS.ERROR and self.cache_option is CACHE_OPTIONS.AUTO
+        return is_usual and not changes_results
+
     def is_disabled(self, executor: Executor) -> bool:
         """Whether the environment or a file turns it off."""
         setting = self.config.enabled.get(executor.name.lower())

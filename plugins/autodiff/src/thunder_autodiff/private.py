@@ -72,3 +72,8 @@ def is_wanted(node: Any) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its way of saying that `torch.autograd.grad` captures a leaf's gradient
         return True
+
+
+def copy_all(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Of floats. On a GPU it takes one launch for all."""
+    return list(torch._foreach_mul(tensors, 1))

@@ -56,10 +56,13 @@ def free_values(lines: Sequence[BoundSymbol], output: Any, given: Iterable[Proxy
 
 
 class Rematerializer:
-    """A forward pass in fine grain: each line that can fuse is taken apart into its primitives."""
+    """A forward pass in fine grain: each line that can fuse is taken apart into its primitives.
+
+    `cuts` are the values that pass from one node to another.
+    """
 
     def __init__(
-        self, trace: Trace, forward: Sequence[BoundSymbol], results: Any, executors: Sequence[Executor]
+        self, trace: Trace, forward: Sequence[BoundSymbol], results: Any, cuts: set[str], executors: Sequence[Executor]
     ) -> None:
         enabled = get_compile_option("use_rematerialization", "whether backward recomputes what fuses cheaply")
         fusers = [executor for executor in executors if isinstance(executor, FusionExecutor) and enabled is not False]
@@ -81,7 +84,7 @@ class Rematerializer:
         for line in self.lines:
             for arg in line.flat_proxy_args:
                 self.readers[arg.name].append(line)
-        self.results = names_in(results)
+        self.results, self.cuts = names_in(results), cuts
         self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
         self.depths = self._depths()
         arguments = tensors_among(trace.args)
@@ -137,6 +140,8 @@ class Rematerializer:
             # What leaves a checkpoint is where the next one starts from. A graph of PyTorch's must not be kept, though.
             outs = line.flat_proxy_outs
             return not all(self._leaves(out, region) for out in outs) or self.results.issuperset(names_in(outs))
+        if not self.cuts.isdisjoint(out.name for out in line.flat_proxy_outs):
+            return False  # every later node would repeat it, and all that it comes from
         if line not in self.fused:  # the float32 copies within an operator on half types are not eager's to keep
             return line.sym is prims.convert_element_type and size_in_bytes(line.args[0]) < size_in_bytes(line.output)
         if not _EXPENSIVE.isdisjoint(line.tags) or (

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass
 from thunder_autodiff.bridge import Bridge, GradMode
 from thunder_autodiff.nested import expand_gradients
@@ -62,7 +63,7 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     outputs, inputs = [each.node.outputs for each in passes], [each.inputs for each in passes]
     results = list(proxies_in([results, outputs, inputs]))
 
-    rematerializer = Rematerializer(trace, forward, results, executors_list)
+    rematerializer = Rematerializer(trace, forward, results, names_in(inputs) & names_in(outputs), executors_list)
     backward = [line for each in passes for line in each.lines]
     chosen = names_in(rematerializer.choose(proxies_in([each.needs for each in passes]), backward))
     for each in passes:
@@ -76,10 +77,11 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
 
     # What backward or a replay reads is copied, if its memory may be overwritten before then.
     with trace.recording() as copying:
-        originals = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
-        originals |= {v.name: v for v in tensors_among(saved) if v.storage in rematerializer.must_copy}
+        originals = {v.name: v for v in tensors_among(saved) if v.storage in rematerializer.must_copy}
         originals |= {v.name: v for v in tensors_among(held) if v.storage in written}
         copies = {name: clang.clone(value) for name, value in originals.items()}
+        weights = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
+        copies |= _copied_together(weights)
     lines = _before_stores(lines, [*checks, *copying])
 
     histories = [line for line in tail if line.sym is prims.take_history]
@@ -95,6 +97,22 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     )
     output = tuple(results), swap_proxies(saved, copies), swap_proxies(held, copies)
     return trace.with_body(_without_leaves(lines), output, runner=bridge)
+
+
+_copy_all = Symbol(
+    "copy_all",
+    lambda tensors: [TensorProxy(f"{tensor.name}_copy", like=tensor) for tensor in tensors],
+    "torch.copy_all",
+    is_prim=True,
+    python_impl=private.copy_all,
+)
+
+
+def _copied_together(weights: dict[str, TensorProxy]) -> dict[str, TensorProxy]:
+    """A model has hundreds of small ones, each of which would be a loop of its own in a fusion."""
+    floats = {name: weight for name, weight in weights.items() if weight.is_floating_point() and len(weights) > 2}
+    copies = dict(zip(floats, _copy_all(list(floats.values())))) if floats else {}
+    return copies | {name: clang.clone(weight) for name, weight in weights.items() if name not in floats}
 
 
 def _is_one_node(lines: Sequence[BoundSymbol]) -> bool:

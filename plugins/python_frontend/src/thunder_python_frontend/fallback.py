@@ -14,6 +14,7 @@ import torch
 from thunder_core.jit import compiler_of
 from thunder_core.locks import ForkSafeLock
 from thunder_python_frontend.files import is_library_file
+from thunder_python_frontend.gains import Gains, Probe
 from thunder_python_frontend.rewriter import make_twin, rewrite_calls
 from thunder_python_frontend.sites import NULL
 from thunder_python_frontend.values import has_type
@@ -35,13 +36,14 @@ class Callee:
 class Delegate:
     """Runs code with only its calls hooked. `jit` compiles a callee with the options of the function that fell back."""
 
-    def __init__(self, jit: Callable[[Callee], Callable[..., Any]]) -> None:
+    def __init__(self, jit: Callable[[Callee], Callable[..., Any]], gains: Gains | None = None) -> None:
         self._jit = jit
+        self.gains = gains or Gains(is_watched=False)
         self._lock = ForkSafeLock()
         self._blocked: dict[int, types.CodeType] = {}
         self._rewritten: dict[int, tuple[types.CodeType, types.CodeType]] = {}
-        self._functions: dict[types.CodeType, Callable[..., Any]] = {}
-        self._methods: weakref.WeakKeyDictionary[Any, dict[Any, Callable[..., Any]]] = weakref.WeakKeyDictionary()
+        self._functions: dict[types.CodeType, Probe] = {}
+        self._methods: weakref.WeakKeyDictionary[Any, dict[Any, Probe]] = weakref.WeakKeyDictionary()
 
     def block(self, callers: Iterable[types.CodeType]) -> None:
         """This code was running when a trace was refused, so tracing it on its own would only fail again."""
@@ -68,10 +70,12 @@ class Delegate:
         return functools.partial(make_twin(function, self._rewritten[id(code)][1]), *args, **kwargs)
 
     def prepare_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        if type(function) is types.BuiltinFunctionType:  # by far the most calls
+            return functools.partial(function, *args, **kwargs)
         if type(function) is functools.partial:
             return self.prepare_call(function.func, (*function.args, *args), function.keywords | kwargs)
         if has_type(function, torch.nn.Module) and compiler_of(function) is None:
-            return functools.partial(self._jitted(function, None), function, *args, **kwargs)
+            return self._jitted(function, None).prepare(function, args, kwargs)
         owner, plain = (
             (function.__self__, function.__func__) if type(function) is types.MethodType else (None, function)
         )
@@ -80,7 +84,7 @@ class Delegate:
             if id(code) in self._blocked or _only_passes_on(plain):
                 return self._as_python(function, args, kwargs)
             if _is_worth_jitting(plain, owner, (*args, *kwargs.values())):
-                return functools.partial(self._jitted(owner, code), function, *args, **kwargs)
+                return self._jitted(owner, code).prepare(function, args, kwargs)
         return functools.partial(function, *args, **kwargs)
 
     def prepare_starred_call(self, function: Any, args: Any, kwargs: Any = None) -> Callable[[], Any]:
@@ -92,15 +96,17 @@ class Delegate:
             raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
         return lambda *args: getattr(manager, name)(*(arg for arg in args if arg is not NULL))
 
-    def _jitted(self, owner: Any, code: types.CodeType | None) -> Callable[..., Any]:
+    def _jitted(self, owner: Any, code: types.CodeType | None) -> Probe:
         """Each module has a cache of its own, or the layers of a deep model would crowd each other out of one."""
         is_module = has_type(owner, torch.nn.Module) and type(owner).__hash__ is object.__hash__
-        caches: Any = self._methods.setdefault(owner, {}) if is_module else self._functions
+        caches: dict[Any, Probe] = self._methods.setdefault(owner, {}) if is_module else self._functions
         key = code or type(owner)
         if key not in caches:
             with self._lock.held:
                 if key not in caches:
-                    caches[key] = self._jit(Callee(code.co_qualname if code else type(owner).__name__))
+                    caches[key] = Probe(
+                        self._jit(Callee(code.co_qualname if code else type(owner).__name__)), self.gains
+                    )
         return caches[key]
 
 

@@ -6,11 +6,13 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 
 from thunder_core import (
@@ -36,19 +38,22 @@ from thunder_python_frontend.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.errors import SharpEdgeError, SharpEdgeWarning
 from thunder_python_frontend.fallback import Callee, Delegate
 from thunder_python_frontend.function import wrap_callable
+from thunder_python_frontend.gains import Gains, Probe
 from thunder_python_frontend.history import History, argument_path
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
 from thunder_python_frontend.module import wrap_module
 from thunder_python_frontend.randomness import Replay
 from thunder_python_frontend.script import Pinned, Script, Variable
 from thunder_python_frontend.shortcut import shortcut
-from thunder_python_frontend.tracer import Obstacle, Refusal, Tracing
+from thunder_python_frontend.tracer import UNSTABLE, Obstacle, Refusal, Tracing
 from thunder_torch_ops.dispatch.journal import AtenJournal
 
 logger = logging.getLogger("thunder")
 
 MAX_OUTCOMES = 8
 """How many ways the data may go at one line before that line is left to Python."""
+
+_LINES_THAT_COMPILE_QUICKLY = 200
 
 
 class PythonFrontend(Frontend):
@@ -70,7 +75,7 @@ class Attempt:
 
     def __init__(self, tracer: PythonTracer) -> None:
         self.tracer = tracer
-        self.tracing = Tracing(tracer.data, tracer.history, tracer.name)
+        self.tracing = Tracing(tracer.data, tracer.history, tracer.name, tracer.unstable_lines)
         self.parameters = Variable("args"), Variable("kwargs")
         self.error: Exception | None = None
         self.computation: Trace | None = None
@@ -172,13 +177,14 @@ class Attempt:
         trace = prologue.finish(self.parameters, output)
         return Program(trace, self.computation, self.epilogue, log=self.log(), faster_prologue=faster)
 
-    def prologue_so_far(self) -> Trace:
+    def prologue_so_far(self) -> Program:
         """The guards that were met before the obstacle. Those on the metadata of tensors rarely matter to it."""
         prologue = self.tracing.outside.prologue
         prologue.check(
             "{0}() is not {1}", Pinned(torch.is_grad_enabled, "torch.is_grad_enabled"), torch.is_grad_enabled()
         )
-        return prologue.finish(self.parameters, ((), ()))
+        faster = shortcut(prologue, self.parameters, ((), ()), self.tracing.shadows.written())
+        return Program(prologue.finish(self.parameters, ((), ())), log=self.log(), faster_prologue=faster)
 
     def log(self) -> InterpreterLog:
         steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.tracing.visited)
@@ -193,7 +199,7 @@ class PythonTracer(Tracer):
         self.target = data.fn = private.uncompiled_call(target) if is_in_place else target
         self.history = History(data.cache_option)
         self.stats: CompileStats | None = None
-        self.delegate = Delegate(self._jit_callee)
+        self.delegate = Delegate(self._jit_callee, Gains(is_watched=data.may_skip_compiling))
         self.unstable_lines: set[SourceLocation | None] = set()  # shared with the callees of a fallback
         self._outcomes: dict[SourceLocation | None, set[Any]] = collections.defaultdict(set)
         self.max_programs = MAX_ENTRIES
@@ -210,29 +216,32 @@ class PythonTracer(Tracer):
             return Program(prologue, fallback=Fallback(self.name, reason, None, self.data.fn))
         if self._programs >= self.max_programs and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
             reason = f"it has been compiled {self._programs} times, and something that it reads keeps changing"
-            return self._fallback(_prologue(lambda script: None), Obstacle(reason, None), None)
+            return self._fallback(Program(_prologue(lambda script: None)), Obstacle(reason, None))
         with contextlib.ExitStack() as cleanup:
-            return self._program(self._attempt(args, kwargs, cleanup))
+            attempt = self._attempt(args, kwargs, cleanup)
+            if attempt.has_succeeded and (obstacle := self._unstable_line(attempt)) is not None:
+                attempt = self._attempt(args, kwargs, cleanup)  # it now stops at that line, and so finds its callers
+                attempt.tracing.obstacle = attempt.tracing.obstacle or obstacle
+            return self._program(attempt)
 
     def _program(self, attempt: Attempt) -> Program:
         if attempt.tracing.obstacle is not None:
             self._programs += 1
-            return self._fallback(attempt.prologue_so_far(), attempt.tracing.obstacle, attempt.log())
+            return self._fallback(attempt.prologue_so_far(), attempt.tracing.obstacle)
         if attempt.error is not None:
             reason = f"tracing it raised {type(attempt.error).__name__}: {attempt.error}"
             reason = TOO_DEEP if isinstance(attempt.error, RecursionError) else reason
             fallback = Fallback(self.name, reason, attempt.tracing.location, self.data.fn, unless_it_raises=True)
-            return Program(attempt.prologue_so_far(), fallback=fallback, log=attempt.log())
+            return attrs.evolve(attempt.prologue_so_far(), fallback=fallback)
         self._programs += 1
         self._report_sharp_edges(attempt.tracing)
-        if (obstacle := self._unstable_line(attempt)) is not None:
-            return self._fallback(attempt.prologue_so_far(), obstacle, attempt.log())
         return attempt.program()
 
     def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], cleanup: contextlib.ExitStack) -> Attempt:
         attempt = cleanup.enter_context(contextlib.closing(Attempt(self)))
         attempt.run(args, kwargs)
-        if attempt.has_succeeded or not attempt.tracing.inputs.has_symbols:
+        is_unstable = attempt.tracing.obstacle is not None and attempt.tracing.obstacle.reason is UNSTABLE
+        if attempt.has_succeeded or is_unstable or not attempt.tracing.inputs.has_symbols:
             return attempt
         # A symbolic number may have reached something that needs a real one.
         constant = cleanup.enter_context(contextlib.closing(Attempt(self)))
@@ -248,15 +257,26 @@ class PythonTracer(Tracer):
             if Tag.CHECK in line.tags:
                 outcomes[line.location] += [_outcome(leaf) for leaf in line.leaves() if Tag.CHECK in leaf.tags]
         is_patient = self.data.fallback is FALLBACK_OPTIONS.ERROR or self.data.cache_option is CACHE_OPTIONS.NO_CACHING
+        is_long = len(attempt.computation.bound_symbols) > _LINES_THAT_COMPILE_QUICKLY
         for location, outcome in outcomes.items():
             self._outcomes[location].add(tuple(outcome))
-            if location in self.unstable_lines or (len(self._outcomes[location]) > MAX_OUTCOMES and not is_patient):
+            # A line that decides many things in one call has too many ways to go for any of them to recur.
+            is_routing = is_long and len(outcome) >= MAX_OUTCOMES and self._differ_in_data(location)
+            limit = 1 if is_routing else MAX_OUTCOMES
+            if len(self._outcomes[location]) > limit and not is_patient:
                 self.unstable_lines.add(location)
-                return Obstacle("the data takes another path through it on nearly every call", location)
+                return Obstacle(UNSTABLE, location)
         return None
 
+    def _differ_in_data(self, location: SourceLocation | None) -> bool:
+        """Whether the line's outcomes are no mere prefixes of each other, as those of a loop that ends sooner are."""
+        return any(
+            sum(a != b for a, b in zip(first, second)) > 2
+            for first, second in itertools.combinations(self._outcomes[location], 2)
+        )
+
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
-        return self._fallback(program.prologue, Obstacle(reason, location), program.log)
+        return self._fallback(program, Obstacle(reason, location))
 
     def new_journal(self) -> Journal:
         return AtenJournal()
@@ -269,12 +289,15 @@ class PythonTracer(Tracer):
     def why_miss(self, old: Program, new: Program) -> str | None:
         return old.log.first_difference(new.log) if old.log and new.log else None
 
-    def _fallback(self, prologue: Trace, obstacle: Obstacle, log: InterpreterLog | None) -> Program:
+    def _fallback(self, guarded: Program, obstacle: Obstacle) -> Program:
         self.delegate.block(obstacle.callers)
-        run = (
-            self.delegate.run if isinstance(self.target, Callee) else functools.partial(self.delegate.run, self.target)
-        )
-        return Program(prologue, fallback=Fallback(self.name, obstacle.reason, obstacle.location, run), log=log)
+        run = self.delegate.run
+        if not isinstance(self.target, Callee):
+            run = functools.partial(Probe(run, self.delegate.gains).call, self.target)
+        is_unstable = obstacle.location is not None and obstacle.location in self.unstable_lines
+        replaces = functools.partial(_checks_at, obstacle.location) if is_unstable else None
+        fallback = Fallback(self.name, obstacle.reason, obstacle.location, run, replaces=replaces)
+        return attrs.evolve(guarded, computation=None, epilogue=None, fallback=fallback)
 
     def _jit_callee(self, callee: Callee) -> Callable[..., Any]:
         options = {name: value for name, value in self.data.arguments.items() if name != "inplace"}
@@ -282,6 +305,7 @@ class PythonTracer(Tracer):
             jitted = jit(callee, **options)
         compiler: Any = compiler_of(jitted)
         compiler.tracer.unstable_lines = self.unstable_lines
+        compiler.tracer.delegate.gains = self.delegate.gains
         if self._programs >= self.max_programs or self.max_programs < MAX_ENTRIES:
             compiler.tracer.max_programs = MAX_OUTCOMES  # whatever keeps changing may well reach it too
         if self.stats is not None:
@@ -294,6 +318,11 @@ class PythonTracer(Tracer):
             if self.data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR:
                 raise SharpEdgeError(message)
             warnings.warn(message, SharpEdgeWarning, stacklevel=6)
+
+
+def _checks_at(location: SourceLocation | None, program: Program) -> bool:
+    lines = program.computation.body if program.computation is not None else ()
+    return any(Tag.CHECK in line.tags and line.location == location for line in lines)
 
 
 def _outcome(check: BoundSymbol) -> str:

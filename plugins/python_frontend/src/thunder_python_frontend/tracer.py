@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
 import attrs
@@ -41,6 +41,7 @@ from thunder_python_frontend.values import ABSENT, NAMED, has_type, name_of, typ
 from thunder_torch_ops import Recorder
 
 MAX_LINES = 100_000
+UNSTABLE = "the data takes another path through it on nearly every call"
 _SETTINGS = (int, float, str, tuple, type(None), torch.Tensor)
 
 
@@ -78,7 +79,8 @@ def _find_hooks(site: Site) -> Tracing:
 class Tracing:
     """One run of a function on examples. The hooks are written in the modules named after what they model."""
 
-    def __init__(self, data: CompileData, history: History, name: str) -> None:
+    def __init__(self, data: CompileData, history: History, name: str, unstable_lines: Container[Any] = ()) -> None:
+        self.unstable_lines = unstable_lines
         self.data = data
         self.history = history
         self.recorder = Recorder(name)
@@ -151,6 +153,8 @@ class Tracing:
             self._user_has_run = not is_library
             self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
             self.outside.prologue.location = self.recorder.location = self.location
+            if self.location in self.unstable_lines:
+                self.refuse(UNSTABLE)
 
     def limit_length(self) -> None:
         if len(self.recorder.trace.bound_symbols) > MAX_LINES:

@@ -1,0 +1,42 @@
+"""Decides whether compiling a function once more can pay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+
+from thunder_core.pytree import tree_leaves
+
+FREE_COMPILATIONS = 6
+FREE_SECONDS = 2.0
+_REPEATS = 3
+
+
+@attrs.define
+class Budget:
+    """Once most calls have missed, a miss runs as Python until that has taken as long as the last compilation did.
+
+    So the function costs at most twice what eager does, and one whose calls recur is still compiled for them in time.
+    """
+
+    debt: float = 0.0  # in seconds
+    _signature: Any = None
+    _repeats: int = 0
+    _compiled_for: set[Any] = attrs.Factory(set)
+
+    def allows(self, compilations: int, seconds: float, hit_rate: float, args: Any, kwargs: Any) -> bool:
+        if compilations < FREE_COMPILATIONS or seconds < FREE_SECONDS or hit_rate >= 0.5 or self.debt <= 0:
+            return True
+        signature = tuple(
+            leaf.shape
+            for leaf in tree_leaves((args, kwargs))
+            if issubclass(type(leaf), torch.Tensor) and not leaf.is_nested
+        )
+        self._repeats = self._repeats + 1 if signature == self._signature else 1
+        self._signature = signature
+        if self._repeats < _REPEATS or signature in self._compiled_for:
+            return False
+        self._compiled_for.add(signature)  # the calls may have settled down, after a varied start
+        return True
