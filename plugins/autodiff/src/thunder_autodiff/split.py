@@ -14,7 +14,7 @@ from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape
-from thunder_core import BoundSymbol, Executor, Tag, Trace, get_compile_option, transform
+from thunder_core import BoundSymbol, Executor, Symbol, Tag, TensorProxy, Trace, get_compile_option, transform
 from thunder_core.pipeline import current_pipeline
 from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
