@@ -152,3 +152,17 @@ def test_private_api_behaves_as_assumed():
         assert private.has_saved_tensor_hooks()
     assert not private.has_saved_tensor_hooks()
     assert private.is_plain_leaf(x.requires_grad_()) and not private.is_plain_leaf(x * 2)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: x.sum_to_size(1, 4), lambda x: x.sum_to_size((4,)), lambda x: x.sum_to_size(()), lambda x: x[0].t()],
+)
+def test_forms_that_need_no_opaque_symbol(program):
+    jitted = assert_like_eager(program, torch.randn(3, 4, requires_grad=True))
+    assert not any(Tag.OPAQUE in line.tags for line in thunder.last_traces(jitted)[0].body)
+
+
+def test_a_list_of_tensors_is_no_bug_of_a_decomposition():
+    jitted = assert_like_eager(lambda x: torch.atleast_2d([x, x[0]]), torch.randn(3))
+    assert "not decomposed: a list of tensors" in str(thunder.explain(jitted))

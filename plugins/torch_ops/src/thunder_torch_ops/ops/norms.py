@@ -181,6 +181,7 @@ def batch_norm(
     input: TensorProxy, running_mean: MaybeTensor, running_var: MaybeTensor, weight: MaybeTensor = None,
     bias: MaybeTensor = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> TensorProxy:  # fmt: skip
+    unless(input.ndim < 2, "no axis of channels")
     if not training:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
     unless(clang.reduced_count(input, _batch_axes(input)) <= 1, "one value for each channel")

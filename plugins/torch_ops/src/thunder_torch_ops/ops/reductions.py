@@ -11,7 +11,16 @@ import torch
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.definition import adapt, composite, named_results, real_only, torch_symbol, unless, widened
+from thunder_torch_ops.definition import (
+    adapt,
+    composite,
+    named_results,
+    real_only,
+    shape_argument,
+    torch_symbol,
+    unless,
+    widened,
+)
 from thunder_torch_ops.ops.binary import maximum, minimum
 
 
@@ -54,9 +63,12 @@ def nanmean(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype
 
 
 @torch_symbol("Tensor.sum_to_size")
-def sum_to_size(input: TensorProxy, size: Any) -> TensorProxy:
+def sum_to_size(input: TensorProxy, *sizes: Any, size: Any = None) -> TensorProxy:
+    size = shape_argument(sizes, size)
     unless(not is_inexact(input.dtype), "integers")
-    unless(any(new != 1 and new != old for new, old in zip(size[::-1], input.shape[::-1])), "sizes that do not expand")
+    unless(len(size) > input.ndim, "more axes")
+    for new, old in zip(size[::-1], input.shape[::-1]):
+        unless(new != 1 and new != old, "sizes that do not expand")
     return clang.sum_to(input, size)
 
 

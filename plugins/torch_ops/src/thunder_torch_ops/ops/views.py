@@ -184,16 +184,19 @@ def dsplit(input: TensorProxy, sections: Any) -> tuple[TensorProxy, ...]:
 
 @view_symbol("torch.atleast_1d")
 def atleast_1d(input: TensorProxy) -> TensorProxy:
+    unless(not isinstance(input, TensorProxy), "a list of tensors")
     return input if input.ndim else clang.reshape(input, (1,))
 
 
 @view_symbol("torch.atleast_2d")
 def atleast_2d(input: TensorProxy) -> TensorProxy:
+    unless(not isinstance(input, TensorProxy), "a list of tensors")
     return clang.reshape(input, (*[1] * (2 - input.ndim), *input.shape))
 
 
 @view_symbol("torch.atleast_3d")
 def atleast_3d(input: TensorProxy) -> TensorProxy:
+    unless(not isinstance(input, TensorProxy), "a list of tensors")
     return input if input.ndim >= 3 else clang.unsqueeze(atleast_2d.meta(input), -1)
 
 
