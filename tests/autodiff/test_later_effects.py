@@ -314,3 +314,20 @@ def test_a_checkpoint_around_calls_frees_what_passes_between_them(compile):
         torch.autograd.grad(slope.sum(), x),
         torch.autograd.grad(checkpoint(run, x, use_reentrant=False), x),
     )
+
+
+@pytest.mark.parametrize("holder", ["the node", "a graph"])
+def test_a_hook_on_the_node_that_fills_grad_is_seen_whatever_holds_it(holder):
+    w = torch.ones(3, requires_grad=True)
+    w.grad = torch.zeros(3)
+    jitted, graph = thunder.jit(lambda: (w * w).sum().backward()), w * 1
+    jitted()
+    node = graph.grad_fn.next_functions[0][0]
+    node.register_prehook(lambda gradients: (gradients[0] * 10,))
+    kept = node if holder == "the node" else graph
+    del node, graph
+    jitted()
+    del kept
+    jitted()
+    assert w.grad.tolist() == [2 + 20 + 2] * 3
+    assert thunder.compile_stats(jitted).last_entry.computation is not None

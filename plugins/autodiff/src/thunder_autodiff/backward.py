@@ -11,8 +11,8 @@ from thunder_autodiff.nodes import Node
 from thunder_autodiff.opaque import or_zeros
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
-from thunder_autodiff.tape import Step, Tape, needed_by
-from thunder_autodiff.walks import Walk, walk
+from thunder_autodiff.tape import Step, Tape, call_hook, needed_by
+from thunder_autodiff.walks import Walk, deciding_inputs, walk
 from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
 from thunder_core.eager import run_in_order
 from thunder_core.options import compiling, get_compile_data
@@ -114,6 +114,12 @@ class BackwardPass:
                 self._finished[function] = self.stages[-1]
                 self.compiled[pattern, wanted] = function  # last, because a hit takes no lock
         return self.compiled[pattern, wanted]
+
+    @functools.cached_property
+    def deciding_inputs(self) -> tuple[int, ...] | None:
+        """If these inputs are wanted, a backward pass for only some may as well be one for all."""
+        has_effects = any(line.sym is call_hook for line in self.lines)
+        return None if has_effects else deciding_inputs(self.node, self.tape.saving)
 
     def walk_for(self, given: tuple[bool, ...], wanted: Wanted) -> Walk:
         """What eager's engine would do, for the outputs that have a cotangent and the inputs that are wanted."""

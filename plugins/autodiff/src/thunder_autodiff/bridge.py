@@ -135,6 +135,9 @@ def _is_worth_packing(tensor: torch.Tensor) -> bool:
 
 
 def _wanted(ctx: Any) -> Wanted:
+    deciding = ctx.backward_pass.deciding_inputs if ctx.remainder is None else None  # each question is slow
+    if deciding is not None and all(private.is_wanted(ctx.next_functions[position][0]) for position in deciding):
+        return None
     wanted = tuple([private.is_wanted(node) for node, _ in ctx.next_functions])
     return None if all(wanted) else wanted
 

@@ -6,6 +6,8 @@ Another backward pass may then go through the others.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable
 
 import attrs
@@ -41,3 +43,23 @@ def _between(steps: Iterable[Step], outputs: set[str], inputs: set[str]) -> froz
             needed |= names_in(step.inputs)
             found.append(step)
     return frozenset(found)
+
+
+def deciding_inputs(node: Node, saving: set[Step]) -> tuple[int, ...] | None:
+    """The positions of some inputs such that, once they have their gradients, eager could give no other input one.
+
+    Any input will do if there are none. `None` means that no few are enough.
+    """
+    if len(node.outputs) > 1:
+        return None
+    ways = dict.fromkeys(names_in(node.outputs), 0)  # for each value, the saving steps above it, as bits
+    for position, step in enumerate(reversed(node.steps)):
+        outs = [ways[out.name] for out in step.line.flat_proxy_outs if out.name in ways]
+        if outs and step.backward is not None:
+            way = functools.reduce(operator.or_, outs, (step in saving) << position)
+            ways.update((arg.name, ways.get(arg.name, 0) | way) for arg in step.inputs)
+    inputs = [ways.get(value.name, 0) for value in node.inputs]
+    if len(inputs) < 2 or not any(inputs) or functools.reduce(operator.and_, inputs):
+        return ()
+    deepest = max(inputs, key=int.bit_count)
+    return (inputs.index(deepest),) if all(way & deepest for way in inputs if way) else None

@@ -76,12 +76,10 @@ require_grad = _symbol("require_grad", _alias, torch.Tensor.requires_grad_, Tag.
 """`requires_grad_()` on an argument."""
 
 
-def _test_of_all(name: str, test: Callable[[torch.Tensor], bool]) -> Symbol:
-    return _symbol(
-        name, lambda *_: number_proxy(True), lambda *tensors: all(map(test, tensors)), Tag.NOT_DIFFERENTIABLE
-    )
+def _test(name: str, test: Callable[..., bool]) -> Symbol:
+    return _symbol(name, lambda *tensors: number_proxy(True), test, Tag.NOT_DIFFERENTIABLE)
 
 
-have_no_hooks = _test_of_all("have_no_hooks", private.has_no_hooks)
-are_plain_leaves = _test_of_all("are_plain_leaves", private.is_plain_leaf)
-only_fill_grad = _test_of_all("only_fill_grad", private.only_fills_grad)
+has_no_hooks = _test("has_no_hooks", private.has_no_hooks)
+are_plain_leaves = _test("are_plain_leaves", lambda *tensors: all(map(private.is_plain_leaf, tensors)))
+only_fill_grad = _test("only_fill_grad", private.only_fill_grad)

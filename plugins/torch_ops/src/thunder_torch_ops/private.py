@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -188,17 +189,46 @@ def is_plain_leaf(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is None and not tensor._backward_hooks
 
 
-def only_fills_grad(tensor: torch.Tensor) -> bool:
-    """Whether `backward()` does nothing with this tensor's gradient but add it to `grad`."""
-    if not is_plain_leaf(tensor) or tensor._post_accumulate_grad_hooks:
-        return False
-    with torch.enable_grad():
-        node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
-    for register in (node.register_prehook, node.register_hook):  # only a handle leads to a node's hooks
-        with register(_no_change) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
+def only_fill_grad(*tensors: torch.Tensor) -> bool:
+    """Whether `backward()` does nothing with these tensors' gradients but add them to `grad`."""
+    for tensor in tensors:
+        if tensor.grad_fn is not None or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            return False
+    # The node that fills `grad` lives only while something holds it, and so does its dict of notes.
+    notes = [node.metadata for node in _accumulators(tensors)]
+    notes.append({})
+    *counts, unheld = map(sys.getrefcount, notes)
+    for tensor, note, count in zip(tensors, notes, counts):
+        if count > unheld:
+            if _HOOKS not in note:
+                note[_HOOKS] = _tables_of_hooks(*_accumulators([tensor]))
+            if any(note[_HOOKS]):
                 return False
     return True
+
+
+_HOOKS = "thunder: the tables of hooks"
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def _accumulators(leaves: Sequence[torch.Tensor]) -> list[Any]:
+    with torch.enable_grad():
+        joined = _Join.apply(*leaves)
+    return [node for node, _ in joined.grad_fn.next_functions] if leaves else []
+
+
+def _tables_of_hooks(node: Any) -> list[dict[int, Any]]:
+    """Only a handle leads to them. They stay the same objects while the node lives."""
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(_no_change) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
 
 
 def _no_change(*gradients: Any) -> None:

@@ -14,7 +14,6 @@ from thunder_core.sizes import variables_in
 from thunder_core.symbol import names_in, proxies_in, tensors_among
 from thunder_prims import prims
 from thunder_torch_ops import autograd_symbols as symbols
-from thunder_torch_ops import private
 from thunder_torch_ops.recording.examples import with_history
 from thunder_torch_ops.recording.queries import query
 
@@ -107,12 +106,11 @@ def _copied_like(source: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
     """A history from before the call could lead from one argument to another, where the trace does not see it."""
     if not targets:  # the gradients go on to each tensor's `grad`
-        test, symbol = private.only_fills_grad, symbols.only_fill_grad
-    elif len(tensors) == 1 and len(targets) == 1:
-        test, symbol = private.has_no_hooks, symbols.have_no_hooks
+        symbol = symbols.only_fill_grad
     else:
-        test, symbol = private.is_plain_leaf, symbols.are_plain_leaves
-    if not all(map(test, tensors)):
+        symbol = symbols.has_no_hooks if len(tensors) == len(targets) == 1 else symbols.are_plain_leaves
+    test: Any = symbol.python_impl
+    if not all(tensor.requires_grad for tensor in tensors) or not test(*tensors):
         raise CannotCompile("it takes gradients for outside tensors, and one of them has a history or a hook")
     recorder.trace.check(symbol(*map(recorder.examples.argument, tensors)), True)
 
