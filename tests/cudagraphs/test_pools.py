@@ -50,10 +50,11 @@ def test_shapes_together_cost_as_much_as_the_largest():
 def test_what_is_saved_outlives_the_jitted_function(where):
     jitted, w, x = graphed(deep, where), weight(where), torch.randn(16, 8, device=where)
     jitted(x, w)
-    saved = jitted(x, w).grad_fn.saved_tensors
+    result = jitted(x, w)
+    saved = result.grad_fn.saved_tensors
     values = [tensor.clone() for tensor in saved]
     assert counts(jitted) == [(1, 1)]
-    del jitted
+    del jitted, result
     gc.collect()
     torch.cuda.empty_cache()
     other = graphed(deep, where)
