@@ -36,7 +36,7 @@ def test_equal_primitives_of_different_lines_are_computed_once(fuser):
 
 
 def test_backward_recomputes_what_fuses(fuser):
-    jitted = fuser.check(lambda x: (x * 2).sin().exp().cos() + 1, leaf(4, 9))
+    jitted = fuser.check(lambda x: (x * 2).sin().exp().cos() + 1, leaf(200, 90))  # a small one is copied
     forward, backward = fuser.fusions(jitted)
     assert (len(forward.program.outputs), len(calls(backward, "exp"))) == (1, 1)
 
@@ -158,7 +158,7 @@ def test_options_reach_execute(standing_in, monkeypatch):
     standing_in.check(lambda x: (x * x + 1).amax(), randn(3))
     assert seen[-1]["_disable_options"] == ["fma"]
     with pytest.raises(thunder.FallbackError, match="nv_enable_options takes a list of names"):
-        standing_in.jit(lambda x: x.sin() + 1, nv_enable_options="fast_math")(randn(3))
+        standing_in.jit(lambda x: x.sin() + 1, nv_enable_options=[3])(randn(3))
 
 
 @needs_nvfuser

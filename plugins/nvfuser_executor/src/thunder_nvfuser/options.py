@@ -26,7 +26,7 @@ def execution_options() -> dict[str, list[str]]:
     keywords = {}
     for name in ("nv_enable_options", "nv_disable_options"):
         given = option(name) or ()
-        if isinstance(given, str) or not all(isinstance(item, str) for item in given):
+        if not all(isinstance(item, str) for item in given):
             raise TypeError(f"{name} takes a list of names, not {given!r}")
         keywords[name.removeprefix("nv")] = list(given)
     return keywords
