@@ -65,3 +65,24 @@ def test_a_tensor_belongs_to_the_mode_of_its_own_call():
         assert take(pool).is_inference()
     tensor = take(pool)
     assert (tensor.is_inference(), tensor._version, tensor._base) == (False, 0, None)
+
+
+def test_sizes_that_never_return_do_not_pile_up():
+    pool = Pool(1000 * MIN_BYTES)
+    for count in range(COUNT, COUNT + 100):
+        pool.empty((count,), (1,), torch.float32, count)
+    assert pool.size < 11 * MIN_BYTES
+
+
+def test_many_sizes_that_do_return_are_all_kept():
+    pool, counts = Pool(1000 * MIN_BYTES), range(COUNT, COUNT + 30)
+    *_, third, fourth = ([pool.empty((n,), (1,), torch.float32, n).data_ptr() for n in counts] for _ in range(4))
+    assert third == fourth and pool.size == 4 * sum(counts)
+
+
+def test_it_keeps_little_more_than_was_ever_in_use_at_once(monkeypatch):
+    monkeypatch.setattr("thunder_cpu.pool.SPARE_BYTES", 2 * MIN_BYTES)
+    pool = Pool(1000 * MIN_BYTES)
+    for count in (4 * COUNT, 4 * COUNT + 1, 4 * COUNT + 2) * 2:
+        pool.empty((count,), (1,), torch.float32, count)
+    assert pool.size < 7 * MIN_BYTES

@@ -16,7 +16,7 @@ from thunder_core.executors import Decline, Executor, FusionExecutor
 from thunder_core.options import FALLBACK_OPTIONS, FUSION_OPTIONS, CompileData, get_compile_data
 from thunder_core.partition import Region, partition
 from thunder_core.statements import STATEMENTS
-from thunder_core.symbol import BoundSymbol, Symbol, Tag
+from thunder_core.symbol import BoundSymbol, Symbol, Tag, proxies_in
 from thunder_core.trace import Trace, prune
 
 Declines = dict[str, dict[str, str]]
@@ -109,7 +109,8 @@ class _Claims:
 
         data = get_compile_data()
         consecutive = data is not None and data.fusion_type is FUSION_OPTIONS.CONSECUTIVE
-        parts = partition(lines, self.trace.output, fusible, consecutive=consecutive)
+        owned = proxies_in([arg for arg in self.trace.args if isinstance(arg, list)])  # the trace empties a list
+        parts = partition(lines, self.trace.output, fusible, consecutive=consecutive, owned=owned)
         started: dict[int, tuple[Region, Callable[[], Any]]] = {}
         for position, part in enumerate(parts):
             if isinstance(part, Region):

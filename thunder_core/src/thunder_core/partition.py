@@ -3,26 +3,32 @@
 Each line gets a *level*: the number of times that a path to it has had to leave fused code. The fusible lines of one
 level form a region. A path between two of them never passes through an unfused line, since that would raise the
 level, so there can be no cycle, and the whole search takes linear time.
+
+Gathering a level's lines keeps all their tensors alive at once. Where that would need more memory than the program's
+own order, as for a loss in chunks, the program is cut into pieces, and no region crosses a cut.
 """
 
 from __future__ import annotations
 
 import collections
 import heapq
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from thunder_core.dependencies import Dependencies, dependencies
+from thunder_core.liveness import Liveness, Step, cuts_within_peak
 from thunder_core.proxies import Proxy
 from thunder_core.repeating import Repeater
 from thunder_core.sizes import variables_in
-from thunder_core.symbol import BoundSymbol, Tag, names_in, tensors_among
+from thunder_core.symbol import BoundSymbol, Tag, names_in, proxies_in, tensors_among
 from thunder_core.trace import prune
 
 MAX_LINES = 4000  # in one region, because a code generator's time grows faster than the length of its function
+SPARE_BYTES = 4 << 20  # over the peak of the program's own order, which are not worth a region more
 
 
 @attrs.frozen
@@ -50,18 +56,43 @@ def device_of(line: BoundSymbol) -> torch.device:
 
 
 def partition(
-    lines: Sequence[BoundSymbol], output: Any, fusible: Callable[[BoundSymbol], bool], *, consecutive: bool = False
+    lines: Sequence[BoundSymbol],
+    output: Any,
+    fusible: Callable[[BoundSymbol], bool],
+    *,
+    consecutive: bool = False,
+    owned: Sequence[Proxy] = (),
 ) -> list[BoundSymbol | Region]:
-    """The lines in a valid order, with fusible ones gathered into regions.
+    """The lines in a valid order, with fusible ones gathered into regions. The lines may free the `owned` inputs.
 
     A view costs nothing inside a kernel and copies nothing outside, so it is repeated in each region that reads it,
     and also stays where it is if anything else does.
     """
     graph = _Graph(lines, [fusible(line) for line in lines])
-    graph.assign_levels(consecutive)
-    if not consecutive:
-        graph.sink_floating_lines()
-    return _with_boundaries(graph, graph.ordered_groups(), output)
+    kept = {tensor.storage for tensor in tensors_among(proxies_in(output))}
+
+    def parts_with(cuts: Collection[int]) -> list[BoundSymbol | Region]:
+        graph.assign_levels(consecutive, cuts)
+        if not consecutive:
+            graph.sink_floating_lines(cuts)
+        return _with_boundaries(graph, graph.ordered_groups(), output)
+
+    def liveness(parts: Sequence[BoundSymbol | Region]) -> Liveness:
+        steps = [
+            Step(p.inputs, p.outputs) if isinstance(p, Region) else Step(p.flat_proxy_args, p.flat_proxy_outs)
+            for p in parts
+        ]
+        return Liveness(steps, owned, kept)
+
+    parts = parts_with(())
+    if (peak := liveness(parts).peak) <= SPARE_BYTES or peak <= (eager := liveness(lines)).peak + SPARE_BYTES:
+        return parts
+    unfused = (line for line, is_fused in zip(lines, graph.fused) if not is_fused and not line.is_view)
+    in_memory = kept | {
+        t.storage for line in unfused for t in tensors_among(line.flat_proxy_args + line.flat_proxy_outs)
+    }
+    in_pieces = parts_with(set(cuts_within_peak(eager, in_memory)))
+    return in_pieces if liveness(in_pieces).peak < peak - SPARE_BYTES else parts
 
 
 class _Graph:
@@ -92,15 +123,18 @@ class _Graph:
             not (self.fused[index] and self.sources[index][source] and self.devices[source] == self.devices[index])
         )
 
-    def assign_levels(self, consecutive: bool) -> None:
-        floor = 0
+    def assign_levels(self, consecutive: bool, cuts: Collection[int]) -> None:
+        self.levels, floor, highest = [], 0, 0
         for index, sources in enumerate(self.sources):
+            floor = highest + 1 if index in cuts else floor
             level = max((self.levels[source] + self._gap(source, index) for source in sources), default=0)
+            level = max(level, floor) if cuts else level
             if consecutive and not self.is_view[index]:
                 floor = level = max(level, floor + (not self.fused[index]))
             self.levels.append(level)
+            highest = max(highest, level)
 
-    def sink_floating_lines(self) -> None:
+    def sink_floating_lines(self, cuts: Collection[int]) -> None:
         """Move work that waits for nothing at its level, such as the cast of a weight, down to its first use."""
         anchored: list[bool] = []
         users: list[list[int]] = [[] for _ in self.lines]
@@ -112,9 +146,14 @@ class _Graph:
             if not self.is_view[index]:
                 for source in sources:
                     users[source].append(index)
+        ceilings = list(itertools.accumulate(self.levels, max))
+        ceiling = max(self.levels, default=0)
         for index in reversed(range(len(self.lines))):
+            ceiling = ceilings[index] if index + 1 in cuts else ceiling
             if not anchored[index] and users[index]:
-                self.levels[index] = min(self.levels[user] - self._gap(index, user) for user in users[index])
+                self.levels[index] = min(
+                    ceiling, *(self.levels[user] - self._gap(index, user) for user in users[index])
+                )
 
     def ordered_groups(self) -> list[list[int]]:
         """Regions and single lines, as close to the original order as their dependencies allow."""

@@ -14,6 +14,9 @@ from thunder_cpu import torch_private
 from thunder_cpu.settings import pool_bytes
 
 MIN_BYTES = 256 << 10  # the C library keeps smaller blocks itself
+SPARE_BYTES = 64 << 20  # that it may keep beyond the most that has been in use at once
+STALE_AFTER = 8  # sizes that it had never met. Where sizes keep changing, as a growing cache's do, old ones are useless
+MAX_SIZES = 4096
 
 
 class _Block:
@@ -42,6 +45,9 @@ class Pool:
         self.size = 0
         self._blocks: collections.OrderedDict[tuple[int, torch.dtype], list[_Block]] = collections.OrderedDict()
         self._lock = threading.Lock()
+        self._most_in_use = 0
+        self._sizes_met = 0
+        self._last_asked: dict[tuple[int, torch.dtype], int] = {}  # as a value of `_sizes_met`
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, count: int) -> torch.Tensor:
         """`count` is the number of elements that the strides span. A larger block would show an earlier call's data."""
@@ -50,6 +56,7 @@ class Pool:
             return torch_private.empty_strided(shape, strides, dtype)
         try:
             block = self._reuse((count, dtype)) or self._add((count, dtype))
+            self._last_asked[count, dtype] = self._sizes_met
             return torch_private.view_of(block.tensor, shape, strides)
         finally:
             self._lock.release()
@@ -68,17 +75,35 @@ class Pool:
         return None
 
     def _add(self, key: tuple[int, torch.dtype]) -> _Block:
+        self._make_room(key)
         block = _Block(*key)
         self._blocks.setdefault(key, []).append(block)
         self._blocks.move_to_end(key)
         self.size += block.size
         while self.size > self.capacity:  # to forget a block is all it takes: its users keep it alive
-            oldest, blocks = next(iter(self._blocks.items()))
-            if blocks:
-                self.size -= blocks.pop(0).size
-            if not blocks:
-                del self._blocks[oldest]
+            oldest = next(iter(self._blocks))
+            self._forget(oldest, self._blocks[oldest][:1])
         return block
+
+    def _make_room(self, new: tuple[int, torch.dtype]) -> None:
+        """Free the unused blocks that are stale, and the oldest of those that would raise the peak of memory."""
+        if len(self._last_asked) > MAX_SIZES:
+            self._last_asked.clear()
+        self._sizes_met += new not in self._last_asked
+        unused = {key: [block for block in blocks if block.is_unused()] for key, blocks in self._blocks.items()}
+        size = new[0] * new[1].itemsize
+        in_use = size + self.size - sum(block.size for blocks in unused.values() for block in blocks)
+        self._most_in_use = max(self._most_in_use, in_use)
+        for key, blocks in unused.items():
+            is_stale = self._sizes_met - self._last_asked.get(key, 0) > STALE_AFTER
+            if is_stale or self.size + size > self._most_in_use + SPARE_BYTES:
+                self._forget(key, blocks)
+
+    def _forget(self, key: tuple[int, torch.dtype], blocks: list[_Block]) -> None:
+        self.size -= sum(block.size for block in blocks)
+        self._blocks[key] = [block for block in self._blocks[key] if block not in blocks]
+        if not self._blocks[key]:
+            del self._blocks[key]
 
 
 pool = Pool(pool_bytes())
