@@ -36,7 +36,7 @@ def test_equal_primitives_of_different_lines_are_computed_once(fuser):
 
 
 def test_backward_recomputes_what_fuses(fuser):
-    jitted = fuser.check(lambda x: (x * 2).sin().exp().cos() + 1, leaf(200, 90))  # a small one is copied
+    jitted = fuser.check(lambda x: x.sin().exp().cos() + 1, leaf(200, 90))  # large, and saved by eager too
     forward, backward = fuser.fusions(jitted)
     assert (len(forward.program.outputs), len(calls(backward, "exp"))) == (1, 1)
 
