@@ -331,3 +331,26 @@ def test_a_hook_on_the_node_that_fills_grad_is_seen_whatever_holds_it(holder):
     jitted()
     assert w.grad.tolist() == [2 + 20 + 2] * 3
     assert thunder.compile_stats(jitted).last_entry.computation is not None
+
+
+@compiles_like_eager
+def test_a_hook_on_a_view_that_is_returned(compile):
+    def program(x):
+        hidden = x * 2
+        for view in (views := (hidden[0], x.view(-1))):
+            view.register_hook(lambda gradient: gradient * 10)
+        return hidden, *views
+
+    x = leaf(2, 2)
+    return torch.autograd.grad(sum(result.sum() for result in compile(program)(x)), x)
+
+
+@compiles_like_eager
+def test_backward_rejects_what_the_call_itself_has_overwritten(compile):
+    def program(x):
+        hidden = x.exp()
+        return hidden.add_(1).sum(), x.sin().add_(1).sum()
+
+    x = leaf(3)
+    spoilt, sound = compile(program)(x)
+    return raised(RuntimeError, spoilt.backward), torch.autograd.grad(sound, x)

@@ -205,10 +205,36 @@ def test_a_partial_write_with_a_gradient():
         lambda x, at: x.gather(0, at)[0].exp() + 1,
         lambda x, at: (F.embedding(at, x[:, None]).sin() + 1)[:1].sum(),
         lambda x, at: x[at][at[:1]] * 2 + 1,
+        lambda x, at: (at % (99 - at))[:1] * 2 + 1,
     ],
 )
 def test_a_bad_index_raises_though_its_row_is_dropped(gather):
     jitted, x = strict(gather), torch.arange(4.0)
     assert torch.allclose(*tree_leaves([f(x, torch.tensor([0, 1])) for f in (jitted, gather)]))
-    with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)|ZeroDivision"):
         jitted(x, torch.tensor([0, 99]))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_custom_operator_with_a_result_writes_in_place(autocast):
+    @torch.library.custom_op(f"stores::exchange{autocast}", mutates_args=("buffer",))
+    def exchange(buffer: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        pointers.append(buffer.data_ptr())
+        old, buffer[0] = buffer[0].clone(), x
+        return old
+
+    exchange.register_fake(lambda buffer, x: torch.empty_like(x))
+
+    def program(buffer, x, index):
+        old = exchange(buffer, x)
+        try:
+            return old + buffer[index]
+        except IndexError:
+            return -old
+
+    jitted, buffer, pointers = thunder.jit(program), torch.zeros(ROWS), []
+    with torch.autocast("cpu", enabled=autocast):
+        results = [
+            jitted(buffer, torch.tensor(x), torch.tensor([i])).item() for x, i in ((1.0, 0), (2.0, ROWS), (4.0, 0))
+        ]
+    assert results == [1, -1, 6] and pointers.count(buffer.data_ptr()) == 3

@@ -116,3 +116,17 @@ def test_a_number_that_has_become_symbolic_is_still_checked(name, dtype, numbers
             assert actual == expected
         else:
             torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{number}: {actual} != {expected}")
+
+
+@pytest.mark.parametrize(
+    ("program", "numbers"),
+    [
+        (lambda n: torch.zeros(n).ndim, (2, 3, -1)),
+        (lambda low: torch.empty(2).uniform_(low, 1.0).ndim, (0.1, 0.2, 5.0)),
+    ],
+)
+def test_a_bad_setting_raises_though_its_result_is_dropped(program, numbers):
+    jitted = strict(program)
+    assert [jitted(number) for number in numbers[:2]] == [1, 1]
+    with pytest.raises(RuntimeError, match=r"non-negative|negative dimension|from=5"):
+        jitted(numbers[2])

@@ -46,6 +46,7 @@ class Tag(enum.StrEnum):
 
     UNCOUNTED = "uncounted"  # of a view, or a write through it: autograd's check of versions does not see the write
     FREES_GRAPH = "frees graph"  # of a line: it takes gradients for its first argument, and does not retain the graph
+    HOOK = "hook"  # has autograd call something with the gradient of its first argument
     NO_GRAD = "no grad"  # of a line: it was called with grad mode off
     HALF_PRECISION = "half precision"  # of a line: the operator that it is part of rounds its results to 16 bits
     TAIL = "tail"  # of a line: it gives results their aliasing, so it is never fused and autograd itself tracks it

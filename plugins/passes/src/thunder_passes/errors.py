@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, Trace, transform
+from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, transform
 from thunder_core.sizes import example
 from thunder_core.symbol import names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
@@ -20,7 +20,7 @@ _FEW_NUMBERS = 4096
 
 @transform(stage="passes", after=["dce"])
 def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
-    """Check the indexes of a gather whose result is read only in part, since a fusion computes only that part."""
+    """Check the indexes or the divisors of a line that is read only in part: a fusion computes only that part."""
     has_fusers = any(isinstance(executor, FusionExecutor) for executor in executors_list)
     if trace.in_order or not has_fusers or trace.is_backward:
         return trace
@@ -33,11 +33,16 @@ def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Tr
             is_computed |= any(out.name in read_whole and example(out.numel()) > 0 for out in outs)
             if is_computed:
                 read_whole |= names_in(leaf.args[1:] if leaf.sym in _READING_A_PART else leaf.flat_proxy_args)
-            elif leaf.sym in _GATHERS:
+            elif leaf.sym in _GATHERS or (Tag.MAY_RAISE in line.tags and _divides_integers(leaf)):
                 lines += reversed(_checks_for(trace, line, leaf))
-                read_whole.add(leaf.args[1].name)
+                read_whole |= names_in(leaf.args[1])
         lines.append(line)
     return trace if len(lines) == len(trace.body) else trace.with_body(reversed(lines))
+
+
+def _divides_integers(leaf: BoundSymbol) -> bool:
+    is_division = leaf.sym in (prims.div, prims.remainder, prims.fmod)
+    return is_division and not (leaf.output.is_floating_point() or leaf.output.is_complex())
 
 
 def _checks_for(trace: Trace, line: BoundSymbol, gather: BoundSymbol) -> list[BoundSymbol]:
@@ -47,7 +52,11 @@ def _checks_for(trace: Trace, line: BoundSymbol, gather: BoundSymbol) -> list[Bo
         for leaf in prune(line.leaves(), gather.args[1], keep=lambda leaf: False):
             args, kwargs = swap_proxies((leaf.args, leaf.kwargs), values)
             values[leaf.output.name] = leaf.sym(*args, **kwargs)
-        require_valid_indexes(gather.replace(args=swap_proxies(gather.args, values)))
+        operands = swap_proxies(gather.args, values)
+        if gather.sym in _GATHERS:
+            require_valid_indexes(gather.replace(args=operands))
+        elif isinstance(operands[1], TensorProxy) and operands[1].device.type == "cpu":  # an integer divisor
+            prims.require_in_range(prims.eq(operands[1], 0), 0, 1)
     return lines
 
 
@@ -61,8 +70,10 @@ def journal_effects(trace: Trace) -> Trace:
     last_check = max((index for index, line in enumerate(body) if checks in line.tags), default=-1)
     last_error = max((index for index, line in enumerate(body) if Tag.MAY_RAISE in line.tags), default=-1)
     draws = [i for i, line in enumerate(body) if Tag.RANDOM in line.tags and Tag.JOURNALED not in line.tags]
-    last_draw = max([last_check, *_draws_that_decide_errors(body, draws)])
-    chosen = {index for index in draws if index <= last_draw and index < max(last_check, last_error)}
+    # The others are drawn again if the call starts again after an error, which changes the stream only.
+    first_costly = next((index for index in draws if is_costly_draw(body[index])), len(body))
+    last_explicit = max((index for index in draws if Tag.EFFECT in body[index].tags), default=-1)
+    chosen = {i for i in draws if i < last_check or (i < last_error and (i < first_costly or i <= last_explicit))}
     outside = (
         storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad]) if trace.in_order else set()
     )
@@ -71,25 +82,15 @@ def journal_effects(trace: Trace) -> Trace:
         is_write = not outside.isdisjoint(storages_in(line.written))
         if (is_write or (is_custom_effect and index < last_error)) and Tag.TAIL not in line.marks:
             chosen.add(index)
+    last_chosen = max(chosen, default=-1)
+    chosen.update(index for index in draws if index < last_chosen)  # an effect may depend on them
     lines = [line.marked(Tag.JOURNALED) if index in chosen else line for index, line in enumerate(body)]
     return trace.with_body(lines) if chosen else trace
 
 
-def _draws_that_decide_errors(body: list[BoundSymbol], draws: list[int]) -> list[int]:
-    """Those that a line which may raise depends on, up to the first that is fused or too large to keep a copy of.
-
-    The others are drawn again if the call is, which changes the stream and no distribution.
-    """
-    feeding: set[str] = set()
-    for line in reversed(body if draws else ()):
-        if Tag.MAY_RAISE in line.tags or not feeding.isdisjoint(names_in(line.flat_proxy_outs)):
-            feeding |= names_in(line.flat_proxy_args)
-    found = []
-    for index in draws:
-        line = body[index]
-        is_large = sum(example(out.numel()) for out in tensors_among(line.flat_proxy_outs)) > _FEW_NUMBERS
-        if line.sym is prims.philox_seed or (is_large and Tag.EFFECT not in line.tags):
-            break
-        if Tag.EFFECT in line.tags or not feeding.isdisjoint(names_in(line.flat_proxy_outs)):
-            found.append(index)
-    return found
+def is_costly_draw(line: BoundSymbol) -> bool:
+    """Whether the journal keeps its numbers only for a check, since they are many, or come from a seed in a fusion."""
+    if Tag.RANDOM not in line.tags:
+        return False
+    count = sum(example(out.numel()) for out in tensors_among(line.flat_proxy_outs))
+    return line.sym is prims.philox_seed or count > _FEW_NUMBERS

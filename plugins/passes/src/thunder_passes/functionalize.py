@@ -48,7 +48,7 @@ def functionalize(trace: Trace) -> Trace:
             others = [argument for argument in arguments if argument.storage not in written]
             trace.check(prims.overlaps(targets, others), overlapping)
     try:
-        if overlapping or changes_what_autograd_saved(trace):
+        if overlapping or trace.in_order or changes_what_autograd_saved(trace):
             raise _NeedsOrder
         with trace.recording() as lines:
             output = _Functionalizer(trace, written, shared).run()
@@ -90,6 +90,7 @@ class _Functionalizer:
     def __init__(self, trace: Trace, written: set[Storage], shared: set[Storage]) -> None:
         self.trace = trace
         self.written = written
+        self.shared = shared
         self.tracked = written | shared
         self.memories: dict[Storage, _Memory] = {}
         self.makers: dict[str, BoundSymbol] = {}  # for each view, the line that makes it
@@ -131,6 +132,8 @@ class _Functionalizer:
                 for part in line.subsymbols:
                     self.visit(part, private)
             return
+        if Tag.HOOK in line.tags and line.args[0].storage in self.shared and line.args[0].name in self.steps:
+            raise _NeedsOrder  # the tail would make the view again, without its hook
         self.visit_pure(line)
         self.note_reads(line)
 

@@ -15,6 +15,7 @@ from thunder_core import BoundSymbol, Tag, TensorProxy, Trace
 from thunder_core.proxies import Storage
 from thunder_core.symbol import names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
+from thunder_passes.errors import is_costly_draw
 from thunder_passes.stores import Store, after_store, note_writes, record_in_place, store_of
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
@@ -60,10 +61,11 @@ class _Plan:
                 self.last_reads.update(dict.fromkeys(reads, self.positions[line]))
         self.last_reads.update(dict.fromkeys(storages_in(trace.output) - storages_in(trace.args), float("inf")))
         self.last_check = max((self.positions[line] for line in live if Tag.BARRIER in line.tags), default=-1)
-        self.moved = self._choose()
+        self.first_costly_draw = next((self.positions[line] for line in body if is_costly_draw(line)), len(body))
         # A store cannot raise, unless it has moved and nothing has tried it before.
         stops = [line for line in live if Tag.MAY_RAISE in line.tags and not line.written]
         self.last_error = max((self.positions[line] for line in stops), default=-1)
+        self.moved = self._choose()
 
     def position(self, store: Store) -> int:
         return self.positions[self.markers[store][-1]]
@@ -88,6 +90,8 @@ class _Plan:
         position = self.position(store)
         if position < self.last_check and not store.is_repeatable:
             return False
+        if self.first_costly_draw < position < self.last_error:  # the next attempt would store other numbers
+            return False
         if store.opaque is not None and store not in self.pure_lines:
             return False
         if any(self.last_reads.get(marker.output.storage) == float("inf") for marker in markers):
@@ -98,7 +102,7 @@ class _Plan:
 def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
     """The lines, with the `return`."""
     replacements: dict[str, Any] = {}
-    dropped = plan.idle | {plan.pure_lines[store] for store in plan.moved if store.opaque is not None}
+    superseded = {plan.pure_lines[store] for store in plan.moved if store.opaque is not None}
     skipped = {line for store in plan.moved for line in plan.lines[store]}
     last_markers = {plan.markers[store][-1]: store for store in plan.moved}
     rebased: dict[BoundSymbol, BoundSymbol] = {}
@@ -116,7 +120,7 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
             continue  # a repeatable store may as well find a bad index itself
         new = on_present_values(line)
         if line.sym is not after_store:
-            lines.append(new)
+            lines += [] if line in superseded else [new]
             continue
         store = plan.stores.get(line.args[1])
         replacements[line.output.name] = store.roots[line.args[2]] if store and store in plan.moved else new.args[0]
@@ -128,7 +132,7 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
                 write = write.replace(marks=plan.lines[store][-1].marks)
             lines += [*views, *_recorded(trace, store, write, plan)]
     output = swap_proxies(trace.output, replacements)
-    idle = {rebased[line] for line in dropped}
+    idle = {rebased[line] for line in plan.idle}
     lines = prune(lines, output, keep=lambda line: line.has_effect and line not in idle)
     return [*lines, trace.bound_symbols[-1].replace(args=(output,))]
 
@@ -139,7 +143,7 @@ def _in_place(original: BoundSymbol, pure: BoundSymbol) -> BoundSymbol:
     pairs = zip(original.flat_args, pure.flat_args)
     targets = {new.name: new for old, new in pairs if isinstance(old, TensorProxy) and old.name in written}
     line = record_in_place(original, list(targets.values()), pure.args, pure.kwargs)
-    return line.replace(location=pure.location)
+    return line.replace(location=pure.location, output=pure.output[0] if original.flat_proxy_outs else None)
 
 
 def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> list[BoundSymbol]:
@@ -149,11 +153,12 @@ def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> li
     if store.opaque is None and plan.position(store) > plan.last_error:
         return [write]
     # The journal finds the elements that an index selects by watching the operator, which is slow.
-    is_watched = not store.is_unseen and write.sym is not prims.copy_
+    is_seen = not store.is_unseen or (bool(write.flat_proxy_outs) and plan.position(store) < plan.last_error)
+    is_watched = is_seen and write.sym is not prims.copy_
     targets = tensors_among(write.written)
     with trace.recording(like=write) as before:
         for target in () if is_watched else targets:
-            note_writes(target, 1, not store.is_unseen)
+            note_writes(target, 1, is_seen)
     with trace.recording(like=write) as after:
         for target in targets if store.idle_writes else ():
             note_writes(target, store.idle_writes, False)

@@ -67,7 +67,7 @@ with_backward = _symbol(
 `backward` takes `captured` and then a gradient for each output, and gives one for each input.
 """
 
-register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook))
+register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook), Tag.HOOK)
 
 new_leaf = _symbol("new_leaf", _alias, lambda a: a.detach().requires_grad_(), Tag.VIEW, Tag.LEAF)
 """`requires_grad_()` on a tensor that the program made."""

@@ -17,7 +17,7 @@ from thunder_core.sizes import Size
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import AutocastState
 from thunder_torch_ops.definition import path_of
-from thunder_torch_ops.dispatch.journal import AtenJournal
+from thunder_torch_ops.dispatch.draws import Draws
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 
 Positions = tuple[tuple[int, ...], ...]
@@ -77,7 +77,7 @@ def _meta_by_trial(function: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
     args, kwargs = tree_map(stand_in, (args, kwargs))
     with tracectx(None):
-        result = LazyMemory(list, AtenJournal()).run(function, *args, **kwargs)
+        result = LazyMemory(list, Draws()).run(function, *args, **kwargs)
     inputs = {private.storage_identity(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
     for leaf in tree_leaves(result):
         if not isinstance(leaf, torch.Tensor) or private.storage_identity(leaf) in inputs:

@@ -233,3 +233,27 @@ def _tables_of_hooks(node: Any) -> list[dict[int, Any]]:
 
 def _no_change(*gradients: Any) -> None:
     return None
+
+
+def has_overwritten_saved_tensor(results: Sequence[torch.Tensor]) -> bool:
+    """Whether a backward pass from these would find that something which it needs has been written to."""
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        pending += (following for following, _ in node.next_functions)
+        kind: Any = type(node)
+        for name in _saved_attributes(kind):
+            try:
+                getattr(node, name)
+            except RuntimeError as error:
+                if "modified by an inplace operation" in str(error):
+                    return True
+    return False
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]

@@ -1,7 +1,7 @@
 """The journal of a call, kept in terms of ATen's operators: those are what every way of running a call has in common.
 
-Writes are matched by counting: the first few to each storage have been made. Until an attempt has passed them, it
-works on an overlay of that storage, which holds the values that were overwritten.
+Writes are matched by counting: the first few to each argument's memory have been made. Until an attempt has passed
+them, it works on an overlay of that memory, which holds the values that were overwritten.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ from thunder_torch_ops.dispatch.calls import AtenCall, Selection, has_plain_memo
 from thunder_torch_ops.dispatch.direct_reads import reads_directly, showing
 from thunder_torch_ops.dispatch.draws import Draws, dropout_in_steps
 from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
+
+_Memory = tuple[int, int, int]
+"""A storage, and the range of bytes in it that one argument covers, or several that overlap."""
 
 
 @attrs.frozen
@@ -58,9 +61,10 @@ class AtenJournal(Journal):
     def __init__(self) -> None:
         self.draws = Draws()
         self.results: list[tuple[Any, Any]] = []  # of Python functions, each after the function and its arguments
-        self._writes: dict[int, list[_Write]] = {}
+        self._writes: dict[_Memory, list[_Write]] = {}
         self._last_write: _Write | None = None
         self._effects = 0
+        self._memories: dict[int, list[_Memory]] = {}  # by storage
         self.start(())
 
     def __bool__(self) -> bool:
@@ -68,10 +72,9 @@ class AtenJournal(Journal):
 
     def start(self, arguments: Sequence[Any]) -> None:
         self._arguments = arguments
-        self._argument_memory: set[int] | None = None
         self._passed_writes = dict.fromkeys(self._writes, 0)  # only of the storages that have not caught up
         self._passed_draws = self._passed_effects = self._passed_results = 0
-        self._overlays: dict[int, Overlay | None] = {}
+        self._overlays: dict[_Memory, Overlay | None] = {}
         self._is_recording = False
 
     # Recording
@@ -104,19 +107,25 @@ class AtenJournal(Journal):
             self._add_write(tensor, old)
             old = old and []
 
+    def _memory_of(self, tensor: torch.Tensor) -> _Memory | None:
+        if not has_plain_memory(tensor):
+            return None
+        storage, start = private.storage_identity(tensor), tensor.storage_offset() * tensor.itemsize
+        if storage not in self._memories and self._arguments:
+            self._memories[storage] = _ranges_in(storage, self._arguments)
+        return next((memory for memory in self._memories.get(storage, ()) if memory[1] <= start < memory[2]), None)
+
     def _add_write(self, tensor: torch.Tensor, old: Sequence[_OldValues] | None) -> None:
         self._last_write = _Write(old)
-        self._writes.setdefault(private.storage_identity(tensor), []).append(self._last_write)
+        if (memory := self._memory_of(tensor)) is not None:
+            self._writes.setdefault(memory, []).append(self._last_write)
 
     def note_error(self, error: Exception) -> None:
         if self._last_write is not None:
             self._last_write.error = error
 
     def _record_write(self, call: AtenCall, tensor: torch.Tensor) -> bool:
-        if self._argument_memory is None:
-            tensors = (argument for argument in self._arguments if isinstance(argument, torch.Tensor))
-            self._argument_memory = set(map(private.storage_identity, tensors))
-        if private.storage_identity(tensor) not in self._argument_memory:
+        if self._memory_of(tensor) is None:
             return False
         if call.selection(tensor) is not None:  # an index may be overwritten later
             call = call.map(lambda other: other if other is tensor or other.is_floating_point() else other.clone())
@@ -128,20 +137,15 @@ class AtenJournal(Journal):
     def replaying(self) -> contextlib.AbstractContextManager[Any]:
         return private.FunctionWatcher(self._call) if self._is_behind else contextlib.nullcontext()
 
-    def rewound(self, storage: torch.UntypedStorage) -> Overlay | None:
+    def _rewound(self, memory: _Memory, storage: torch.UntypedStorage) -> Overlay | None:
         """A private copy of a storage as the call found it, in all that the call has read. `None` if it still is."""
-        old = [values for write in self._writes.get(private.identity_of(storage), ()) for values in write.old or ()]
+        old = [values for write in self._writes[memory] for values in write.old or ()]
         if not old:
             return None
         overlay = Overlay(storage)
         for values in reversed(old):
             values.put_into(overlay)
         return overlay
-
-    def is_skipped(self, tensor: torch.Tensor, number: int) -> bool:
-        """Whether the rewound storage of a tensor shows the write with this number already."""
-        writes = self._writes.get(private.storage_identity(tensor), ())
-        return number < len(writes) and writes[number].old is None
 
     @property
     def _is_behind(self) -> bool:
@@ -161,11 +165,11 @@ class AtenJournal(Journal):
         return showing(past, value)
 
     def _as_it_was(self, tensor: torch.Tensor, selection: Selection | None) -> torch.Tensor:
-        memory = private.storage_identity(tensor) if has_plain_memory(tensor) else None
+        memory = self._memory_of(tensor)
         if memory is None or memory not in self._passed_writes:
             return tensor
         if memory not in self._overlays:
-            self._overlays[memory] = self.rewound(tensor.untyped_storage())
+            self._overlays[memory] = self._rewound(memory, tensor.untyped_storage())
         overlay = self._overlays[memory]
         if overlay is None:
             return tensor
@@ -213,8 +217,8 @@ class AtenJournal(Journal):
 
     def _pass_write(self, tensor: torch.Tensor) -> _Write | None:
         """The record of the next write to a tensor's memory, if it has been made."""
-        memory = private.storage_identity(tensor)
-        if memory not in self._passed_writes:
+        memory = self._memory_of(tensor)
+        if memory is None or memory not in self._passed_writes:
             return None
         writes = self._writes[memory]
         write = writes[self._passed_writes[memory]]
@@ -240,3 +244,15 @@ class AtenJournal(Journal):
             self._effects += 1
             self._passed_effects += 1
         return result
+
+
+def _ranges_in(storage: int, arguments: Sequence[Any]) -> list[_Memory]:
+    tensors = [
+        each for each in arguments if isinstance(each, torch.Tensor) and private.storage_identity(each) == storage
+    ]
+    ranges: list[_Memory] = []
+    for start, end in sorted((int(t.storage_offset()) * t.itemsize, Geometry.of(t).nbytes) for t in tensors):
+        if ranges and start < ranges[-1][2]:
+            start, end = ranges[-1][1], max(end, ranges.pop()[2])
+        ranges.append((storage, start, end))
+    return ranges

@@ -16,8 +16,7 @@ import torch
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.calls import AtenCall, has_plain_memory, tensors_in
-from thunder_torch_ops.dispatch.draws import default_generator, dropout_in_steps
-from thunder_torch_ops.dispatch.journal import AtenJournal
+from thunder_torch_ops.dispatch.draws import Draws, default_generator, dropout_in_steps
 from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
 from thunder_torch_ops.dispatch.trials import Argument, Fresh, Outcome, Trials, outcome_of
 from thunder_torch_ops.dispatch.zeros import Zeros
@@ -64,13 +63,11 @@ class _Memory:
 class LazyMemory:
     """The values of one tracing. `held` gives the tensors that the program can still name.
 
-    `journal` is what the call has done already, in an attempt that could not go on. Tracing starts from before that.
+    `draws` are those that the call has made already, in an attempt that could not go on.
     """
 
-    def __init__(self, held: Callable[[], Iterable[torch.Tensor]], journal: AtenJournal) -> None:
-        self.write_counts: dict[int, int] = {}
+    def __init__(self, held: Callable[[], Iterable[torch.Tensor]], draws: Draws) -> None:
         self._held = held
-        self._journal = journal
         self._zeros = Zeros()
         self._trials = Trials(self._zeros)
         self._memories: dict[int, _Memory] = {}
@@ -80,7 +77,7 @@ class LazyMemory:
         self._value_limit = _SPARE_BYTES
         self._random_steps: list[_Step] = []
         self._forks: dict[int, tuple[torch.Generator, torch.Generator]] = {}
-        self._draws = journal.draws.continued(self._fork_for)
+        self._draws = draws.continued(self._fork_for)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with private.AtenWatcher(self._handle):
@@ -91,12 +88,6 @@ class LazyMemory:
         with private.AtenWatcher(lambda *call: self._run_now(AtenCall.of(*call), is_lazy=False)):
             copy: torch.Tensor = torch.ops.aten.clone.default(tensor)
         return copy
-
-    def count_write(self, tensor: torch.Tensor) -> int:
-        """Note a write, and return how many its storage has had before."""
-        memory = private.storage_identity(tensor)
-        self.write_counts[memory] = self.write_counts.get(memory, 0) + 1
-        return self.write_counts[memory] - 1
 
     def _handle(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = AtenCall.of(operator, args, kwargs)
@@ -140,19 +131,16 @@ class LazyMemory:
             self._random_steps.append(step)
         after: dict[_Contents, _Contents] = {}
         for tensor in filter(has_plain_memory, call.written):
-            number = self.count_write(tensor)
-            if not self._journal.is_skipped(tensor, number):
-                before = operands[id(tensor)].contents
-                step.writes[before] = weakref.ref(after.setdefault(before, _Contents(step)))
-                self._set_contents(tensor, after[before])
+            before = operands[id(tensor)].contents
+            step.writes[before] = weakref.ref(after.setdefault(before, _Contents(step)))
+            self._set_contents(tensor, after[before])
         return step
 
     def _set_contents(self, tensor: torch.Tensor, contents: _Contents) -> None:
-        memories, counts, memory = self._memories, self.write_counts, private.storage_identity(tensor)
+        memories, memory = self._memories, private.storage_identity(tensor)
 
         def forget(_: Any) -> None:
             memories.pop(memory, None)
-            counts.pop(memory, None)
 
         if memory in memories:
             memories[memory].contents = contents
@@ -237,8 +225,6 @@ class LazyMemory:
         memory = {each: self._memory_of(each, each in overwritten) for each in {o.contents for o in step.operands}}
         for contents in step.writes.keys() & self._values.keys():
             self._drop(contents)
-        for contents in overwritten - step.writes.keys():  # the journal has that write in the original already
-            memory[contents] = Overlay(memory[contents].completed())
         tensors = {operand: operand.geometry.on(memory[operand.contents].storage) for operand in step.operands}
         call = step.call.map(tensors.__getitem__, _Operand)
         indexed = [operand for operand in step.operands if call.selection(tensors[operand])]
@@ -255,7 +241,7 @@ class LazyMemory:
     def _memory_of(self, contents: _Contents, is_written: bool) -> Overlay:
         if contents.original is None:
             return self._values[contents]
-        return self._journal.rewound(contents.original) or Overlay(contents.original, is_own=not is_written)
+        return Overlay(contents.original, is_own=not is_written)
 
     def _keep_results(self, step: _Step, result: Any) -> None:
         leaves = tree_leaves(result)

@@ -67,7 +67,7 @@ class Examples:
         journal = current_journal.get()
         self.journal = journal if isinstance(journal, AtenJournal) else AtenJournal()
         self.journal.start(())
-        self.memory = LazyMemory(self._held, self.journal)
+        self.memory = LazyMemory(self._held, self.journal.draws)
         self.unknown: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False
 

@@ -23,7 +23,7 @@ from thunder_torch_ops import private
 from thunder_torch_ops.autocast import autocast_state
 from thunder_torch_ops.dispatch.calls import AtenCall
 from thunder_torch_ops.dispatch.direct_reads import reads_directly
-from thunder_torch_ops.opaque import name_of, opaque_symbol
+from thunder_torch_ops.opaque import OpaqueCall, name_of, opaque_symbol
 from thunder_torch_ops.recording.adoption import specialize, strides_like
 from thunder_torch_ops.recording.examples import Examples, require_ordinary, zeros_strided
 
@@ -89,8 +89,6 @@ class Observation:
             self.reads_data = True  # it has no fake kernel, or its shapes depend on data
             return call.run()
         self.has_placeholders = True
-        for tensor in call.written:
-            self.examples.memory.count_write(tensor)
 
         def placeholder(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
@@ -159,10 +157,11 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
             for tensor in describer.written:
                 prims.copy_(describer.copies[id(tensor)], examples.proxy(tensor))
         whole = Symbol(name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place")
-        whole.python_impl = function if not autocast_state() else None
-        whole.tags = frozenset(() if seen.is_custom or seen.tags else {Tag.SELECTIVE})
-        line = whole.bind(*proxy_args, output=None, subsymbols=(line, *stores), **proxy_kwargs)
-        trace.scope += line.subsymbols if describer.has_other_results else [line]
+        whole.python_impl = OpaqueCall(function, autocast_state()) if autocast_state() else function
+        whole.tags = frozenset(() if seen.is_custom or seen.tags or describer.has_other_results else {Tag.SELECTIVE})
+        other_results = output if describer.has_other_results else None
+        line = whole.bind(*proxy_args, output=other_results, subsymbols=(line, *stores), **proxy_kwargs)
+        trace.record(line)
     elif line.flat_proxy_outs or seen.calls:
         trace.record(line)
     if seen.has_placeholders:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, FloatProxy, Size, Trace
+from thunder_core import BoundSymbol, FloatProxy, Size, Tag, Trace
 from thunder_core.sizes import Condition
 from thunder_core.symbol import names_in, tensors_among
 from thunder_prims import prims
@@ -23,6 +23,9 @@ def assume_same_ranges(
     trace: Trace, name: str, args: Any, kwargs: dict[str, Any], lines: Sequence[BoundSymbol]
 ) -> None:
     """Keep each run-time number among an operator's arguments on the example's side of every such bound."""
+    for leaf in (leaf for line in lines for leaf in line.leaves() if Tag.CREATION in leaf.tags):
+        for tensor in tensors_among(leaf.flat_proxy_outs):
+            _ = [size >= 0 for size in tensor.shape]
     takes_any_operand = name.strip("_") in _ARITHMETIC and len(args) == 2 and "rounding_mode" not in kwargs
     arguments = [*(() if takes_any_operand else args), *kwargs.values()]
     numbers = [argument for argument in arguments if isinstance(argument, (Size, FloatProxy))]

@@ -34,6 +34,7 @@ from thunder_core.symbol import tensors_among
 from thunder_torch_ops import private
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
+from thunder_torch_ops.autograd_symbols import autograd_grad
 from thunder_torch_ops.definition import Undecomposed, language, path_of, resolve, spellings, unless, with_out
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.python_draws import record_draw
@@ -244,6 +245,8 @@ class Recorder:
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
             raise Undecomposed(str(error)) from error
         unless(any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes")
+        if any(Tag.RANDOM in line.tags for line in lines):  # only PyTorch knows a distribution's valid parameters
+            unless(any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))), "a setting that changes")
         assume_same_ranges(self.trace, getattr(function, "__name__", ""), args, kwargs, lines)
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)
@@ -358,11 +361,22 @@ class Recorder:
             lines + self._last_lines,
             proxies,
             grad_enabled=True,
+            in_order=self._backward_would_raise(lines, output),
             language="torch",
             parameters=self.examples.parameters(),
             weights=self.examples.weights(),
             overlapping=self.examples.overlapping(),
         )
+
+    def _backward_would_raise(self, lines: list[BoundSymbol], output: Any) -> bool:
+        """Then the lines run under PyTorch's own autograd, which does. A check after a write rules that out."""
+        first_write = next((index for index, line in enumerate(lines) if Tag.WRITE in line.tags), None)
+        if first_write is None or any(Tag.CHECK in line.tags for line in lines[first_write:]):
+            return False
+        if any(line.sym is autograd_grad for line in lines):  # a training step, whose results are only looked at
+            return False
+        results = [self.examples.real(leaf) for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+        return private.has_overwritten_saved_tensor(results)
 
 
 def _call_symbol(symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
