@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import strict
 
+import thunder
 from thunder_core.testing import claimed_lines
 
 
@@ -134,3 +135,53 @@ def test_float64_is_rounded_to_float16(program, count):
     x, jitted = torch.linspace(1, 3, count, dtype=torch.float64), strict(program)
     torch.testing.assert_close(jitted(x), program(x))
     assert claimed_lines(jitted, "cpu")
+
+
+def doubled(grad):
+    return None if grad is None else grad * 2
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:2], lambda x: x.chunk(1)[0], lambda x: x.view(2, 2)])
+def test_a_hook_on_a_view_that_is_returned(view):
+    def program(x):
+        result = view(x)
+        result.register_hook(doubled)
+        return result
+
+    assert_same_gradient(program, torch.arange(4.0))
+
+
+@pytest.mark.parametrize(
+    "made",
+    [lambda x: (x * 1)[1:], lambda x: x * 1, lambda x: torch.nn.functional.linear(x, torch.eye(2), torch.ones(2))],
+)
+def test_a_hook_on_a_tensor_that_is_then_written(made):
+    def program(x):
+        y = made(x)
+        y.register_hook(doubled)
+        before = y * 5
+        return before + y.mul_(3)
+
+    assert_same_gradient(program, torch.arange(8.0).view(2, 2, 2))
+
+
+@pytest.mark.parametrize("watch", [lambda view: view.register_hook(doubled), torch.Tensor.retain_grad])
+@pytest.mark.parametrize("calls", [(True, False), (False, True, False)])
+def test_a_write_to_an_input_that_is_a_view_with_a_hook(watch, calls):
+    def program(x):
+        before = x * 5
+        x.mul_(3)
+        return before + x
+
+    def gradients(function, is_watched):
+        leaf = torch.arange(4.0).requires_grad_()
+        view = (leaf * 1)[1:]
+        if is_watched:
+            watch(view)
+        function(view).sum().backward()
+        return leaf.grad, view.grad if view.retains_grad else None
+
+    jitted = strict(program)
+    for is_watched in calls:
+        torch.testing.assert_close(gradients(jitted, is_watched), gradients(program, is_watched))
+        assert thunder.last_traces(jitted)[-1].in_order == is_watched

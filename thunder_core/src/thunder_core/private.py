@@ -28,3 +28,8 @@ top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # 
 def ends_a_recomputation(error: BaseException) -> bool:
     """Whether `torch.utils.checkpoint` raised this, because it has all that it needs."""
     return type(error).__name__ == "_StopRecomputationError"
+
+
+def is_hooked_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view whose gradient a hook or `retain_grad` sees."""
+    return tensor._base is not None and (bool(tensor._backward_hooks) or tensor.retains_grad)

@@ -57,6 +57,7 @@ class Trace:
     parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
     weights: frozenset[str] = frozenset()  # the arguments that are a `Parameter`
     overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
+    hooked_views: frozenset[str] = frozenset()  # the arguments that were views with a hook or `retain_grad`
 
     # The state in which new lines are recorded.
     language: str = "torch"

@@ -47,8 +47,13 @@ def functionalize(trace: Trace) -> Trace:
         if targets and len(arguments) > 1 and not unchecked:
             others = [argument for argument in arguments if argument.storage not in written]
             trace.check(prims.overlaps(targets, others), overlapping)
+        # Autograd takes the gradient of a write to a view straight to its base, past the view's own hooks.
+        histories = _with_history_rewritten(trace, targets)
+        is_hooked = any(target.name in trace.hooked_views for target in histories)
+        if histories:
+            trace.check(prims.has_hooked_view(histories), is_hooked)
     try:
-        if overlapping or trace.in_order or changes_what_autograd_saved(trace):
+        if overlapping or is_hooked or trace.in_order or changes_what_autograd_saved(trace):
             raise _NeedsOrder
         with trace.recording() as lines:
             output = _Functionalizer(trace, written, shared).run()
@@ -60,6 +65,11 @@ def functionalize(trace: Trace) -> Trace:
         if tracked:
             prims.require_writable(tracked)
     return trace.with_body([*guard, *early, *lines], output)
+
+
+def _with_history_rewritten(trace: Trace, targets: Sequence[TensorProxy]) -> list[TensorProxy]:
+    tracked = storages_in([line.written for line in trace.body if Tag.NO_GRAD not in line.marks])
+    return [t for t in targets if t.requires_grad and t.storage in tracked and t.name not in trace.parameters]
 
 
 def _in_order(trace: Trace, guard: list[BoundSymbol], outside: set[Storage]) -> Trace:
@@ -79,6 +89,7 @@ class _Memory:
     values: dict[str, TensorProxy]
     last_write: BoundSymbol | None = None
     has_new_history: bool = False
+    has_hook: bool = False  # the program has put one on the root or on a view
     # Only for an argument:
     read: Region = attrs.Factory(Region)
     stores: list[Store] = attrs.Factory(list)
@@ -134,6 +145,8 @@ class _Functionalizer:
             return
         if Tag.HOOK in line.tags and line.args[0].storage in self.shared and line.args[0].name in self.steps:
             raise _NeedsOrder  # the tail would make the view again, without its hook
+        if Tag.HOOK in line.tags and line.args[0].storage in self.memories:
+            self.memories[line.args[0].storage].has_hook = True
         self.visit_pure(line)
         self.note_reads(line)
 
@@ -316,6 +329,8 @@ class _Functionalizer:
             if detached and self.trace.grad_enabled and source.requires_grad:
                 raise _NeedsOrder  # the detached alias gets a history of its own
             tracked = self.trace.grad_enabled and not detached
+            if tracked and memory.has_hook:
+                raise _NeedsOrder  # its gradient skips the hook on a view, and some results are views only in PyTorch
             if store is not None and not (tracked and (source.requires_grad or old.requires_grad)):
                 self.trace.grad_enabled = False
                 new = after_store(new, store.number, next(i for i, each in enumerate(store.roots) if each is root))

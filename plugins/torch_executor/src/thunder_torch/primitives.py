@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from thunder_core import layout
+from thunder_core.private import is_hooked_view
 from thunder_torch.philox import uniform_philox
 from thunder_torch.private import takes_new_history
 
@@ -137,6 +138,10 @@ def overlaps(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     return any(position < len(written) for position in layout.overlapping(tensors))
 
 
+def has_hooked_view(tensors: Sequence[Tensor]) -> bool:
+    return any(map(is_hooked_view, tensors))
+
+
 def require_writable(tensors: Sequence[Tensor]) -> None:
     if not all(map(takes_new_history, tensors)):
         raise RuntimeError("Autograd does not allow an in-place operation on this view")
@@ -175,7 +180,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
         for function in (
             div, var_mean, iota, uniform, philox_seed, uniform_philox, broadcast_in_dim, as_strided, restride,
             with_history, pad, slice_scatter, as_strided_scatter, take, overlaps, require_writable, require_in_range,
-            take_history,
+            take_history, has_hooked_view,
         )
     },
     "overwriting": lambda value, old: old.clone().copy_(value) if torch.is_grad_enabled() else value,

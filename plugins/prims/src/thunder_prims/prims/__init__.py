@@ -32,7 +32,7 @@ from thunder_prims.prims.reductions import (
     amax, amin, argmax, argmin, cumsum, linear, matmul, prod, sum, var_mean,
 )  # fmt: skip
 from thunder_prims.prims.numbers import (
-    integer_item, item, offset_of, overlaps, shape_of, size_of,
+    has_hooked_view, integer_item, item, offset_of, overlaps, shape_of, size_of,
 )  # fmt: skip
 from thunder_prims.prims.definition import (
     PRIMITIVES, make_prim,

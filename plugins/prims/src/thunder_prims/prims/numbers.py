@@ -40,6 +40,12 @@ def overlaps(written: Sequence[TensorProxy], others: Sequence[TensorProxy]) -> N
 
 
 @primitive(Tag.NOT_DIFFERENTIABLE)
+def has_hooked_view(tensors: Sequence[TensorProxy]) -> NumberProxy:
+    """Whether one of them is a view whose gradient a hook or `retain_grad` sees."""
+    return number_proxy(False)
+
+
+@primitive(Tag.NOT_DIFFERENTIABLE)
 def offset_of(a: TensorProxy) -> AnyProxy:
     """A tensor's `storage_offset()`, for a check."""
     return AnyProxy()

@@ -10,6 +10,7 @@ import torch
 
 from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, TensorProxy, layout
 from thunder_core.journal import current_journal
+from thunder_core.private import is_hooked_view
 from thunder_core.proxies import Storage
 from thunder_core.sizes import example
 from thunder_prims.dtypes import is_inexact
@@ -152,6 +153,9 @@ class Examples:
 
     def weights(self) -> frozenset[str]:
         return frozenset(self.argument(t).name for t in self.outside if isinstance(t, torch.nn.Parameter))
+
+    def hooked_views(self) -> frozenset[str]:
+        return frozenset(self.argument(t).name for t in self.outside if is_hooked_view(t))
 
     def overlapping(self) -> frozenset[str]:
         """The names of the outside tensors whose memory meets another's."""

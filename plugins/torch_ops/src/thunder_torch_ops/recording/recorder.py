@@ -366,6 +366,7 @@ class Recorder:
             parameters=self.examples.parameters(),
             weights=self.examples.weights(),
             overlapping=self.examples.overlapping(),
+            hooked_views=self.examples.hooked_views(),
         )
 
     def _backward_would_raise(self, lines: list[BoundSymbol], output: Any) -> bool:
