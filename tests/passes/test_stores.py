@@ -238,3 +238,41 @@ def test_a_custom_operator_with_a_result_writes_in_place(autocast):
             jitted(buffer, torch.tensor(x), torch.tensor([i])).item() for x, i in ((1.0, 0), (2.0, ROWS), (4.0, 0))
         ]
     assert results == [1, -1, 6] and pointers.count(buffer.data_ptr()) == 3
+
+
+def views_of_views(steps, start):
+    def program(x):
+        view = root = start(x)
+        for _ in range(steps):
+            view = view[1:].T[None][0]
+            view[0] += view[1]
+        return root * 2, view
+
+    return program
+
+
+@pytest.mark.parametrize("start", [lambda x: x, lambda x: x * 1, lambda x: x.data])
+def test_writes_along_a_chain_of_views_take_lines_in_proportion(start):
+    def longest_trace(steps):
+        program = views_of_views(steps, start)
+        jitted, ours, theirs = strict(program), *(torch.arange(900.0).view(30, 30)[2:, ::2] for _ in range(2))
+        results, expected = jitted(ours), program(theirs)
+        torch.testing.assert_close((results, ours), (expected, theirs), check_stride=True)
+        assert results[1].storage_offset() == expected[1].storage_offset()
+        assert not thunder.last_traces(jitted)[-1].in_order
+        return max(len(trace.body) for trace in thunder.last_traces(jitted))
+
+    few, some, many = map(longest_trace, (8, 12, 16))
+    assert many - some <= some - few
+
+
+@pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
+def test_gradients_through_writes_along_a_chain_of_views(cache):
+    def gradient(function, size):
+        leaf = torch.linspace(0, 1, size * size).view(size, size).requires_grad_()
+        return torch.autograd.grad(sum(result.square().sum() for result in function(leaf)), leaf)
+
+    program = views_of_views(7, lambda x: x * 1)
+    jitted = strict(program, cache=cache)
+    for size in (8, 9):
+        torch.testing.assert_close(gradient(jitted, size), gradient(program, size))

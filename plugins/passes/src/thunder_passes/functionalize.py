@@ -20,6 +20,7 @@ from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.sizes import known_equal, known_same_shape
 from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, tensors_among
 from thunder_passes.regions import Box, Region, box_of
+from thunder_passes.shortcuts import Shortcuts
 from thunder_passes.stores import Store, accumulates, after_store, record_in_place, require_valid_indexes
 from thunder_passes.uncounted import changes_what_autograd_saved
 from thunder_passes.views import base_of, rebase, storages_in
@@ -106,6 +107,7 @@ class _Functionalizer:
         self.memories: dict[Storage, _Memory] = {}
         self.makers: dict[str, BoundSymbol] = {}  # for each view, the line that makes it
         self.steps: dict[str, BoundSymbol] = {}  # and the primitive in that line
+        self.shortcuts = Shortcuts()
         self.outside = written & storages_in(trace.args)
         self.boxes: dict[str, Box] = {}
         self.stores: list[tuple[_Memory, list[BoundSymbol]]] = []
@@ -126,6 +128,8 @@ class _Functionalizer:
             if tensor.storage in self.memories:
                 raise _NeedsOrder
             self.memories[tensor.storage] = _Memory(tensor, {tensor.name: tensor})
+            if tensor.storage in self.written:
+                self.shortcuts.start_at(tensor)
 
     def emit(self, line: BoundSymbol) -> None:
         if self.written:  # a write may have given an argument a history
@@ -173,6 +177,10 @@ class _Functionalizer:
                 self.note_root(out)
             elif line.is_view:
                 self.makers[out.name] = line
+        for leaf in line.leaves():
+            is_step = isinstance(leaf.output, TensorProxy) and self.steps.get(leaf.output.name) is leaf
+            if is_step and _is_invertible(leaf) and (shortcut := self.shortcuts.shortcut(leaf)) is not None:
+                self.steps[leaf.output.name] = self.makers[leaf.output.name] = shortcut
 
     def replay(self, line: BoundSymbol) -> None:
         """Emit a line on the present values of its arguments."""
@@ -305,7 +313,7 @@ class _Functionalizer:
         with self.trace.recording(like=line) as lines:
             self.trace.grad_enabled, self.trace.marks = False, frozenset({store})
             target = memory.root
-            if all(_is_invertible(step, base) for step, base in chain):
+            if all(_is_invertible(step) for step, _ in chain):
                 for step, _ in reversed(chain):
                     target = target if step.sym is prims.detach else step.sym(target, *step.args[1:], **step.kwargs)
             else:
@@ -360,7 +368,7 @@ class _Functionalizer:
         root = self.memories[view.storage].root
         chain = self.chain_to_root(view)
         detached = any(step.sym is prims.detach for step, _ in chain)
-        if not all(_is_invertible(step, base) for step, base in chain):
+        if not all(_is_invertible(step) for step, _ in chain):
             is_plain = all(len(step.flat_proxy_args) == 1 or step.sym.module == "prims" for step, _ in chain)
             if (
                 not is_plain
@@ -439,7 +447,7 @@ def _is_idle(copy: BoundSymbol) -> bool:
     return source.storage is destination.storage and not source.requires_grad and known_same_shape(*places)
 
 
-def _is_invertible(step: BoundSymbol, base: TensorProxy) -> bool:
+def _is_invertible(step: BoundSymbol) -> bool:
     if step.sym is prims.broadcast_in_dim:
-        return known_equal(step.output.numel(), base.numel())
+        return known_equal(step.output.numel(), step.args[0].numel())
     return step.sym in (prims.slice, prims.transpose, prims.reshape, prims.squeeze, prims.detach)
