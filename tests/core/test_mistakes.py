@@ -1,6 +1,7 @@
 """Bad options, and mistakes in plugins."""
 
 import functools
+import importlib.util
 import logging
 import types
 
@@ -83,11 +84,28 @@ def test_an_implementation_for_any_name_of_an_operator(named, function):
 @pytest.mark.parametrize(("named", "nearest"), [("torch.sine", "'torch.sin'"), ("prims.sine", "'prims.sin'")])
 def test_an_implementation_for_no_operator(named, nearest):
     with pytest.raises(ValueError, match=f"'mine'.*nearest valid one is {nearest}"):
-        thunder.jit(torch.sin, executors=[implementing(named)])
+        implementing(named)
 
 
-def test_an_installed_executor_with_such_a_mistake_is_left_out(monkeypatch):
-    installed = ranking.installed_executors() | {"mine": implementing("torch.sine")}
+@pytest.fixture
+def imported_with_a_mistake(tmp_path):
+    """An executor whose module makes the mistake while it is imported, when not all operators need be known."""
+    path = tmp_path / "mistaken.py"
+    path.write_text("executor = implementing('torch.sine')")
+    spec = importlib.util.spec_from_file_location("mistaken", path)
+    module = importlib.util.module_from_spec(spec)
+    module.implementing = implementing
+    spec.loader.exec_module(module)
+    return module.executor
+
+
+def test_such_a_mistake_in_an_import_is_found_by_jit(imported_with_a_mistake):
+    with pytest.raises(ValueError, match=r"'mine'.*nearest valid one is 'torch.sin'"):
+        thunder.jit(torch.sin, executors=[imported_with_a_mistake])
+
+
+def test_an_installed_executor_with_such_a_mistake_is_left_out(monkeypatch, imported_with_a_mistake):
+    installed = ranking.installed_executors() | {"mine": imported_with_a_mistake}
     monkeypatch.setattr(ranking, "installed_executors", lambda: installed)
     with pytest.warns(PluginWarning, match="'torch.sine'"):
         torch.testing.assert_close(strict(torch.sin)(X), X.sin())

@@ -185,3 +185,11 @@ def test_a_write_to_an_input_that_is_a_view_with_a_hook(watch, calls):
     for is_watched in calls:
         torch.testing.assert_close(gradients(jitted, is_watched), gradients(program, is_watched))
         assert thunder.last_traces(jitted)[-1].in_order == is_watched
+
+
+@pytest.mark.filterwarnings("ignore:Using torch.cross without")
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3), (4, 3)])
+def test_cross_takes_the_first_axis_of_three_and_linalg_cross_the_last(shape):
+    a, b = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    ours = strict(lambda a, b: (thunder.torch.cross(a, b), a.cross(b), torch.linalg.cross(a, b)))(a, b)
+    torch.testing.assert_close(ours, (torch.cross(a, b), a.cross(b), torch.linalg.cross(a, b)))

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from thunder_core.plugins import registry
+from thunder_core.plugins import may_be_loading, registry
 from thunder_core.symbol import BoundSymbol, Symbol
+from thunder_core.symbol_ids import implemented_id
 
 if TYPE_CHECKING:
     from thunder_core.partition import Region
@@ -66,6 +67,8 @@ class Executor:
     ) -> None:
         """Run `symbol` as `op`, or as what `execution_transform` records, wherever `checker` agrees."""
         id = symbol.id if isinstance(symbol, Symbol) else symbol
+        if not isinstance(symbol, Symbol) and not may_be_loading():
+            implemented_id(self, symbol)
         self.implementations[id] = Implementation(op, checker, execution_transform, grad_transform)
 
     def implementation(self, line: BoundSymbol) -> Implementation | None:

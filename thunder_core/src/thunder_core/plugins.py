@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -190,3 +191,9 @@ def registry() -> Registry:
                 found.discover()
                 _registry = found
     return _registry
+
+
+def may_be_loading() -> bool:
+    """Whether the caller is inside an import or a hook. Discovery could then find a plugin that is only half there."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(module in ("importlib._bootstrap", "_frozen_importlib", __name__) for module in modules)

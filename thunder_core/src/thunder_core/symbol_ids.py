@@ -43,12 +43,16 @@ def symbol_id(named: Any) -> Any:
     raise ValueError(f"There is no operator {named!r}.{suggestion(named, map(str, symbols))}")
 
 
+def implemented_id(executor: Executor, named: Any) -> Any:
+    try:
+        return symbol_id(named)
+    except ValueError as error:
+        raise ValueError(f"The executor {executor.name!r} registers an implementation in vain. {error}") from None
+
+
 def resolve_implementations(executor: Executor) -> None:
     """File each implementation under its symbol's id. That has to wait until all languages are loaded."""
     for named in list(executor.implementations):
-        try:
-            id = symbol_id(named)
-        except ValueError as error:
-            raise ValueError(f"The executor {executor.name!r} registers an implementation in vain. {error}") from None
+        id = implemented_id(executor, named)
         if id != named:
             executor.implementations[id] = executor.implementations.pop(named)

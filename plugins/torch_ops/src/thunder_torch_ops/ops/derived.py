@@ -95,10 +95,17 @@ def diag_embed(input: TensorProxy, offset: int = 0, dim1: int = -2, dim2: int = 
 
 
 @torch_symbol("linalg.cross")
-def cross(input: TensorProxy, other: TensorProxy, *, dim: int = -1) -> TensorProxy:
+def linalg_cross(input: TensorProxy, other: TensorProxy, *, dim: int = -1) -> TensorProxy:
     a, b = clang.broadcast(input, other)
     unless(a.shape[dim] != 3 or a.dtype != b.dtype, "vectors of another length or dtype")
     return roll(a, -1, dim) * roll(b, 1, dim) - roll(a, 1, dim) * roll(b, -1, dim)
+
+
+@torch_symbol()
+def cross(input: TensorProxy, other: TensorProxy, dim: int | None = None) -> TensorProxy:
+    if dim is None:
+        dim = next((axis for axis, size in enumerate(input.shape) if size == 3), -1)
+    return linalg_cross.meta(input, other, dim=dim)
 
 
 @torch_symbol()
