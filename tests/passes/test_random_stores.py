@@ -1,11 +1,13 @@
 """Random programs of partial writes, branches, draws and errors leave their arguments as eager does."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import thunder
+from thunder_passes import hoisting
 
 VIEWS = ["{t}", "{t}[1]", "{t}[:, 2]", "{t}[1:3]", "{t}.T[1:]", "{t}.view(-1)[3:9]", "{t}[::2, 1:]", "{t}.data[3]"]
 WRITES = [
@@ -49,11 +51,11 @@ def observe(function, seed):
     source, seen, log = random.Random(seed), [], []
     torch.manual_seed(seed)
     random.seed(seed)
-    a, b = torch.randn(2, 4, 5)
+    a, b = torch.randn(2, 4, 5).double()  # each call feeds the next, which magnifies rounding
     for _ in range(6):
         i, j = (torch.tensor([source.choice([0, 1, 1, 0, 1, 50])]) for _ in range(2))
         try:
-            result = function(a, b, i, j, source.randrange(2), torch.tensor(source.choice([-1.0, 1.0])), log)
+            result = function(a, b, i, j, source.randrange(2), torch.tensor(source.choice([-1.0, 1.0])).double(), log)
         except (IndexError, RuntimeError) as error:
             result = torch.tensor(len(type(error).__name__))
         seen.append([result, a.clone(), b.clone(), list(log)])
@@ -65,10 +67,11 @@ def assert_like_eager(seed):
     exec(text, namespace)
     program = namespace["program"]
     jitted = thunder.jit(program, executors=None if seed % 2 else ())
-    actual, expected = observe(jitted, seed), observe(program, seed)
+    with mock.patch.object(hoisting, "LARGE_BYTES", 0 if seed % 4 == 1 else hoisting.LARGE_BYTES):
+        actual, expected = observe(jitted, seed), observe(program, seed)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, msg=lambda error: f"{seed}\n{text}\n{error}")
-    for fallback in thunder.compile_stats(jitted).fallbacks:  # only a bad index may send a call to Python
-        assert "raised" in fallback.reason or "catches an error" in fallback.reason, text
+    for fallback in thunder.compile_stats(jitted).fallbacks:  # nothing else may send a call to Python
+        assert "raised" in fallback.reason or "catches an error" in fallback.reason or "large" in fallback.reason, text
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -276,3 +276,17 @@ def test_gradients_through_writes_along_a_chain_of_views(cache):
     jitted = strict(program, cache=cache)
     for size in (8, 9):
         torch.testing.assert_close(gradient(jitted, size), gradient(program, size))
+
+
+def test_a_large_table_is_updated_in_place_before_a_branch():
+    def program(table, at, x):
+        table[at] += x
+        return x * 2 if table[at].sum() * x[0, 0] > 0 else x - 1
+
+    jitted, at = thunder.jit(program), torch.tensor([5])
+    table, expected = torch.zeros(2, 40_000, 8)
+    for value in (9.0, 1.0, -1.0, -1.0, -1.0, 1.0, 1.0, -1.0, -1.0):
+        x = torch.full((1, 8), value)
+        assert torch.equal(jitted(table, at, x), program(expected, at, x)) and torch.equal(table, expected)
+        assert largest_temporary(jitted) <= 8
+    assert thunder.cache_hits(jitted) == 4  # each call that goes the way of the one before, once that is compiled

@@ -30,6 +30,7 @@ logger = logging.getLogger("thunder")
 
 MAX_ENTRIES = 32
 MAX_COMPILATIONS_IN_A_CALL = 4
+_PATH_AFTER_A_WRITE = "its data took another path after it had written to a large tensor"
 _TOO_VARIED = "few of its calls are alike, so that for now compiling it again would not pay"
 
 
@@ -78,6 +79,7 @@ class Compiler:
         self.tracer = frontend.tracer(data.fn, data)
         self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
         self._oldest_first: tuple[Entry, ...] = ()
+        self._set_aside: tuple[Entry, ...] = ()  # until one more has been compiled
         self._budget = Budget() if data.may_skip_compiling else None
         self._lock = ForkSafeLock()
 
@@ -137,6 +139,8 @@ class Compiler:
         """Go on with the entries that have not been tried, and then compile one."""
         if is_replaying.get():
             return self.data.fn(*args, **kwargs)
+        if journal is not None and journal.has_writes:
+            return self._finish_in_python(tried, journal, args, kwargs)
         if tried.issuperset(self.entries) and not self._can_afford(args, kwargs):
             return self._without_compiling(journal, args, kwargs)
         compilations = 0
@@ -170,9 +174,22 @@ class Compiler:
             if not isinstance(failure, CheckFailed):
                 self.stats.cache_hits += not is_new
                 return self._recover(entry, failure, journal, args, kwargs)
+            if journal is not None and journal.has_writes:
+                return self._finish_in_python(tried, journal, args, kwargs)
             if is_new and not journal:  # with one, another thread has drawn first, and tracing now sees the numbers
                 break
         self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
+        return self._as_python(journal, args, kwargs)
+
+    def _finish_in_python(self, tried: set[Entry], journal: Journal, args: Any, kwargs: Any) -> Any:
+        """The next call may well take the same path, so it tries other entries first, or is compiled afresh."""
+        self.stats.cache_misses += 1
+        self._report(Fallback(self.name, _PATH_AFTER_A_WRITE, None, self.data.fn))
+        with self._lock.held:
+            has_others = not tried.issuperset(self.entries)
+            self.entries = tuple(sorted(self.entries, key=tried.__contains__))
+            if not has_others and not self._set_aside and len(self._oldest_first) < MAX_ENTRIES // 4:
+                self._set_aside, self.entries = self.entries, ()
         return self._as_python(journal, args, kwargs)
 
     def _can_afford(self, args: Any, kwargs: Any) -> bool:
@@ -251,7 +268,7 @@ class Compiler:
                 self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
                 logger.info("Compiled %s again: %s", self.name, self.stats.recompilations[-1])
             if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
-                kept = self.entries[: MAX_ENTRIES - 1]
+                kept, self._set_aside = (*self.entries, *self._set_aside)[: MAX_ENTRIES - 1], ()
                 if fallback is not None and fallback.replaces is not None:
                     kept = tuple(other for other in kept if not fallback.replaces(other.program))
                 self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)

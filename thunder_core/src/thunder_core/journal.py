@@ -25,6 +25,11 @@ class Journal(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def has_writes(self) -> bool:
+        """If so, the call can go on only under `replaying`: a kernel would see the new values."""
+
+    @property
+    @abc.abstractmethod
     def has_results_ahead(self) -> bool:
         """Whether an earlier attempt has called `once` more often than this one has so far."""
 

@@ -2,8 +2,9 @@
 
 Writing one token to a cache of megabytes takes microseconds in place, and a millisecond as a copy.
 
-A call starts again if a check fails or a line raises. A store may come before a check only if making it again does no
-harm. Any other store that comes before a line that may raise is recorded in the call's journal.
+A call starts again if a check fails or a line raises. A store may come before either if making it again does no harm.
+Any other is then recorded in the call's journal, and only Python can go on from there. That is no loss after an error.
+Before a check it is worth it only to save a large copy.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from thunder_core import BoundSymbol, Tag, TensorProxy, Trace
-from thunder_core.proxies import Storage
+from thunder_core import BoundSymbol, Tag, TensorProxy, Trace, get_compile_data
+from thunder_core.proxies import Storage, size_in_bytes
 from thunder_core.symbol import names_in, swap_proxies, tensors_among
 from thunder_core.trace import prune
 from thunder_passes.errors import is_costly_draw
 from thunder_passes.stores import Store, after_store, note_writes, record_in_place, store_of
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
+
+LARGE_BYTES = 1 << 20
 
 
 def hoist_stores(trace: Trace) -> Trace:
@@ -65,6 +68,10 @@ class _Plan:
         # A store cannot raise, unless it has moved and nothing has tried it before.
         stops = [line for line in live if Tag.MAY_RAISE in line.tags and not line.written]
         self.last_error = max((self.positions[line] for line in stops), default=-1)
+        # For each argument, the last store whose changed copy would have to be made.
+        copied = (s for s in self.lines if s.opaque is not None or not self.live.isdisjoint(self.markers[s]))
+        self.last_copied = {root.storage: s.number for s in sorted(copied, key=lambda s: s.number) for root in s.roots}
+        self.last_stop = max(self.last_check, self.last_error)
         self.moved = self._choose()
 
     def position(self, store: Store) -> int:
@@ -88,15 +95,21 @@ class _Plan:
         if not store.can_move or len(markers) != len(store.roots) or any(r.storage not in values for r in store.roots):
             return False
         position = self.position(store)
-        if position < self.last_check and not store.is_repeatable:
+        if position < self.last_check and not store.is_repeatable and not self._saves_a_large_copy(store):
             return False
-        if self.first_costly_draw < position < self.last_error:  # the next attempt would store other numbers
+        if self.first_costly_draw < position < self.last_stop:  # the next attempt would store other numbers
             return False
         if store.opaque is not None and store not in self.pure_lines:
             return False
         if any(self.last_reads.get(marker.output.storage) == float("inf") for marker in markers):
             return False
         return all(self.last_reads.get(values[root.storage], -1) <= position for root in store.roots)
+
+    def _saves_a_large_copy(self, store: Store) -> bool:
+        data = get_compile_data()
+        if data is None or not data.may_skip_compiling or sum(map(size_in_bytes, store.roots)) < LARGE_BYTES:
+            return False
+        return any(store.number <= self.last_copied.get(root.storage, -1) for root in store.roots)
 
 
 def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
@@ -150,10 +163,10 @@ def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> li
     """A store that has moved, with what it takes for the call to start again after it."""
     if store.is_repeatable:
         return [write.marked(Tag.REPEATABLE)]
-    if store.opaque is None and plan.position(store) > plan.last_error:
+    if store.opaque is None and plan.position(store) > plan.last_stop:
         return [write]
     # The journal finds the elements that an index selects by watching the operator, which is slow.
-    is_seen = not store.is_unseen or (bool(write.flat_proxy_outs) and plan.position(store) < plan.last_error)
+    is_seen = not store.is_unseen or (bool(write.flat_proxy_outs) and plan.position(store) < plan.last_stop)
     is_watched = is_seen and write.sym is not prims.copy_
     targets = tensors_among(write.written)
     with trace.recording(like=write) as before:

@@ -70,6 +70,10 @@ class AtenJournal(Journal):
     def __bool__(self) -> bool:
         return bool(self._writes or len(self.draws) or self._effects or self.results)
 
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._writes)
+
     def start(self, arguments: Sequence[Any]) -> None:
         self._arguments = arguments
         self._passed_writes = dict.fromkeys(self._writes, 0)  # only of the storages that have not caught up
