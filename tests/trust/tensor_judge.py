@@ -15,6 +15,7 @@ class Outcome:
     buffers: list
     results: list = dataclasses.field(default_factory=list)
     description: list = dataclasses.field(default_factory=list)
+    is_mistaken: bool = False
 
 
 def described(tensor, others):
@@ -30,12 +31,22 @@ def described(tensor, others):
     return facts
 
 
+def takes_a_view_for_a_leaf(error, buffers, plain):
+    """PyTorch does so after a write through another view has given their base its first history.
+
+    Merely reading the view's `grad_fn` would have prevented the error.
+    """
+    has_first_history = any(was_plain and buffer.requires_grad for buffer, was_plain in zip(buffers, plain))
+    return has_first_history and str(error).startswith("a leaf Variable that requires grad")
+
+
 def outcome_of(function, call, errors):
     inputs, buffers, leaves = call.make()
+    plain = [not buffer.requires_grad for buffer in buffers]
     try:
         results = list(function(*inputs))
     except errors as error:
-        return Outcome(type(error), buffers), leaves
+        return Outcome(type(error), buffers, is_mistaken=takes_a_view_for_a_leaf(error, buffers, plain)), leaves
     return Outcome(
         None, buffers, results, [described(tensor, buffers + results) for tensor in results + buffers]
     ), leaves
@@ -70,6 +81,8 @@ def _assert_calls_match(program, **options):
 
 def _assert_call_matches(compiled, eager, call, rounding, gradient_rounding):
     expected, their_leaves = outcome_of(eager, call, Exception)
+    if expected.is_mistaken:
+        return
     actual, our_leaves = outcome_of(compiled, call, expected.error or ())
     assert actual.error is expected.error
     for ours, theirs in zip(actual.description, expected.description, strict=True):
