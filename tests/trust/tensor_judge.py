@@ -74,12 +74,12 @@ def _assert_calls_match(program, **options):
     with warnings.catch_warnings(action="ignore"):
         for call, rounding, gradient_rounding in zip(program.calls, program.roundings, program.gradient_roundings):
             # A write through `.data` changes what eager has saved for backward, and eager does not notice.
-            _assert_call_matches(
+            assert_call_matches(
                 compiled, eager, call, rounding, None if ".data" in program.source else gradient_rounding
             )
 
 
-def _assert_call_matches(compiled, eager, call, rounding, gradient_rounding):
+def assert_call_matches(compiled, eager, call, rounding, gradient_rounding):
     expected, their_leaves = outcome_of(eager, call, Exception)
     if expected.is_mistaken:
         return

@@ -84,8 +84,8 @@ class Program:
     roundings: list[float]  # for each call, the error that rounding may bring, or 0
     gradient_roundings: list[float]
 
-    def function(self):
-        namespace = dict(NAMESPACE)
+    def function(self, **more):
+        namespace = NAMESPACE | more
         exec(self.source, namespace)
         return namespace["program"]
 

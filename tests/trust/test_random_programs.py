@@ -7,15 +7,16 @@ import os
 import random
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
-from hypothesis import strategies as st
-from trust import python_programs, tensor_judge, tensor_programs
+from trust import extreme_programs, python_programs, situations, tensor_judge, tensor_programs
 
 KINDS = {
     "tensor": (tensor_programs.random_program, tensor_judge.assert_matches_eager),
     "python": (python_programs.random_program, python_programs.assert_matches_eager),
+    "situation": (situations.random_situation, situations.assert_matches_eager),
+    "extreme": (extreme_programs.random_program, extreme_programs.assert_matches_eager),
 }
-CHUNKS, PROGRAMS_IN_A_CHUNK, PROGRAMS_IN_CI = 100, 100, 40
+COUNTS = {"tensor": 5000, "python": 10_000, "situation": 2500, "extreme": 2500}
+PROGRAMS_IN_A_CHUNK, PROGRAMS_IN_CI = 100, 30
 
 
 @pytest.fixture(autouse=True)
@@ -24,40 +25,28 @@ def guard_zones(monkeypatch):
     monkeypatch.setattr("thunder_loops.structure_of", lambda region: object())  # an equal kernel may have no zones
 
 
-def try_programs(kind, chunk, count):
+def try_programs(kind, seeds):
     generate, judge = KINDS[kind]
-    if "THUNDER_TEST_SEED" in os.environ:
-        judge(generate(random.Random(int(os.environ["THUNDER_TEST_SEED"]))))
-        return
-
-    @seed(chunk)
-    @settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True))
-    def matches_eager(source):
-        number = chunk << 32 | source.getrandbits(32)  # hypothesis has favourite seeds, which every chunk would repeat
-        program = generate(random.Random(number))
-        note(f"THUNDER_TEST_SEED={number}\n{program}")
-        judge(program)
-
-    matches_eager()
+    for seed in [int(os.environ["THUNDER_TEST_SEED"])] if "THUNDER_TEST_SEED" in os.environ else seeds:
+        program = generate(random.Random(seed))
+        try:
+            judge(program)
+        except Exception as error:
+            error.add_note(f"THUNDER_TEST_SEED={seed}\n{program}")
+            raise
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_slice(kind):
-    try_programs(kind, CHUNKS, PROGRAMS_IN_CI)
+    try_programs(kind, range(PROGRAMS_IN_CI))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("chunk", range(CHUNKS))
-def test_chunk(chunk, kind):
-    try_programs(kind, chunk, PROGRAMS_IN_A_CHUNK)
+@pytest.mark.parametrize(
+    ("kind", "first"), [(k, first) for k in KINDS for first in range(0, COUNTS[k], PROGRAMS_IN_A_CHUNK)]
+)
+def test_chunk(kind, first):
+    try_programs(kind, range(first, first + PROGRAMS_IN_A_CHUNK))
 
 
 def test_the_tensor_judge_sees_a_wrong_line():

@@ -163,7 +163,7 @@ def _moments(
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
-    if (input.device.type, input.dtype) == ("cpu", torch.float32):
+    if input.device.type == "cpu" and input.dtype in (torch.float32, torch.bfloat16):
         input = clang.convert(input, torch.float64)  # as eager does, so that squares neither overflow nor underflow
     return clang.var_mean(input, dim, keepdim, correction)
 
