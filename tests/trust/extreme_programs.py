@@ -16,10 +16,11 @@ import thunder
 # `x` has the shape [n, 6], `w` is [6, 6], and `k` is a Python number.
 FIRST = "x | x * k | x / k | x + k | k - x | x.abs() | x.clamp(-k, k) | x.flip(0) | torch.where(x > 0, x, k) | x.relu()"
 SECOND = """
-    y.sum(0) | y.mean(0) | y.mean() | y.var(0) | y.std(0) | y.std() | y.std(1) | torch.var_mean(y, 0)[1] | y.amax(0)
+    y.sum(0) | y.mean(0) | y.mean() | y.var(0) | y.std(0) | y.std() | y.std(1) | y.amax(0)
     y.softmax(0) | y.log_softmax(0) | y.logsumexp(0) | y.softmax(1) | y.T @ torch.ones_like(y) / len(y) | y @ w
     y.sigmoid() | y.tanh() | F.softplus(y) | F.silu(y) | F.elu(y) | y.atan() | y.abs().log1p() | y.abs().sqrt()
     y.erf() | F.logsigmoid(y) | y.sin() | y.abs().rsqrt() | torch.logaddexp(y, y.flip(1)) | torch.hypot(y, y.flip(1))
+    torch.var_mean(y.nan_to_num(0, 1, -1), 0)[1]
     y.cumsum(0)[-1] | y.argmax(0) | (y > 0).sum(0) | y.sign() * k | F.avg_pool1d(y.T, 3) | F.max_pool1d(y.T, 3)
     F.conv1d(y.T, w[..., None].expand(6, 6, 3)) | F.l1_loss(y, y.flip(0)) | y.abs().sum(0) / len(y) | y.mean(1)
 """

@@ -23,7 +23,7 @@ HALFWAY = (
 )
 HOOKS = (
     "if {a}.requires_grad: {a}.register_hook(lambda grad: None if grad is None else grad * 2)",
-    "if {a}.requires_grad: {a}.register_hook(lambda grad: None if grad is None else grad.flip(-1 if grad.ndim else ()))",
+    "if {a}.requires_grad: {a}.register_hook(lambda grad: None if grad is None else -grad)",
     "{a} = Doubled.apply({a})",
 )
 

@@ -11,6 +11,7 @@ from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region
 from thunder_core.sizes import known_equal
 from thunder_loops import recipes, statistics
 from thunder_loops.extents import Extent, product
+from thunder_loops.patchwork import Patcher
 from thunder_loops.recipes import Shape, apply, cast, constant
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
@@ -51,13 +52,13 @@ def _numbers(line: BoundSymbol) -> list[Any]:
 
 
 def translate(region: Region, signature: Signature, target: Target) -> Graph:
-    translator = _Translator(signature, target)
+    translator = _Translator(region, signature, target)
     for position, tensor in signature.inputs.items():
         translator.values[region.inputs[position].name] = Stored(tensor.shape, tensor.buffer.dtype, (), tensor.access)
     for line in region.primitives:
         translator.add(line)
     for proxy, tensor in zip(region.outputs, signature.outputs):
-        translator.graph.outputs.append((translator.values[proxy.name], tensor.access))
+        translator.graph.outputs.append((translator.patcher.value_of(proxy.name), tensor.access))
     return translator.graph
 
 
@@ -75,8 +76,9 @@ class _Translator:
     shapes: list[Shape]  # of the current line's results
     name: str  # of its primitive
 
-    def __init__(self, signature: Signature, target: Target) -> None:
+    def __init__(self, region: Region, signature: Signature, target: Target) -> None:
         self.values: dict[str, Value] = {}
+        self.patcher = Patcher(region.primitives, self.values)
         self.graph = Graph()
         self._signature = signature
         self._target = target
@@ -88,19 +90,18 @@ class _Translator:
     def add(self, line: BoundSymbol) -> None:
         outputs = [output for output in line.flat_outs if isinstance(output, TensorProxy)]
         self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
-        if Tag.HALF_PRECISION in line.marks and self.name in self._target.approximated:
-            self.name = (
-                f"approximate_{self.name}"
-                if outputs[0].dtype is not torch.float64 and outputs[0].dtype.is_floating_point
-                else self.name
-            )
+        if self.patcher.translate(line):
+            return
+        is_approximated = Tag.HALF_PRECISION in line.marks and self.name in self._target.approximated
+        if is_approximated and outputs[0].dtype.is_floating_point and outputs[0].dtype is not torch.float64:
+            self.name = f"approximate_{self.name}"
         keywords = {name: self._argument(value) for name, value in line.kwargs.items()}
         result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
         self.values.update(zip((output.name for output in outputs), result if isinstance(result, tuple) else [result]))
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, TensorProxy):
-            return self.values[argument.name]
+            return self.patcher.value_of(argument.name)
         if isinstance(argument, Size | IntegerProxy):
             return self._signature.extent(argument)
         return tuple(map(self._argument, argument)) if isinstance(argument, list | tuple) else argument
