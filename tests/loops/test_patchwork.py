@@ -25,7 +25,7 @@ def test_any_order_of_slices_gives_eagers_bits_and_gradients(steps):
             elif kind == "add":
                 table = table + torch.nn.functional.pad(-x[part] * 0, (0, 0, part.start, SIZE - part.stop))
             else:
-                seen = (table[at] if kind == "read" else table).amax() / 2
+                seen = (table[at] if kind == "read" else table).clone().amax() / 2
         return table * 1, seen * 1
 
     x = (torch.randperm(SIZE * SIZE) - 99.0).view(SIZE, SIZE).requires_grad_()

@@ -54,7 +54,10 @@ def random_situation(random):
     if kind in ("errors", "hooks inside"):
         place = random.randrange(len(lines))
         names = ["x0", *(line.partition(" = ")[0] for line in lines[:place] if line.partition(" = ")[0].isalnum())]
-        lines.insert(place, random.choice(HALFWAY if kind == "errors" else HOOKS).format(a=random.choice(names)))
+        step = random.choice(HALFWAY if kind == "errors" else HOOKS)
+        if "register_hook" in step and len(names) <= place:  # PyTorch crashes on a hook for a view of what was written
+            step = "{a} = {a}.clone()\n    " + step
+        lines.insert(place, step.format(a=random.choice(names)))
     source = "\n    ".join([header.replace("(", "(index, ", 1), *lines])
     indices = [random.choice((0, 2, 7)) if kind == "errors" else 0 for _ in program.calls]
     return Situation(kind, dataclasses.replace(program, source=source), indices)

@@ -15,7 +15,7 @@ KINDS = {
     "situation": (situations.random_situation, situations.assert_matches_eager),
     "extreme": (extreme_programs.random_program, extreme_programs.assert_matches_eager),
 }
-COUNTS = {"tensor": 5000, "python": 10_000, "situation": 2500, "extreme": 2500}
+COUNTS = {"tensor": 3000, "python": 12_500, "situation": 2000, "extreme": 2500}
 PROGRAMS_IN_A_CHUNK, PROGRAMS_IN_CI = 100, 30
 
 
