@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from thunder_loops.extents import dense_strides, estimate
 from thunder_loops.target import Target
@@ -55,14 +56,14 @@ def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set
         if isinstance(value, Pointwise | Gathered | Joined) and len(readers[value]) > MAX_READERS:
             stored.add(value)
         reads = {("stage", stages[value]): size} if value in stored else readers[value]
-        for operand in value.operands:
+        for operand, start in zip(value.operands, _starts(value)):
             if isinstance(operand, Stored):
                 continue
             for path, count in reads.items():
                 if isinstance(value, Rearranged | Gathered):
                     path = paths.setdefault((path, value.walks, estimate_shape(value)), len(paths))
                 elif isinstance(value, Joined):
-                    path = paths.setdefault((path, estimate_shape(operand)), len(paths))
+                    path = paths.setdefault((path, start, estimate_shape(operand)), len(paths))
                     count = count * numel(operand) / max(size, 1)
                 elif isinstance(value, _SUMS):
                     count = numel(operand)
@@ -70,6 +71,13 @@ def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set
                     count = 1  # it is hoisted out of every loop
                 readers[operand][path] = max(count, readers[operand].get(path, 0))
     return stored
+
+
+def _starts(value: Value) -> Iterable[int]:
+    """Where each operand begins in the value."""
+    if not isinstance(value, Joined):
+        return itertools.repeat(0)
+    return itertools.accumulate((estimate(part.shape[value.dim]) for part in value.operands), initial=0)
 
 
 def _pays_to_store(size: int, repeats: float, cost: int, stage: int, target: Target) -> bool:
