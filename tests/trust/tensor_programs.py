@@ -227,11 +227,4 @@ def random_program(random):
     header = f"def program({', '.join(name for name in names if name.startswith('x'))}):"
     source = "\n    ".join([header, *(line for _, line in steps), f"return {', '.join(results)},"])
     errors = [len(steps) * rehearsal.epsilon * rehearsal.magnitude * 4 for rehearsal in rehearsals]
-    roundings = [error * bool(rehearsal.rounded) for error, rehearsal in zip(errors, rehearsals)]
-    program = Program(source, cache, calls, roundings, errors)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program.function()(*calls[0].make()[0])
-    except RuntimeError:  # eager takes a view for a leaf until something reads its new history, as a rehearsal does
-        return random_program(random)
-    return program
+    return Program(source, cache, calls, [error * bool(r.rounded) for error, r in zip(errors, rehearsals)], errors)
