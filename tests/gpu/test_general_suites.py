@@ -70,6 +70,8 @@ def test_entry_on_cuda(name, setting):
 def test_case_through_a_fuser(fuser, label, case):
     if label == "effects.threads_share_one_function" and fuser.name == "triton":
         pytest.skip("Triton's interpreter keeps its state in globals")
+    if label == "numerics.integer_division_by_zero_raises" and fuser.name == "triton":
+        pytest.skip("on a GPU it raises nothing, in eager too")
     check_case(label, case, observe(case, lambda function: function), executors=[fuser.executor], lossy_casts=False)
 
 
