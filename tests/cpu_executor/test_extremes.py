@@ -98,7 +98,7 @@ LONG = {
 }
 
 
-def interrupted(name, cache):
+def interrupted(name, cache, error):
     """At this size it would take half an hour, so it returns only if it is interrupted."""
     jitted, total, handled = strict(LONG[name], cache=cache), torch.zeros(()), []
     if cache == "symbolic values":
@@ -109,19 +109,21 @@ def interrupted(name, cache):
             handled.append(total.item())
             if len(handled) == 3:  # one that returns lets the kernel go on
                 signal.setitimer(signal.ITIMER_REAL, 0)
-                raise KeyboardInterrupt
+                raise error
 
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         jitted(torch.rand(2_000_000), total)
     return handled, total.item()
 
 
-@pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
+@pytest.mark.parametrize(
+    ("cache", "error"), [("constant values", KeyboardInterrupt), ("symbolic values", TimeoutError)]
+)
 @pytest.mark.parametrize("name", LONG)
-def test_ctrl_c_ends_a_long_kernel_before_it_writes(name, cache):
-    assert Child(interrupted, name, cache).result(timeout=100) == ([0, 0, 0], 0)
+def test_a_signal_ends_a_long_kernel_before_it_writes(name, cache, error):
+    assert Child(interrupted, name, cache, error).result(timeout=100) == ([0, 0, 0], 0)
 
 
 def test_slices_change_no_bit(monkeypatch):

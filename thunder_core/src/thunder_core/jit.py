@@ -24,6 +24,7 @@ from thunder_core.pipeline import Pipeline
 from thunder_core.plugins import registry
 from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
 from thunder_core.progress import progress
+from thunder_core.signals import comes_from_a_signal
 from thunder_core.trace import Trace
 
 logger = logging.getLogger("thunder")
@@ -301,7 +302,7 @@ class Compiler:
 
     def _recover(self, entry: Entry, error: Exception, journal: Journal | None, args: Any, kwargs: Any) -> Any:
         """Only ordinary Python knows which effects precede an exception, and who catches it."""
-        if ends_a_recomputation(error):
+        if ends_a_recomputation(error) or comes_from_a_signal(error):
             raise error
         repeatable, location = entry.failure(error, journal)
         if not repeatable:
