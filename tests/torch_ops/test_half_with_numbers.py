@@ -38,7 +38,7 @@ OPERATORS = {
     "threshold": lambda x, n: F.threshold(x, n, 7.3),
     "softshrink": lambda x, n: F.softshrink(x, abs(n)),
     "hardshrink": lambda x, n: F.hardshrink(x, abs(n)),
-    "softplus": lambda x, n: F.softplus(x, 1, n),
+    "softplus": lambda x, n: F.softplus(x, 1, min(n, 80)),  # past 88, the gradient overflows in eager
     "leaky_relu": F.leaky_relu,
     "elu": F.elu,
     "where": lambda x, n: torch.where(x > 0, x, n) - x,
@@ -72,14 +72,15 @@ def observed(function, x, number):
     return [result, *(torch.autograd.grad(result.sum(), x) if result.requires_grad else ())]
 
 
+@pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", OPERATORS)
-def test_results_and_gradients_are_within_a_rounding(name, dtype):
+def test_results_and_gradients_are_within_a_rounding(name, dtype, cache):
     def program(x, number):
         return OPERATORS[name](x, number) * 1
 
-    jitted, info = thunder.jit(program, fallback="error"), torch.finfo(dtype)
-    for number in NUMBERS:  # the first is compiled in, and the later ones are read at run time where that can be
+    jitted, info = thunder.jit(program, fallback="error", cache=cache), torch.finfo(dtype)
+    for number in NUMBERS:
         x = around(number, dtype)
         got, want = observed(jitted, x, number), observed(program, x, number)
         torch.testing.assert_close(got, want, rtol=2 * info.eps, atol=info.tiny, equal_nan=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import linecache
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from thunder_core import KernelSpec
+from thunder_core.locks import ForkSafeLock
 
 _TYPES = {torch.bool: "i1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32"}
 _TYPES |= {
@@ -23,6 +25,8 @@ _TYPES |= {
 # A value that backward computes again must have the same bits, or it would not be equal to the maximum that was saved.
 # So products are rounded before they are added. And libdevice is not to take subnormal numbers for zero.
 _AS_IN_EAGER = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+_parsing = ForkSafeLock()
 
 
 class Binary(NamedTuple):
@@ -64,6 +68,16 @@ def define(kernel: KernelSpec) -> Any:
     return namespace[name]
 
 
+def _one_at_a_time(step: Callable[..., Any]) -> Callable[..., Any]:
+    """For the steps that call `ast.parse`, which may fail in two threads at once (CPython's issue 106905)."""
+
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with _parsing.held:
+            return step(*args, **kwargs)
+
+    return locked
+
+
 def compile_kernel(kernel: KernelSpec) -> Any:
     """Triton's `CompiledKernel`, which has each stage in `asm`."""
     import triton
@@ -72,6 +86,7 @@ def compile_kernel(kernel: KernelSpec) -> Any:
     function, given = define(kernel), kernel.options
     aligned = {(position,): [["tt.divisibility", 16]] for position in given["aligned"]}
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, given["types"])), attrs=aligned)
+    source.hash, source.make_ir = _one_at_a_time(source.hash), _one_at_a_time(source.make_ir)
     # Triton drops assertions unless it debugs, and would then also assert that no integer overflows.
     options = {"num_warps": given["warps"], "debug": given["checks_indices"], "sanitize_overflow": False}
     options |= {"maxnreg": given["registers"]}

@@ -94,7 +94,8 @@ def hardtanh(input: TensorProxy, min_val: float = -1.0, max_val: float = 1.0) ->
 
 @composite(aten.hardtanh_backward.default)
 def hardtanh_backward(grad: TensorProxy, input: TensorProxy, min_val: float, max_val: float) -> TensorProxy:
-    return clang.where((input <= min_val) | (input >= max_val), 0, grad)
+    x = _beside_bounds(input)
+    return clang.where((x <= min_val) | (x >= max_val), 0, grad)
 
 
 @activation()
