@@ -162,7 +162,7 @@ class Rematerializer:
             if region is not None and value.name not in self.results:
                 return 0  # one result of several, which the next checkpoint starts from
         if isinstance(value, TensorProxy) and (value.storage in self.must_copy or value.name in self.originals):
-            return 3 * size_in_bytes(value) + 1
+            return 3 * size_in_bytes(value) // 2 + 1  # more than a value of its size, and less than a float32 of it
         if value.name in self.results:
             return 1 + size_in_bytes(value) // 64  # forward writes it anyway, but backward would have to read it
         return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else size_in_bytes(value) + 1

@@ -70,7 +70,7 @@ def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: S
     per_thread = schedule.elements_per_thread
     if all(is_held):
         per_thread = power_of_two(2 * per_thread, max(schedule.registers_per_thread // pressure, 8))
-        if WARP * per_thread < width <= 1024 and per_thread * pressure <= schedule.registers_per_thread:
+        while WARP * per_thread < width <= 1024 and per_thread * pressure <= 3 * schedule.registers_per_thread // 2:
             per_thread *= 2  # in a short row, more registers cost less than the barriers between more warps
         if count < 2 * schedule.multiprocessors:  # the time of one row is what counts
             per_thread = min(per_thread, 8)

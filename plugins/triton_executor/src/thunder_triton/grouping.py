@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Sequence
 
 from thunder_triton.kernels import Kernel
-from thunder_triton.schedules import Schedule
+from thunder_triton.schedules import WARP, Schedule
 
 # In a launch. Triton's time to compile one grows faster than either.
 MAX_KERNELS = 12
 MAX_BUFFERS = 48
 
+TINY_KERNEL = 1 << 15  # elements
 SHORT_KERNEL = 16  # blocks for each multiprocessor, which take about as long as launching
 
 
@@ -30,6 +32,10 @@ def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[l
         last_read.update((storage, max(wave, last_read.get(storage, -1))) for storage in read)
         last_written.update((buffer.storage, max(wave, last_written.get(buffer.storage, -1))) for buffer in written)
         waves[wave, None if _can_share(kernel, schedule) else kernel].append(kernel)
+    for (wave, long), members in list(waves.items()):
+        short = waves.get((wave, None), [])
+        if isinstance(long, Kernel) and long.grid is not None and all(_can_ride_with(each, long) for each in short):
+            members += (dataclasses.replace(each, warps=long.warps) for each in waves.pop((wave, None), []))
     launches: list[list[Kernel]] = []
     for key in sorted(waves, key=lambda key: key[0]):
         launches.append([])
@@ -40,6 +46,13 @@ def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[l
                 launches.append([])
             launches[-1].append(kernel)
     return launches
+
+
+def _can_ride_with(short: Kernel, long: Kernel) -> bool:
+    """Such as the copy of a weight, which runs with the long kernel's warps and must not raise its registers."""
+    is_tiny = max(loop.iterations for loop in short.loops) <= TINY_KERNEL
+    is_pointwise = not any(store.combine for loop in short.loops for store in loop.stores)
+    return is_tiny and is_pointwise and short.row_block * max(short.column_blocks) <= 32 * WARP * long.warps
 
 
 def _can_share(kernel: Kernel, schedule: Schedule) -> bool:
