@@ -176,7 +176,9 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize(("switch", "changed", "default"), SETTINGS.values(), ids=SETTINGS)
-def test_a_graph_is_not_replayed_under_other_settings(where, switch, changed, default):
+def test_a_graph_is_not_replayed_under_other_settings(where, switch, changed, default, monkeypatch):
+    # Importing PyTorch's testing utilities, as other tests do, freezes cuDNN's flags for the process.
+    monkeypatch.setitem(torch.backends.ContextProp.__set__.__globals__, "flags_frozen", lambda: False)
     jitted, x = graphed(lambda x: (x + 1).sum(0), where), torch.ones(4, 4, device=where)
     switch(default)
     jitted(x), jitted(x)
