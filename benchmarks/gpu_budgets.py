@@ -32,9 +32,8 @@ import gpu_workloads
 import sass
 import torch
 
-from thunder_core import BoundSymbol, KernelSpec, Tag, TensorProxy
-from thunder_core.sizes import example
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, KernelSpec, Tag, TensorProxy, tensors_among
+from thunder_core.ir.sizes import example
 from thunder_triton.compiler import compile_kernel
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

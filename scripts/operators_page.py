@@ -13,8 +13,8 @@ import torch
 
 import thunder
 from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, Trace
-from thunder_core.claiming import can_fuse, is_claimed
-from thunder_core.ranking import installed_executors
+from thunder_core.executors.ranking import installed_executors
+from thunder_core.pipeline.claiming import can_fuse, is_claimed
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

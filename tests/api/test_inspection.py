@@ -14,8 +14,9 @@ from rich.console import Console
 from support import leaf, names, strict
 
 import thunder
-from thunder_core import FusionExecutor, Trace, progress
-from thunder_core.eager import run_in_order
+from thunder_core import FusionExecutor, Trace
+from thunder_core.pipeline.eager import run_in_order
+from thunder_core.runtime.progress import progress
 from thunder_core.testing import check_executor
 
 SCALE = 2.0

@@ -59,7 +59,7 @@ def test_equal_kernels_are_built_once_and_then_come_from_the_disk():
 
 
 def test_the_regions_of_a_trace_are_built_at_the_same_time(monkeypatch):
-    monkeypatch.setattr("thunder_core.building._thread_count", lambda: 2)
+    monkeypatch.setattr("thunder_core.executors.kernels._thread_count", lambda: 2)
     both = threading.Barrier(2)
     assert run(Unary(lambda: both.wait(60))) == 3
 

@@ -6,8 +6,7 @@ import torch
 from support import runners, strict
 
 import thunder
-from thunder_core import ConfigError, GradRule, OperatorExecutor, hookimpl
-from thunder_core.errors import PluginWarning
+from thunder_core import ConfigError, GradRule, OperatorExecutor, PluginWarning, hookimpl
 from thunder_core.plugins import Registry
 
 
@@ -133,7 +132,7 @@ def test_two_plugins_with_a_rule_for_one_symbol_are_an_error():
 
 def test_a_device_that_nothing_fuses_for_warns_once(monkeypatch):
     monkeypatch.setattr(thunder.cpu_executor, "unavailable", lambda: "it needs a newer processor")
-    monkeypatch.setattr("thunder_core.ranking._unfused", set())
+    monkeypatch.setattr("thunder_core.executors.ranking._unfused", set())
     with pytest.warns(UserWarning, match="can fuse for cpu(?s:.*)cpu: it needs a newer processor") as caught:
         for function in (torch.sin, torch.cos):
             thunder.jit(function)(torch.ones(2))

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import thunder
-from thunder_core.liveness import Liveness, Step
-from thunder_core.symbol import proxies_in, tensors_among
+from thunder_core import proxies_in, tensors_among
+from thunder_core.fusion.liveness import Liveness, Step
 
 ROWS, CLASSES = 256, 4096
 CHUNK_BYTES = 4 * ROWS * CLASSES

@@ -11,8 +11,8 @@ from cudagraphs import recording
 from support import runners, strict
 
 import thunder
-from thunder_core import Executor, OperatorExecutor, hookimpl, ranking
-from thunder_core.errors import PluginWarning
+from thunder_core import Executor, OperatorExecutor, PluginWarning, hookimpl
+from thunder_core.executors import ranking
 from thunder_core.plugins import Registry, registry
 
 X = torch.ones(4)

@@ -8,7 +8,7 @@ from support import assert_like_eager, names
 
 import thunder
 from thunder_core import FUEL_LEVEL, Decline, FallbackWarning, FusionExecutor, Trace
-from thunder_core.eager import run_in_order
+from thunder_core.pipeline.eager import run_in_order
 
 
 class Interpreter(FusionExecutor):
@@ -116,7 +116,7 @@ def test_random_programs_with_views_and_writes(steps):
             values.append(step(values[first % len(values)], values[second % len(values)]))
         return values[-3:]
 
-    with mock.patch("thunder_core.repeating.SMALLEST", 0):  # so that these small tensors are repeated too
+    with mock.patch("thunder_core.fusion.recompute.SMALLEST", 0):  # so that these small tensors are repeated too
         regions_of(program, X, X.exp(), tolerance=1e-5)
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thunder_core import IntegerProxy, Size, Trace
-from thunder_core.sizes import example, known_equal, minimum, size_max, size_min
+from thunder_core.ir.sizes import example, known_equal, minimum, size_max, size_min
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, size_min, size_max]
 expressions = st.recursive(

@@ -6,7 +6,7 @@ import thunder
 from thunder import prims
 from thunder.core.trace import TraceCtx, from_trace, is_tracing, tracectx
 from thunder_core import TensorProxy, transform
-from thunder_core.transforms import schedule
+from thunder_core.pipeline.transforms import schedule
 
 
 def mlp(hidden, weight):

@@ -3,8 +3,8 @@
 import torch
 
 import thunder
+from thunder_core import tensors_among
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.symbol import tensors_among
 
 
 def fusions(compiled):

@@ -12,7 +12,7 @@ from gpu.relabelling import compile_for_cuda
 from support import strict
 
 import thunder
-from thunder_core.proxies import FloatProxy
+from thunder_core import FloatProxy
 from thunder_cudagraphs import device, replaying
 
 

@@ -10,10 +10,9 @@ from nvfuser_executor.stand_in import standing_in
 from triton_executor import without_a_gpu
 
 import thunder
-from thunder_core import Executor
+from thunder_core import Executor, tensors_among
+from thunder_core.executors.ranking import installed_executors
 from thunder_core.pytree import tree_map
-from thunder_core.ranking import installed_executors
-from thunder_core.symbol import tensors_among
 from thunder_core.testing import claimed_lines
 
 

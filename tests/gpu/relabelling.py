@@ -14,13 +14,12 @@ from sdpa_executor import eager_on_cuda
 from triton_executor import without_a_gpu
 
 import thunder
-from thunder_core import Tag, Trace, transform
-from thunder_core.jit import compiler_of
+from thunder_core import Tag, Trace, tensors_among, transform
+from thunder_core.executors.ranking import installed_executors
 from thunder_core.options import compiling
-from thunder_core.pipeline import Pipeline
+from thunder_core.pipeline.compilation import Pipeline
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.ranking import installed_executors
-from thunder_core.symbol import tensors_among
+from thunder_core.runtime.jit import compiler_of
 
 CUDA = torch.device("cuda", 0)
 GPU_EXECUTORS = ("cudnn", "sdpa", "nvfuser", "triton")

@@ -12,8 +12,8 @@ from gpu.relabelling import compile_for_cuda
 from support import strict
 
 import thunder
-from thunder_core.ranking import installed_executors
-from thunder_core.symbol import names_in
+from thunder_core import names_in
+from thunder_core.executors.ranking import installed_executors
 
 LAYERS = 4
 MODELS = {

@@ -12,7 +12,7 @@ from support import leaf
 from torch import randn
 
 import thunder
-from thunder_core import layout
+from thunder_core.ir import layout
 from thunder_core.testing import claimed_lines
 from thunder_nvfuser import attention, definition
 

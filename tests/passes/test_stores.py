@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from support import assert_like_eager, leaf, strict
 
 import thunder
+from thunder_core import tensors_among
 from thunder_core.pytree import tree_leaves
-from thunder_core.symbol import tensors_among
 
 ROWS = 300
 WRITES = {

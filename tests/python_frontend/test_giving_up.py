@@ -8,7 +8,7 @@ from support import leaf, strict
 from torch import nn
 
 import thunder
-from thunder_core import budget
+from thunder_core.runtime import budget
 from thunder_python_frontend.gains import PATIENCE
 
 

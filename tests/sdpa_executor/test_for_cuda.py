@@ -14,7 +14,8 @@ from sdpa_executor.eager_on_cuda import preferring_cudnn
 from support import leaf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from thunder_core import Tag, TensorProxy, layout
+from thunder_core import Tag, TensorProxy
+from thunder_core.ir import layout
 from thunder_core.pytree import tree_map
 from thunder_sdpa import kernels, private
 from thunder_torch_ops.attention.layouts import aligned

@@ -18,7 +18,7 @@ from triton_executor.without_a_gpu import H100, HAS_TRITON, INTERPRETS, OnTheCpu
 
 import thunder
 from thunder_core import TensorProxy, Trace
-from thunder_core.partition import make_region
+from thunder_core.fusion.partition import make_region
 from thunder_core.testing import claimed_lines
 from thunder_prims import prims
 from thunder_triton import compiler, lowering, schedules

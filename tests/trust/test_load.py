@@ -269,7 +269,7 @@ def test_compiling_takes_linear_work_and_no_deep_recursion(program, short, long)
 
 @pytest.mark.parametrize("program", [pointwise, layers, writes, many_results])
 def test_a_long_region_is_cut_into_several(program, monkeypatch):
-    monkeypatch.setattr("thunder_core.partition.MAX_LINES", 7)
+    monkeypatch.setattr("thunder_core.fusion.partition.MAX_LINES", 7)
     x, weight = torch.rand(4, 4, requires_grad=True), torch.rand(4, 4)
     jitted = strict(program)
     results = [function(x, weight, 40) for function in (jitted, program)]

@@ -15,6 +15,10 @@ import platformdirs
 
 from thunder_core.errors import ConfigError
 
+__all__ = [
+    "cache_directory", "jit_is_off", "load_config",
+]  # fmt: skip
+
 _KEYS = ("disable", "enable", "priority", "options")
 
 

@@ -7,6 +7,10 @@ import os
 
 import attrs
 
+__all__ = [
+    "TOO_DEEP",
+]  # fmt: skip
+
 
 @attrs.frozen
 class SourceLocation:

@@ -6,6 +6,10 @@ import os
 import threading
 import weakref
 
+__all__ = [
+    "ForkSafeLock",
+]  # fmt: skip
+
 
 class ForkSafeLock:
     """A child has only the thread that forked, so what any other held is free there.

@@ -14,9 +14,13 @@ import attrs
 
 from thunder_core.config import Config, load_config, suggestion
 from thunder_core.errors import ConfigError
-from thunder_core.executors import Executor
+from thunder_core.executors.base import Executor
+from thunder_core.executors.ranking import get_always_executors, get_default_executors, resolve_executors
 from thunder_core.plugins import registry
-from thunder_core.ranking import get_always_executors, get_default_executors, resolve_executors
+
+__all__ = [
+    "CACHE_OPTIONS", "FALLBACK_OPTIONS", "INTERPRETATION_OPTIONS", "SHARP_EDGES_OPTIONS", "compiling",
+]  # fmt: skip
 
 
 class CACHE_OPTIONS(enum.StrEnum):

@@ -14,12 +14,16 @@ from thunder_core.errors import PluginWarning
 from thunder_core.locks import ForkSafeLock
 
 if TYPE_CHECKING:
-    from thunder_core.executors import Executor
-    from thunder_core.frontends import Frontend
-    from thunder_core.grads import GradRule
-    from thunder_core.languages import Language
+    from thunder_core.executors.base import Executor
+    from thunder_core.ir.languages import Language
+    from thunder_core.ir.rules import GradRule
     from thunder_core.options import Option
-    from thunder_core.transforms import Transform
+    from thunder_core.pipeline.frontends import Frontend
+    from thunder_core.pipeline.transforms import Transform
+
+__all__ = [
+    "registry",
+]  # fmt: skip
 
 HOOK_VERSION = 1
 hookimpl = pluggy.HookimplMarker("thunder")

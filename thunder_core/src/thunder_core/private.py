@@ -6,6 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
+__all__ = [
+    "hidden_from_dynamo", "is_hooked_view", "top_saved_tensor_hooks",
+]  # fmt: skip
+
 Function = TypeVar("Function")
 
 

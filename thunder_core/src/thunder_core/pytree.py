@@ -9,6 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+__all__ = [
+    "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten",
+]  # fmt: skip
+
 
 def tree_leaves(tree: Any) -> list[Any]:
     leaves: list[Any] = []

@@ -16,6 +16,10 @@ from typing import Any
 
 from thunder_core.config import cache_directory
 
+__all__ = [
+    "files", "key_of", "read", "write",
+]  # fmt: skip
+
 MAX_BYTES = 256 << 20  # for each owner
 _SHARDS = 256  # one folder for each first byte of a key, so that evicting looks at a few files only
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

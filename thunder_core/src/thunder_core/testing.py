@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from thunder_core.executors import Executor
-from thunder_core.jit import compiler_of, jit
+from thunder_core.executors.base import Executor
+from thunder_core.ir.symbol import BoundSymbol
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.symbol import BoundSymbol
+from thunder_core.runtime.jit import compiler_of, jit
 
-__all__ = ["check_executor", "claimed_lines"]
+__all__ = ["check_executor", "claimed_lines", "observe"]
 
 
 def observe(function: Callable[..., Any], args: Any, kwargs: Any, owner: Any = None) -> dict[str, Any]:

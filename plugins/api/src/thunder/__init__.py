@@ -26,8 +26,8 @@ from thunder.inspection import (
     print_last_interpreter_log,
 )
 from thunder_core import ConfigError, Decline, FallbackError, FallbackWarning, __version__
-from thunder_core.entries import set_execution_callback_file
-from thunder_core.jit import jit
+from thunder_core.runtime.entries import set_execution_callback_file
+from thunder_core.runtime.jit import jit
 
 __all__ = [
     "ConfigError", "Decline", "FallbackError", "FallbackWarning", "__version__", "cache_hits", "cache_misses",

@@ -14,9 +14,9 @@ import attrs
 import torch
 
 from thunder_core import FUEL_LEVEL, BoundSymbol, CompileData, FusionExecutor, Trace
-from thunder_core.jit import compiler_of, jit
-from thunder_core.partition import make_region
-from thunder_core.printing import Printer
+from thunder_core.fusion.partition import make_region
+from thunder_core.ir.printing import Printer
+from thunder_core.runtime.jit import compiler_of, jit
 from thunder_core.testing import observe
 
 _SCRIPT = '''"""Runs the primitives of one fusion alone, fused and unfused, and compares the two."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from thunder_core import CompileData, Executor, Trace, claiming
-from thunder_core.jit import CompileStats
-from thunder_core.ranking import add_executor_lists, get_always_executors
+from thunder_core import CompileData, Executor, Trace
+from thunder_core.executors.ranking import add_executor_lists, get_always_executors
+from thunder_core.pipeline import claiming
+from thunder_core.runtime.jit import CompileStats
 
 __all__ = ["CompileData", "CompileStats", "transform_for_execution"]
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from thunder_core import AnyProxy, FallbackError, Trace
-from thunder_core.jit import compiler_of, jit
+from thunder_core import AnyProxy, FallbackError, Trace, names_in
+from thunder_core.ir.proxies import proxy_like
 from thunder_core.options import compiling
-from thunder_core.proxies import proxy_like
-from thunder_core.symbol import names_in
+from thunder_core.runtime.jit import compiler_of, jit
 
 
 def compile(

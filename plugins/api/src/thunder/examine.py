@@ -7,7 +7,7 @@ from typing import Any
 
 from thunder.compiling import trace
 from thunder_core import BoundSymbol, FallbackError, Tag, Trace
-from thunder_core.statements import STATEMENTS
+from thunder_core.ir.statements import STATEMENTS
 
 __all__ = ["examine", "get_fusion_symbols", "get_fusions"]
 

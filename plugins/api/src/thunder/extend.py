@@ -11,7 +11,7 @@ from thunder_core import (
     OperatorExecutor,
     Region,
 )
-from thunder_core.ranking import (
+from thunder_core.executors.ranking import (
     add_always_executor,
     add_default_executor,
     add_executor_lists,

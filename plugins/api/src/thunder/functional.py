@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from thunder_core.jit import jit as _jit
+from thunder_core.runtime.jit import jit as _jit
 
 
 def jit(fn: Any = None, /, **options: Any) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import CompileData, Trace, Transform
-from thunder_core.jit import Compiler, CompileStats, compiler_of
 from thunder_core.options import CACHE_OPTIONS
-from thunder_core.pipeline import own_transforms
+from thunder_core.pipeline.compilation import own_transforms
+from thunder_core.runtime.jit import Compiler, CompileStats, compiler_of
 
 
 def compile_data(fn: Any) -> CompileData | None:

@@ -12,7 +12,7 @@ from pygments.lexers import PythonLexer
 
 from thunder.explanation import Explanation, Operation, finished
 from thunder_core import BoundSymbol, Trace
-from thunder_core.printing import Printer
+from thunder_core.ir.printing import Printer
 
 _COLOURS = ("#bfe3c0", "#ffd9a0", "#b9d7f5", "#f3c1d6", "#d9ccf2", "#f1efa9", "#b5e6e2")
 _STYLE = """

@@ -13,13 +13,24 @@ from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape, call_hook, needed_by
 from thunder_autodiff.walks import Walk, deciding_inputs, walk
-from thunder_core import BoundSymbol, Proxy, Size, Tag, TensorProxy, Trace
-from thunder_core.eager import run_in_order
-from thunder_core.options import compiling, get_compile_data
-from thunder_core.pipeline import current_pipeline
-from thunder_core.printing import Printer
-from thunder_core.symbol import UNDROPPABLE, names_in, swap_proxies, tensors_among
-from thunder_core.trace import prune
+from thunder_core import (
+    BoundSymbol,
+    Proxy,
+    Size,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_data,
+    names_in,
+    prune,
+    swap_proxies,
+    tensors_among,
+)
+from thunder_core.ir.printing import Printer
+from thunder_core.ir.symbol import UNDROPPABLE
+from thunder_core.options import compiling
+from thunder_core.pipeline.compilation import current_pipeline
+from thunder_core.pipeline.eager import run_in_order
 from thunder_prims import clang
 from thunder_torch_ops.autograd_symbols import register_hook
 

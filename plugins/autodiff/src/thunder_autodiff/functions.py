@@ -10,7 +10,7 @@ import torch
 
 from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass, Wanted
-from thunder_core.printing import line_that_raised
+from thunder_core.ir.printing import line_that_raised
 from thunder_core.private import hidden_from_dynamo
 
 _SECOND_TIME = "Trying to backward through the graph a second time. Specify retain_graph=True"

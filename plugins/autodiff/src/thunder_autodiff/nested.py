@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from thunder_autodiff.tape import Grads, Tape, accumulate, needed_by
-from thunder_core import BoundSymbol, Executor, TensorProxy, Trace
-from thunder_core.symbol import names_in, propagate_requires_grad, tensors_among
-from thunder_core.trace import prune, redirect
+from thunder_core import BoundSymbol, Executor, TensorProxy, Trace, names_in, prune, tensors_among
+from thunder_core.ir.symbol import propagate_requires_grad
+from thunder_core.ir.trace import redirect
 from thunder_prims import clang, prims
 from thunder_torch_ops.autograd_symbols import autograd_grad, register_hook
 

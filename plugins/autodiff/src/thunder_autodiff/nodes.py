@@ -14,8 +14,7 @@ from collections.abc import Sequence
 import attrs
 
 from thunder_autodiff.tape import Step
-from thunder_core import TensorProxy
-from thunder_core.symbol import tensors_among
+from thunder_core import TensorProxy, tensors_among
 
 
 @attrs.define(eq=False)

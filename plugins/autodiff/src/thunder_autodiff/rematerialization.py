@@ -12,17 +12,22 @@ from thunder_core import (
     Executor,
     FusionExecutor,
     Proxy,
+    Storage,
     Symbol,
     Tag,
     TensorProxy,
     Trace,
     get_compile_option,
+    names_in,
+    proxies_in,
+    swap_proxies,
+    tensors_among,
 )
-from thunder_core.claiming import can_fuse
-from thunder_core.mincut import cheapest_cut
-from thunder_core.proxies import Storage, size_in_bytes
-from thunder_core.sizes import variables_in
-from thunder_core.symbol import UNDROPPABLE, names_in, proxies_in, swap_proxies, tensors_among
+from thunder_core.fusion.mincut import cheapest_cut
+from thunder_core.ir.proxies import size_in_bytes
+from thunder_core.ir.sizes import variables_in
+from thunder_core.ir.symbol import UNDROPPABLE
+from thunder_core.pipeline.claiming import can_fuse
 from thunder_prims import prims
 from thunder_torch_ops.autograd_symbols import Checkpoint
 
@@ -89,7 +94,7 @@ class Rematerializer:
         self.depths = self._depths()
         arguments = tensors_among(trace.args)
         self.parameters = {arg.storage for arg in arguments if arg.name in trace.parameters}
-        if any(Tag.TAIL in line.marks and line.written for line in trace.body):
+        if any(Tag.RESTORES_ALIASING in line.marks and line.written for line in trace.body):
             # Such a store follows the saving, and counts as a write to every argument that is a view of the same base.
             self.written |= {arg.storage for arg in arguments} - self.parameters
         self.exposed = {tensor.storage for tensor in (*arguments, *tensors_among(proxies_in(results)))}

@@ -14,10 +14,23 @@ from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape
-from thunder_core import BoundSymbol, Executor, Symbol, Tag, TensorProxy, Trace, get_compile_option, transform
-from thunder_core.pipeline import current_pipeline
-from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, swap_proxies, tensors_among
-from thunder_core.trace import prune
+from thunder_core import (
+    BoundSymbol,
+    Executor,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_option,
+    names_in,
+    proxies_in,
+    prune,
+    swap_proxies,
+    tensors_among,
+    transform,
+)
+from thunder_core.ir.symbol import propagate_requires_grad
+from thunder_core.pipeline.compilation import current_pipeline
 from thunder_prims import clang, prims
 from thunder_torch_ops.autograd_symbols import new_leaf, register_hook
 
@@ -127,7 +140,7 @@ def _core_and_tail(trace: Trace) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
     core: list[BoundSymbol] = []
     tail: list[BoundSymbol] = []
     for line in trace.body:
-        is_late = Tag.TAIL in line.marks or (line.sym is register_hook and line.args[0].name in results)
+        is_late = Tag.RESTORES_ALIASING in line.marks or (line.sym is register_hook and line.args[0].name in results)
         (tail if is_late else core).append(line)
     return core, tail
 

@@ -9,11 +9,23 @@ import attrs
 
 from thunder_autodiff import opaque
 from thunder_autodiff.rulebook import Derivative, Rule, UseDecomposition, UsePyTorch, rule_for
-from thunder_core import BoundSymbol, Executor, NumberProxy, Symbol, Tag, TensorProxy, Trace, get_grad, put_grad
+from thunder_core import (
+    BoundSymbol,
+    Executor,
+    NumberProxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_grad,
+    names_in,
+    prune,
+    put_grad,
+    tensors_among,
+)
+from thunder_core.ir.trace import redirect
 from thunder_core.locks import ForkSafeLock
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.symbol import names_in, tensors_among
-from thunder_core.trace import prune, redirect
 from thunder_prims import clang, prims
 from thunder_torch_ops import autograd_symbols, ops
 

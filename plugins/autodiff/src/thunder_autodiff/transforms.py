@@ -12,11 +12,10 @@ from thunder_autodiff import private
 from thunder_autodiff.bridge import Bridge
 from thunder_autodiff.rematerialization import free_values
 from thunder_autodiff.tape import Tape, needed_by
-from thunder_core import BoundSymbol, TensorProxy, Trace, current_trace, get_compile_data
-from thunder_core.eager import run_in_order
-from thunder_core.jit import compiler_of, jit
+from thunder_core import BoundSymbol, TensorProxy, Trace, current_trace, get_compile_data, proxies_in, tensors_among
+from thunder_core.pipeline.eager import run_in_order
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.symbol import proxies_in, tensors_among
+from thunder_core.runtime.jit import compiler_of, jit
 
 
 def _is_differentiable(value: Any) -> bool:

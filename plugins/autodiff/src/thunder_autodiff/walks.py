@@ -14,7 +14,7 @@ import attrs
 
 from thunder_autodiff.nodes import Node
 from thunder_autodiff.tape import Step
-from thunder_core.symbol import names_in
+from thunder_core import names_in
 
 
 @attrs.frozen

@@ -6,9 +6,8 @@ import math
 
 import torch
 
-from thunder_core import BoundSymbol, Decline, Region, Tag
-from thunder_core.sizes import example
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
+from thunder_core.ir.sizes import example
 from thunder_cpu.dtypes import HALVES
 from thunder_cpu.operations import supports
 from thunder_cpu.processor import host

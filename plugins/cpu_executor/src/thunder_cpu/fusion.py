@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import FusionSpec, KernelExecutor, Region
-from thunder_core.layout import may_overlap_itself
+from thunder_core.ir.layout import may_overlap_itself
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.lowering import lower, name_of
 from thunder_cpu.outgrowing import without_products

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import BoundSymbol, Decline, Region, Trace
-from thunder_core.handover import function_of
-from thunder_core.ranking import get_always_executors
+from thunder_core.executors.ranking import get_always_executors
+from thunder_core.pipeline.handover import function_of
 from thunder_cpu.claims import MAX_PRODUCT_DEPTH, MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
 from thunder_cpu.executor import CpuExecutor
 from thunder_loops import Plan, Product

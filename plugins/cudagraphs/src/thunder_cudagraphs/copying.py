@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from thunder_core import layout
+from thunder_core.ir import layout
 from thunder_cudagraphs import private
 
 ALIGNMENT = 32

@@ -13,26 +13,28 @@ from thunder_core import (
     BoundSymbol,
     NumberProxy,
     Proxy,
+    Storage,
     Symbol,
     Tag,
     TensorProxy,
     Trace,
     get_compile_data,
-    statements,
+    names_in,
+    proxies_in,
+    prune,
+    tensors_among,
     transform,
 )
-from thunder_core.claiming import report_failure
-from thunder_core.proxies import Storage
-from thunder_core.statements import python_del
-from thunder_core.symbol import names_in, proxies_in, tensors_among
-from thunder_core.trace import prune
+from thunder_core.ir import statements
+from thunder_core.ir.statements import python_del
+from thunder_core.pipeline.claiming import report_failure
 from thunder_cudagraphs import device
 from thunder_cudagraphs.executor import cudagraphs_executor, wants_graphs
 from thunder_cudagraphs.graph import Run
 from thunder_cudagraphs.replaying import Replayer
 from thunder_cudagraphs.scalars import device_scalar
 
-_RUNS_OTHER_CODE = frozenset({Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.TAIL, Tag.JOURNALED})
+_RUNS_OTHER_CODE = frozenset({Tag.EFFECT, Tag.COLLECTIVE, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.JOURNALED})
 # A replay runs no Python, and nothing is known of what an opaque operator does on the host.
 _NEEDS_THE_HOST = _RUNS_OTHER_CODE | {Tag.CHECK, Tag.BARRIER}
 

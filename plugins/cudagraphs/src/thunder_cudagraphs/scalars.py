@@ -9,8 +9,18 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, NumberProxy, Size, Symbol, Tag, TensorProxy, Trace, transform
-from thunder_core.symbol import names_in, tensors_among
+from thunder_core import (
+    BoundSymbol,
+    NumberProxy,
+    Size,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    names_in,
+    tensors_among,
+    transform,
+)
 from thunder_cudagraphs import device
 from thunder_cudagraphs.executor import cudagraphs_executor, wants_graphs
 from thunder_prims import prims
@@ -55,7 +65,7 @@ class _Rewriter:
         """A line is opened only if that frees it of all its changing numbers."""
         on_tensors = (leaf for leaf in line.leaves() if tensors_among(leaf.flat_proxy_outs))
         readers = [leaf for leaf in on_tensors if any(map(self._changes, leaf.flat_args))]
-        if not readers or Tag.TAIL in line.marks or not all(map(self._can_take_tensors, readers)):
+        if not readers or Tag.RESTORES_ALIASING in line.marks or not all(map(self._can_take_tensors, readers)):
             return [line]
         return self._opened(line, readers)
 

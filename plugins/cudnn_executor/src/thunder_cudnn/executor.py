@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Decline, TensorProxy, get_compile_data, get_grad, layout, put_grad
-from thunder_core.claiming import report_failure
+from thunder_core import BoundSymbol, Decline, TensorProxy, get_compile_data, get_grad, put_grad
+from thunder_core.ir import layout
+from thunder_core.pipeline.claiming import report_failure
 from thunder_cudnn import graphs, kernels
 from thunder_cudnn.library import why_unavailable
 from thunder_cudnn.problem import Layout, Problem, describe

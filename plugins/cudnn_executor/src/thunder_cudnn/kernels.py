@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_core.layout import same_layout
+from thunder_core.ir.layout import same_layout
 from thunder_cudnn import graphs
 from thunder_cudnn.problem import Layout, Problem
 from thunder_torch_ops.attention.layouts import ALIGNMENT

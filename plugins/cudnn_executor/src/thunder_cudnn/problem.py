@@ -10,9 +10,9 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import Decline, layout
-from thunder_core.layout import may_overlap_itself
-from thunder_core.symbol import proxies_in, tensors_among
+from thunder_core import Decline, proxies_in, tensors_among
+from thunder_core.ir import layout
+from thunder_core.ir.layout import may_overlap_itself
 from thunder_cudnn import library
 from thunder_torch_ops.attention import limits
 from thunder_torch_ops.attention.calls import Attention

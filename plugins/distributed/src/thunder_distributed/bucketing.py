@@ -11,9 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from thunder_core import AnyProxy, BoundSymbol, Tag, TensorProxy, Trace, transform
-from thunder_core.symbol import names_in, tensors_among
-from thunder_core.trace import prune
+from thunder_core import AnyProxy, BoundSymbol, Tag, TensorProxy, Trace, names_in, prune, tensors_among, transform
 from thunder_distributed import plan_symbols as symbols
 from thunder_distributed import prims
 from thunder_distributed.plan import FSDPType, Plan

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_core.lending import call_with_items, passes_on
+from thunder_core.runtime.wrappers import call_with_items, passes_on
 from thunder_distributed import accumulation, plan_symbols, private, uncompiled
 from thunder_distributed.plan import FSDPType, Plan
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_core import BoundSymbol, Tag, Trace, transform
-from thunder_core.symbol import names_in, tensors_among
+from thunder_core import BoundSymbol, Tag, Trace, names_in, tensors_among, transform
 from thunder_distributed import prims
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from thunder_core import AnyProxy, Symbol, Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_distributed import uncompiled
 from thunder_distributed.buckets import Bucket, ShardedBucket
 from thunder_distributed.ordering import Order

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from thunder_core import Proxy, Symbol, Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_distributed import communication
 from thunder_distributed.communication import DistributedReduceOps, Future, reduction_name
 from thunder_distributed.groups import resolve_group

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from thunder_core.jit import compiler_of
-from thunder_core.lending import call_with_items
+from thunder_core.runtime.jit import compiler_of
+from thunder_core.runtime.wrappers import call_with_items
 from thunder_distributed import prims, private
 from thunder_distributed.groups import device_for, require_agreement
 from thunder_distributed.sharding import Sharding, record_sharding, shardings_in

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_core.layout import contiguous_strides
+from thunder_core.ir.layout import contiguous_strides
 from thunder_distributed.sharding import Sharding, shardings_in
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_core import CannotCompile, Tag, TensorProxy, Trace, transform
-from thunder_core.symbol import names_in, tensors_among
+from thunder_core import CannotCompile, Tag, TensorProxy, Trace, names_in, tensors_among, transform
 from thunder_distributed.plan_symbols import UNSHARDING, end_of_call, hand_out, replicate, track
 from thunder_distributed.uncompiled import refuse_write
 from thunder_prims import prims
@@ -43,7 +42,7 @@ def replicate_parameters(trace: Trace) -> Trace:
                 lines += replicating
                 replicas.update((parameter.name, replica) for parameter, replica in pairs if parameter.requires_grad)
             else:
-                is_store = line.sym is prims.copy_ or Tag.TAIL in line.marks
+                is_store = line.sym is prims.copy_ or Tag.RESTORES_ALIASING in line.marks
                 lines.append(line if is_store else line.swap(replicas))
     return trace.with_body(lines)
 
@@ -55,14 +54,14 @@ def separate_calls(trace: Trace) -> Trace:
         return trace
     body = trace.body
     last_collective = max(index for index, line in enumerate(body) if Tag.COLLECTIVE in line.tags)
-    pure = [(index, line) for index, line in enumerate(body) if Tag.TAIL not in line.marks]
+    pure = [(index, line) for index, line in enumerate(body) if Tag.RESTORES_ALIASING not in line.marks]
     last_read = {arg.name: index for index, line in pure for arg in line.flat_proxy_args}
     made: list[TensorProxy] = []
     copies: dict[str, Any] = {}
     with trace.recording() as lines:
         for index, line in enumerate(body):
             if line.sym is not end_of_call:
-                lines.append(line if Tag.TAIL in line.marks else line.swap(copies))
+                lines.append(line if Tag.RESTORES_ALIASING in line.marks else line.swap(copies))
                 made = [] if line.sym in UNSHARDING else made
                 made += tensors_among(line.flat_proxy_outs)
             elif index < last_collective and not trace.in_order and any(value.requires_grad for value in made):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from thunder_core.lending import call_with_items, passes_on, set_items
+from thunder_core.runtime.wrappers import call_with_items, passes_on, set_items
 from thunder_distributed import communication, ordering, private
 from thunder_distributed.plan import FSDPType, Plan
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_core.jit import jit
+from thunder_core.runtime.jit import jit
 
 __all__ = ["ThunderBackend", "backend"]
 

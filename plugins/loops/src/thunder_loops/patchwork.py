@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from thunder_core import BoundSymbol, TensorProxy
-from thunder_core.sizes import known_same_shape
+from thunder_core.ir.sizes import known_same_shape
 from thunder_loops.recipes import apply, constant, joined, narrowed
 from thunder_loops.values import Value
 

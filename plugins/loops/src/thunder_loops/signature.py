@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, Tag, TensorProxy
-from thunder_core.sizes import Atom, substitute
+from thunder_core.ir.sizes import Atom, substitute
 from thunder_loops.extents import Extent, Unknown, extent_of, product
 from thunder_loops.ir import Access, Buffer
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region, Size, Tag, TensorProxy
-from thunder_core.sizes import known_equal
+from thunder_core.ir.sizes import known_equal
 from thunder_loops import recipes, statistics
 from thunder_loops.extents import Extent, product
 from thunder_loops.patchwork import Patcher

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import BoundSymbol, Decline
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, Decline, tensors_among
 from thunder_loops import recipes
 from thunder_loops.convolutions import can_lower_convolution, convolution, convolution_backward
 from thunder_loops.extents import estimate

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from thunder_core import TensorProxy
-from thunder_core.proxies import pytype
+from thunder_core.ir.proxies import pytype
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _TO_TORCH = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}

@@ -18,11 +18,11 @@ from thunder_core import (
     Trace,
     current_trace,
     get_grad,
+    proxies_in,
     put_grad,
     transform,
 )
-from thunder_core.executors import Implementation
-from thunder_core.symbol import proxies_in
+from thunder_core.executors.base import Implementation
 from thunder_nvfuser import private
 from thunder_nvfuser.options import option
 from thunder_prims import clang

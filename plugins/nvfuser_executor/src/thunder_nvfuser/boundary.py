@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from thunder_core import Region, TensorProxy
-from thunder_core.sizes import example
-from thunder_core.symbol import tensors_among
+from thunder_core import Region, TensorProxy, tensors_among
+from thunder_core.ir.sizes import example
 from thunder_nvfuser.program import Builder, Call, Program, Value
 from thunder_nvfuser.translation import Translation
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from thunder_core import BoundSymbol, Decline, Tag, TensorProxy
-from thunder_core.proxies import pytype
-from thunder_core.sizes import known_equal, known_same_shape
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, tensors_among
+from thunder_core.ir.proxies import pytype
+from thunder_core.ir.sizes import known_equal, known_same_shape
 from thunder_nvfuser import pointwise
 from thunder_nvfuser.options import option
 from thunder_nvfuser.program import DTYPE_NAMES

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import BoundSymbol, Decline, FusionExecutor, Region, Tag, get_compile_option
-from thunder_core.executors import Implementation
-from thunder_core.handover import Handover
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, Decline, FusionExecutor, Region, Tag, get_compile_option, tensors_among
+from thunder_core.executors.base import Implementation
+from thunder_core.pipeline.handover import Handover
 from thunder_nvfuser import attention, claims
 from thunder_nvfuser.boundary import close
 from thunder_nvfuser.fusion import make_fusion

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from thunder_core import Region, Size, TensorProxy, layout
-from thunder_core.handover import Handover
-from thunder_core.sizes import example, known_at_least
-from thunder_core.symbol import tensors_among
+from thunder_core import Region, Size, TensorProxy, tensors_among
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import example, known_at_least
+from thunder_core.pipeline.handover import Handover
 from thunder_nvfuser import definition, private
 from thunder_nvfuser.boundary import Boundary, Output
 from thunder_nvfuser.program import SYMBOLIC, Program

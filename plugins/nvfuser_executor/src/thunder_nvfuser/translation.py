@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, IntegerProxy, NumberProxy, Region, Size, TensorProxy, layout
-from thunder_core.sizes import Int, known_equal, known_same_shape
-from thunder_core.symbol import names_in, tensors_among
+from thunder_core import BoundSymbol, IntegerProxy, NumberProxy, Region, Size, TensorProxy, names_in, tensors_among
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int, known_equal, known_same_shape
 from thunder_nvfuser import philox, pointwise
 from thunder_nvfuser.program import SYMBOLIC, Builder, Input, Value
 from thunder_prims.dtypes import accumulation_dtype, can_skip_cast

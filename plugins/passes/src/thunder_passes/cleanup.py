@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from thunder_core import BoundSymbol, Proxy, Tag, TensorProxy, Trace, get_compile_option, layout, transform
+from thunder_core import (
+    BoundSymbol,
+    Proxy,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_option,
+    names_in,
+    prune,
+    tensors_among,
+    transform,
+)
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Expression, known_same_shape
+from thunder_core.ir.symbol import UNDROPPABLE
 from thunder_core.pytree import tree_leaves
-from thunder_core.sizes import Expression, known_same_shape
-from thunder_core.symbol import UNDROPPABLE, names_in, tensors_among
-from thunder_core.trace import prune
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
 from thunder_prims.dtypes import can_skip_cast
 
-_UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.TAIL, Tag.LEAF}) - {Tag.MAY_RAISE}
+_UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.LEAF}) - {Tag.MAY_RAISE}
 
 
 @transform(stage="passes", after=["cse", "remove_casts"])
@@ -105,7 +116,7 @@ def remove_casts(trace: Trace) -> Trace:
     lines, changed = [], False
     for line in (_on(line, replacements) for line in trace.body):
         leaves = list(line.leaves()) if len(line.subsymbols) <= 1 else []
-        if len(leaves) == 1 and leaves[0].sym is prims.convert_element_type and Tag.TAIL not in line.marks:
+        if len(leaves) == 1 and leaves[0].sym is prims.convert_element_type and Tag.RESTORES_ALIASING not in line.marks:
             middle, result = leaves[0].args[0], line.output
             source = sources.get(middle.name)
             if source is not None and can_skip_cast(source.dtype, middle.dtype, result.dtype, lossy):

@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, transform
-from thunder_core.sizes import example
-from thunder_core.symbol import names_in, swap_proxies, tensors_among
-from thunder_core.trace import prune
+from thunder_core import (
+    BoundSymbol,
+    Executor,
+    FusionExecutor,
+    Tag,
+    TensorProxy,
+    Trace,
+    names_in,
+    prune,
+    swap_proxies,
+    tensors_among,
+    transform,
+)
+from thunder_core.ir.sizes import example
 from thunder_passes.stores import require_valid_indexes
 from thunder_passes.views import storages_in
 from thunder_prims import prims
@@ -80,7 +90,7 @@ def journal_effects(trace: Trace) -> Trace:
     for index, line in enumerate(body[: last_error + 1]):
         is_custom_effect = Tag.EFFECT in line.tags and Tag.OPAQUE in line.tags and not line.flat_proxy_outs
         is_write = not outside.isdisjoint(storages_in(line.written))
-        if (is_write or (is_custom_effect and index < last_error)) and Tag.TAIL not in line.marks:
+        if (is_write or (is_custom_effect and index < last_error)) and Tag.RESTORES_ALIASING not in line.marks:
             chosen.add(index)
     last_chosen = max(chosen, default=-1)
     chosen.update(index for index in draws if index < last_chosen)  # an effect may depend on them

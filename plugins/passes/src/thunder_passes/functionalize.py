@@ -14,11 +14,23 @@ from typing import Any
 
 import attrs
 
-from thunder_core import BoundSymbol, CannotCompile, Tag, TensorProxy, Trace, get_compile_option, layout, transform
-from thunder_core.proxies import Storage
+from thunder_core import (
+    BoundSymbol,
+    CannotCompile,
+    Storage,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_option,
+    names_in,
+    proxies_in,
+    tensors_among,
+    transform,
+)
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import known_equal, known_same_shape
+from thunder_core.ir.symbol import propagate_requires_grad
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import known_equal, known_same_shape
-from thunder_core.symbol import names_in, propagate_requires_grad, proxies_in, tensors_among
 from thunder_passes.regions import Box, Region, box_of
 from thunder_passes.shortcuts import Shortcuts
 from thunder_passes.stores import Store, accumulates, after_store, record_in_place, require_valid_indexes
@@ -116,11 +128,11 @@ class _Functionalizer:
         arguments = tensors_among(tree_leaves(self.trace.args))
         for argument in arguments:
             self.note_root(argument)
-        for line in (line for line in self.trace.body if Tag.TAIL not in line.marks):
+        for line in (line for line in self.trace.body if Tag.RESTORES_ALIASING not in line.marks):
             inner = storages_in([leaf.flat_proxy_outs for leaf in line.leaves()]) if Tag.WRITE in line.tags else set()
             self.visit(line, private=inner - storages_in(line.flat_proxy_args + line.flat_proxy_outs))
         output = self.finish(arguments)
-        self.trace.scope += [line for line in self.trace.body if Tag.TAIL in line.marks]
+        self.trace.scope += [line for line in self.trace.body if Tag.RESTORES_ALIASING in line.marks]
         return output
 
     def note_root(self, tensor: TensorProxy) -> None:
@@ -411,7 +423,9 @@ class _Functionalizer:
         for memory in (memory for memory in changed if memory.has_new_history):
             assert memory.last_write is not None
             args, location = (memory.root, memory.values[memory.root.name]), memory.last_write.location
-            self.trace.record(BoundSymbol(prims.take_history, args, {}, None, (), location, frozenset({Tag.TAIL})))
+            self.trace.record(
+                BoundSymbol(prims.take_history, args, {}, None, (), location, frozenset({Tag.RESTORES_ALIASING}))
+            )
         made = {
             m.root.name: m.root if storage in outside else m.values[m.root.name] for storage, m in self.memories.items()
         }
@@ -428,7 +442,7 @@ class _Functionalizer:
                 for arg in tensors_among(maker.flat_proxy_args)
             }
             line, views = rebase(maker, bases)
-            self.emit(line.marked(Tag.TAIL))
+            self.emit(line.marked(Tag.RESTORES_ALIASING))
             made.update(
                 (out.name, views[out.name])
                 for out in tensors_among(maker.flat_proxy_outs)

@@ -12,10 +12,19 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from thunder_core import BoundSymbol, Tag, TensorProxy, Trace, get_compile_data
-from thunder_core.proxies import Storage, size_in_bytes
-from thunder_core.symbol import names_in, swap_proxies, tensors_among
-from thunder_core.trace import prune
+from thunder_core import (
+    BoundSymbol,
+    Storage,
+    Tag,
+    TensorProxy,
+    Trace,
+    get_compile_data,
+    names_in,
+    prune,
+    swap_proxies,
+    tensors_among,
+)
+from thunder_core.ir.proxies import size_in_bytes
 from thunder_passes.errors import is_costly_draw
 from thunder_passes.stores import Store, after_store, note_writes, record_in_place, store_of
 from thunder_passes.views import rebase, storages_in
@@ -59,7 +68,7 @@ class _Plan:
         self.live = set(live)
         self.last_reads: dict[Storage, float] = {}
         for line in live:
-            if not (line.is_view or Tag.TAIL in line.marks):
+            if not (line.is_view or Tag.RESTORES_ALIASING in line.marks):
                 reads = storages_in(line.flat_proxy_args) - storages_in(line.written)
                 self.last_reads.update(dict.fromkeys(reads, self.positions[line]))
         self.last_reads.update(dict.fromkeys(storages_in(trace.output) - storages_in(trace.args), float("inf")))

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, transform
-from thunder_core.claiming import can_fuse
-from thunder_core.sizes import example
-from thunder_core.symbol import names_in
+from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, names_in, transform
+from thunder_core.ir.sizes import example
+from thunder_core.pipeline.claiming import can_fuse
 from thunder_prims import clang, prims
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from thunder_core import BoundSymbol, TensorProxy
-from thunder_core.sizes import known_equal, known_same_shape
+from thunder_core.ir.sizes import known_equal, known_same_shape
 from thunder_prims import prims
 
 Box = tuple[tuple[float, float], ...]

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_core import BoundSymbol, Tag, TensorProxy, Trace, layout, transform
-from thunder_core.proxies import Storage
-from thunder_core.symbol import swap_proxies, tensors_among
-from thunder_core.trace import prune
+from thunder_core import BoundSymbol, Storage, Tag, TensorProxy, Trace, prune, swap_proxies, tensors_among, transform
+from thunder_core.ir import layout
 from thunder_passes.hoisting import hoist_stores
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
@@ -41,7 +39,7 @@ def _update_in(line: BoundSymbol) -> BoundSymbol | None:
     last = line
     while last.subsymbols:
         last = last.subsymbols[-1]
-    if last.sym not in prims.IN_PLACE_TWINS or last.output is not line.output or Tag.TAIL in line.marks:
+    if last.sym not in prims.IN_PLACE_TWINS or last.output is not line.output or Tag.RESTORES_ALIASING in line.marks:
         return None
     return last if any(last.args[0] is arg for arg in line.flat_proxy_args) else None
 

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from thunder_core import BoundSymbol, Symbol, Tag, TensorProxy
-from thunder_core.journal import current_journal
+from thunder_core.ir.journal import current_journal
 from thunder_prims import prims
 from thunder_prims.prims.views import view_of
 

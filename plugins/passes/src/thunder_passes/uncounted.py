@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Symbol, Tag, Trace, transform
-from thunder_core.proxies import Storage
-from thunder_core.symbol import names_in, tensors_among
-from thunder_core.trace import prune
+from thunder_core import BoundSymbol, Storage, Symbol, Tag, Trace, names_in, prune, tensors_among, transform
 from thunder_passes.views import rebase, storages_in
 from thunder_prims.prims.views import view_of
 
@@ -61,7 +58,7 @@ def keep_versions(trace: Trace) -> Trace:
         aliases: dict[str, Any] = {arg.name: data(arg) for arg in tensors_among(trace.args) if arg.storage in hidden}
     for line in trace.body:
         computes = bool(line.written or tensors_among(line.flat_proxy_outs))  # the others may ask about autograd
-        if computes and line.tags.isdisjoint({Tag.TAIL, Tag.LEAF}):
+        if computes and line.tags.isdisjoint({Tag.RESTORES_ALIASING, Tag.LEAF}):
             line, views = rebase(line, aliases, keep_names=True)
             aliases.update(views)
         lines.append(line)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from thunder_core import BoundSymbol, TensorProxy
-from thunder_core.proxies import Storage
-from thunder_core.symbol import proxies_in, tensors_among
+from thunder_core import BoundSymbol, Storage, TensorProxy, proxies_in, tensors_among
 
 
 def base_of(view: TensorProxy, line: BoundSymbol) -> TensorProxy | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
-from thunder_core.proxies import pytype
+from thunder_core.ir.proxies import pytype
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 

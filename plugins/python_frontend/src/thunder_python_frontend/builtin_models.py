@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core import Size
-from thunder_core.sizes import size_max, size_min
-from thunder_core.statements import compute_number
+from thunder_core.ir.sizes import size_max, size_min
+from thunder_core.ir.statements import compute_number
 from thunder_python_frontend import attributes, operators, polyfills, tensors, text
 from thunder_python_frontend.values import (
     ABSENT,

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.proxies import Storage
+from thunder_core import Storage
 from thunder_python_frontend import private, text
 from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.values import has_type, is_atom, is_immutable_class, name_of

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.jit import compiler_of
+from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend import arrays, containers, natives, polyfills, tensors, text
 from thunder_python_frontend.rewriter import make_twin
 from thunder_python_frontend.script import Pinned

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from thunder_core.jit import compiler_of
 from thunder_core.locks import ForkSafeLock
+from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend.files import is_library_file
 from thunder_python_frontend.gains import Gains, Probe
 from thunder_python_frontend.rewriter import make_twin, rewrite_calls

@@ -27,12 +27,12 @@ from thunder_core import (
     Tag,
     Trace,
     Tracer,
+    tensors_among,
 )
 from thunder_core.errors import TOO_DEEP
-from thunder_core.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
-from thunder_core.journal import Journal
+from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
-from thunder_core.symbol import tensors_among
+from thunder_core.runtime.jit import MAX_ENTRIES, CompileStats, compiler_of, jit
 from thunder_python_frontend import modes, private
 from thunder_python_frontend.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.errors import SharpEdgeError, SharpEdgeWarning

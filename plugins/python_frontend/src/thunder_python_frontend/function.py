@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core.jit import Compiler, jit
+from thunder_core.runtime.jit import Compiler, jit
 
 
 class JittedCallable:

@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core.entries import Entry
-from thunder_core.jit import compiler_of
+from thunder_core.executors.ranking import get_always_executors
 from thunder_core.private import top_saved_tensor_hooks
-from thunder_core.ranking import get_always_executors
+from thunder_core.runtime.entries import Entry
+from thunder_core.runtime.jit import compiler_of
 
 PATIENCE = 8
 """How many calls in a row may gain nothing before the next ones are left alone."""

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from thunder_core import AnyProxy, Size
-from thunder_core.proxies import dtype_name
+from thunder_core.ir.proxies import dtype_name
 from thunder_python_frontend import private
 from thunder_python_frontend.history import short_name
 from thunder_python_frontend.interpreter_log import STANDS_FOR

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.proxies import Storage
+from thunder_core import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 from thunder_python_frontend.files import is_installed_file

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from thunder_core import CompileData
-from thunder_core.jit import compiler_of, jit
+from thunder_core.runtime.jit import compiler_of, jit
 from thunder_python_frontend import private
 from thunder_python_frontend.function import JittedCallable, jit_again, picklable_options
 

@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core import is_tracing
-from thunder_core.jit import jit
+from thunder_core.runtime.jit import jit
 from thunder_python_frontend import (
     arrays,
     attention,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core import NumberProxy
-from thunder_core.proxies import BoolProxy
+from thunder_core.ir.proxies import BoolProxy
 from thunder_python_frontend import containers, polyfills, tensors
 from thunder_python_frontend.attributes import class_attribute, special_method
 from thunder_python_frontend.values import (

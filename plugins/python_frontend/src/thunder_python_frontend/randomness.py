@@ -11,8 +11,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from thunder_core.jit import compiler_of
-from thunder_core.journal import Journal
+from thunder_core.ir.journal import Journal
+from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend.fallback import Delegate
 from thunder_torch_ops.python_draws import draw_with
 

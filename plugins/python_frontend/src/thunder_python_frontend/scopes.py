@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.lending import call_with_items, set_items
+from thunder_core.runtime.wrappers import call_with_items, set_items
 from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.values import ABSENT, has_type, type_of
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from thunder_core import AnyProxy, BoundSymbol, SourceLocation, Symbol, Tag, Trace
-from thunder_core.printing import Printer, comment
+from thunder_core.ir.printing import Printer, comment
 from thunder_core.pytree import tree_leaves
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from thunder_core import NumberProxy, Size
-from thunder_core.proxies import pytype
+from thunder_core.ir.proxies import pytype
 from thunder_python_frontend.sites import Marker
 from thunder_torch_ops import SymbolicShape as Shape
 from thunder_torch_ops import make_shape

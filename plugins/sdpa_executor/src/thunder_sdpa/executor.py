@@ -6,8 +6,9 @@ import math
 
 import torch
 
-from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, current_trace, get_grad, layout, put_grad
-from thunder_core.claiming import fuser_for
+from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, current_trace, get_grad, put_grad
+from thunder_core.ir import layout
+from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang, prims
 from thunder_sdpa import kernels, results
 from thunder_sdpa.selection import select_kernel, why_math_is_needed

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_core import layout
+from thunder_core.ir import layout
 from thunder_sdpa import private
 from thunder_torch_ops.attention.layouts import aligned, heads_inside_positions, with_adjacent_features, with_strides
 

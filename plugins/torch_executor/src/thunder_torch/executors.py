@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import BoundSymbol, OperatorExecutor, Symbol, Tag
-from thunder_core.executors import Implementation
+from thunder_core.executors.base import Implementation
 from thunder_torch.primitives import IMPLEMENTATIONS
 
 _NAMESPACES = ("torch", "torch.Tensor", "torch.nn.functional", "torch.special", "torch.linalg", "torch.fft")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_core import layout
+from thunder_core.ir import layout
 from thunder_core.private import is_hooked_view
 from thunder_torch.philox import uniform_philox
 from thunder_torch.private import takes_new_history

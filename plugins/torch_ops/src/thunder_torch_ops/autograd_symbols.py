@@ -12,8 +12,8 @@ import attrs
 import torch
 
 from thunder_core import Symbol, Tag, TensorProxy, Trace
-from thunder_core.eager import run_in_order
-from thunder_core.proxies import number_proxy
+from thunder_core.ir.proxies import number_proxy
+from thunder_core.pipeline.eager import run_in_order
 from thunder_prims.prims.views import view_of
 from thunder_torch_ops import private
 

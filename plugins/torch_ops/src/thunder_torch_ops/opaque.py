@@ -10,10 +10,9 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import NumberProxy, Symbol, Tag, TensorProxy, tracectx
-from thunder_core.proxies import proxy_like
+from thunder_core import NumberProxy, Size, Symbol, Tag, TensorProxy, tracectx
+from thunder_core.ir.proxies import proxy_like
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import Size
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import AutocastState
 from thunder_torch_ops.definition import path_of

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import AnyProxy, IntegerProxy, Symbol, Tag, Trace
-from thunder_core.journal import current_journal
-from thunder_core.proxies import number_proxy
+from thunder_core.ir.journal import current_journal
+from thunder_core.ir.proxies import number_proxy
 from thunder_core.pytree import tree_leaves, tree_map
 
 

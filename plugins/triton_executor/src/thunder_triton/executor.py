@@ -6,9 +6,17 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region, get_compile_option
-from thunder_core.options import get_compile_data
-from thunder_core.symbol import tensors_among
+from thunder_core import (
+    BoundSymbol,
+    Decline,
+    FusionSpec,
+    KernelExecutor,
+    KernelSpec,
+    Region,
+    get_compile_data,
+    get_compile_option,
+    tensors_among,
+)
 from thunder_triton.library import why_unavailable
 
 if TYPE_CHECKING:

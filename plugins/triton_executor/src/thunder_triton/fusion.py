@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import FusionSpec, KernelExecutor, Region, layout
-from thunder_core.handover import Handover
+from thunder_core import FusionSpec, KernelExecutor, Region
+from thunder_core.ir import layout
+from thunder_core.pipeline.handover import Handover
 from thunder_triton import driver, private
 from thunder_triton.compiler import Binary
 from thunder_triton.launch_code import name_of, python_of

@@ -8,8 +8,7 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import BoundSymbol, Executor, Tag, Trace, transform
-from thunder_core.symbol import tensors_among
+from thunder_core import BoundSymbol, Executor, Tag, Trace, tensors_among, transform
 from thunder_prims import prims
 
 _APPROXIMATED = frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt"))

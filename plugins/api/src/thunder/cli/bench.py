@@ -15,8 +15,8 @@ import torch
 from thunder.cli import UsageError
 from thunder.cli.status import show
 from thunder.cli.timing import largest_error, median_seconds, seconds
-from thunder_core.jit import jit
 from thunder_core.pytree import tree_leaves
+from thunder_core.runtime.jit import jit
 
 
 def _workload(target: str) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from thunder.cli.gpt import GPT
 from thunder.cli.timing import largest_error, median_seconds, seconds
 from thunder.explanation import explain
 from thunder.inspection import last_traces
-from thunder_core.jit import compiler_of, jit
+from thunder_core.runtime.jit import compiler_of, jit
 
 _TOLERANCE = 1e-4
 _SHOWN_LINES = 45

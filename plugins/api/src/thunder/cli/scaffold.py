@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from thunder.cli import UsageError
+from thunder_core.executors.ranking import installed_executors
 from thunder_core.plugins import registry
-from thunder_core.ranking import installed_executors
 
 _PYPROJECT = """\
 [build-system]

@@ -12,11 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thunder_core import CompileData, store
+from thunder_core import CompileData, PluginWarning, store
 from thunder_core.config import cache_directory, jit_is_off, load_config
-from thunder_core.errors import PluginWarning
+from thunder_core.executors.ranking import get_default_executors, installed_executors, priority_of, why_off
 from thunder_core.plugins import registry
-from thunder_core.ranking import get_default_executors, installed_executors, priority_of, why_off
 
 
 def show(tables: dict[str, list[dict[str, Any]]], as_json: bool) -> None:

@@ -1,19 +1,7 @@
 """The variables of a trace."""
 
-from thunder_core.proxies import (
-    AnyProxy,
-    ComplexProxy,
-    DictProxy,
-    FloatProxy,
-    IntegerProxy,
-    ListProxy,
-    NumberProxy,
-    Proxy,
-    StringProxy,
-    TensorProxy,
-    TupleProxy,
-    pytype,
-)
+from thunder_core import AnyProxy, FloatProxy, IntegerProxy, NumberProxy, Proxy, TensorProxy
+from thunder_core.ir.proxies import ComplexProxy, DictProxy, ListProxy, StringProxy, TupleProxy, pytype
 
 __all__ = [
     "AnyProxy",

@@ -7,7 +7,7 @@ from typing import Any
 
 from thunder_autodiff.rulebook import Derivative
 from thunder_core import GradRule, Symbol, TensorProxy, current_trace, put_grad
-from thunder_core.claiming import fuser_for
+from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang
 
 RULES: list[GradRule] = []

@@ -6,9 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_autodiff.rules.definition import grad_rule
-from thunder_core import BoundSymbol, CannotCompile, Tag, TensorProxy, Trace, current_trace, get_grad, put_grad
-from thunder_core.pipeline import current_pipeline
-from thunder_core.symbol import propagate_requires_grad, swap_proxies
+from thunder_core import (
+    BoundSymbol,
+    CannotCompile,
+    Tag,
+    TensorProxy,
+    Trace,
+    current_trace,
+    get_grad,
+    put_grad,
+    swap_proxies,
+)
+from thunder_core.ir.symbol import propagate_requires_grad
+from thunder_core.pipeline.compilation import current_pipeline
 from thunder_prims import clang, prims
 from thunder_torch_ops.autograd_symbols import with_backward
 
@@ -33,7 +43,7 @@ def custom_function(
         raise CannotCompile("the backward of an autograd.Function writes in a way that has no pure form")
     for line in block.body:
         propagate_requires_grad(line)
-        trace.record(line.replace(marks=line.marks - {Tag.TAIL}))
+        trace.record(line.replace(marks=line.marks - {Tag.RESTORES_ALIASING}))
     for input, grad in zip(inputs, block.output):
         put_grad(input, grad)
     return results

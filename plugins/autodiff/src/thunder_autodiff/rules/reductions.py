@@ -8,7 +8,7 @@ from typing import Any
 
 from thunder_autodiff.rules.definition import derivative, wants
 from thunder_core import TensorProxy, put_grad
-from thunder_core.sizes import example
+from thunder_core.ir.sizes import example
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 

@@ -10,7 +10,7 @@ import torch
 
 from thunder_autodiff.rules.definition import derivative, wants
 from thunder_core import TensorProxy, put_grad
-from thunder_core.sizes import known_equal
+from thunder_core.ir.sizes import known_equal
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 

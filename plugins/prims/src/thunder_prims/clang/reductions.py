@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import Symbol, TensorProxy
-from thunder_core.sizes import Int, known_equal
+from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import prims
 from thunder_prims.clang.pointwise import true_divide
 from thunder_prims.clang.shapes import canonical_dims, convert, reshape, unsqueeze

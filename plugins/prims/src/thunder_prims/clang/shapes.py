@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import TensorProxy, layout
-from thunder_core.sizes import Int, known_at_least, known_equal, known_same_shape
+from thunder_core import TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int, known_at_least, known_equal, known_same_shape
 from thunder_prims import prims
 from thunder_prims.prims.reductions import broadcast_shapes
 

@@ -7,9 +7,9 @@ They neither broadcast nor promote types, and take canonical arguments. `clang` 
 import enum
 from typing import Any
 
-from thunder_core.grads import get_grad, put_grad
-from thunder_core.statements import STATEMENTS, assign, check, python_del, python_return
-from thunder_core.statements import unpack as unpack_trivial
+from thunder_core import get_grad, put_grad
+from thunder_core.ir.statements import STATEMENTS, assign, check, python_del, python_return
+from thunder_core.ir.statements import unpack as unpack_trivial
 from thunder_prims.prims.pointwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_left_shift, bitwise_not, bitwise_or,
     bitwise_right_shift, bitwise_xor, ceil, conj, convert_element_type, copysign, cos, cosh, device_put, digamma, div,

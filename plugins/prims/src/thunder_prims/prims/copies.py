@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from thunder_core import Symbol, Tag, TensorProxy, layout
-from thunder_core.sizes import Int, example
+from thunder_core import Symbol, Tag, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int, example
 from thunder_prims.prims.definition import declare, fresh, primitive, require, same_shape
 
 

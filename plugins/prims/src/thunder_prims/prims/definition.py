@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from thunder_core import Symbol, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 
 PRIMITIVES: dict[str, Symbol] = {}
 

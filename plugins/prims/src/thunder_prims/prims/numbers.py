@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_core import AnyProxy, IntegerProxy, NumberProxy, Tag, TensorProxy
-from thunder_core.proxies import number_proxy
+from thunder_core.ir.proxies import number_proxy
 from thunder_prims.prims.definition import primitive
 
 

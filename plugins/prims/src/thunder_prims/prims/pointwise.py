@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, Tag, TensorProxy, layout, tracectx
-from thunder_core.sizes import known_equal
+from thunder_core import Symbol, Tag, TensorProxy, tracectx
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import known_equal
 from thunder_prims.prims.definition import declare, primitive, require, same_shape
 
 _BY_NAME: dict[str, Symbol] = {}

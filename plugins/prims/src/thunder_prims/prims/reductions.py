@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from thunder_core import Symbol, Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_prims.prims.definition import declare, fresh, primitive, require
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from thunder_core import Tag, TensorProxy, layout
-from thunder_core.sizes import Int, example, known_equal
+from thunder_core import Tag, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int, example, known_equal
 from thunder_prims.prims.definition import fresh, primitive, require
 
 

@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from thunder_core import BoundSymbol, Decline, OperatorExecutor, TensorProxy, current_trace
-from thunder_core.executors import Implementation
+from thunder_core.executors.base import Implementation
 from thunder_prims import clang, prims
 from thunder_torch_ops.attention.choice import ATTENTION, Choice, choice_of
 

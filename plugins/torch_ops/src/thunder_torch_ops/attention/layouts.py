@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_core import layout
+from thunder_core.ir import layout
 
 ALIGNMENT = 16  # bytes
 

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core.journal import Journal
+from thunder_core.ir.journal import Journal
 from thunder_core.pytree import tree_map
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.calls import AtenCall, Selection, has_plain_memory

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import layout
+from thunder_core.ir import layout
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.calls import AtenCall, has_plain_memory, tensors_in

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, Tag, TensorProxy, layout
-from thunder_core.sizes import Int
+from thunder_core import Symbol, Tag, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang
 from thunder_prims.clang.shapes import for_each_axis
 from thunder_prims.prims.copies import suggested_order

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from thunder_core import NumberProxy, Size, Symbol, TensorProxy, layout
-from thunder_core.proxies import pytype
-from thunder_core.sizes import Int
+from thunder_core import NumberProxy, Size, Symbol, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.proxies import pytype
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact, to_dtype
 from thunder_prims.prims.copies import suggested_order

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, TensorProxy, layout
+from thunder_core import Symbol, TensorProxy
+from thunder_core.ir import layout
 from thunder_core.pytree import tree_map
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import in_float, real_only, torch_symbol, unless, write

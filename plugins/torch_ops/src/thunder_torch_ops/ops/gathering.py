@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import composite, named_results, torch_symbol, unless
 from thunder_torch_ops.ops.indexing import wrapped

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_core import Size, Tag, TensorProxy
-from thunder_core.sizes import Int, known_equal
+from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import torch_symbol, unless, write
 

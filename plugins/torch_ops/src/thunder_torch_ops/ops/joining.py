@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
-from thunder_core.sizes import Int, known_equal
+from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import shape_argument, torch_symbol, unless
 from thunder_torch_ops.ops.views import atleast_1d, atleast_2d, atleast_3d

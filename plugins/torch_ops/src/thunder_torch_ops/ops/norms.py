@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import (
     MaybeTensor,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import Symbol, Tag, TensorProxy
-from thunder_core.sizes import Int
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import accumulation_dtype
 from thunder_torch_ops.definition import adapter, composite, shape_argument, torch_symbol, unless, widened, write

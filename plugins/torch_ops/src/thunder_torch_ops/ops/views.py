@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_core import Symbol, Tag, TensorProxy, layout
-from thunder_core.sizes import Int
+from thunder_core import Symbol, Tag, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.prims.views import view_of, view_strides
 from thunder_torch_ops.definition import adapt, adapter, language, shape_argument, torch_symbol, unless

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Tag, TensorProxy, Trace, layout
+from thunder_core import BoundSymbol, Size, Tag, TensorProxy, Trace
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int, example
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import Int, Size, example
 from thunder_prims import prims
 from thunder_torch_ops import private
 from thunder_torch_ops.definition import unless

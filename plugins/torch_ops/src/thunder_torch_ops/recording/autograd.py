@@ -7,11 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core import BoundSymbol, CannotCompile, Tag, TensorProxy, Trace
-from thunder_core.proxies import Storage
+from thunder_core import (
+    BoundSymbol,
+    CannotCompile,
+    Storage,
+    Tag,
+    TensorProxy,
+    Trace,
+    names_in,
+    proxies_in,
+    tensors_among,
+)
+from thunder_core.ir.sizes import variables_in
 from thunder_core.pytree import tree_leaves
-from thunder_core.sizes import variables_in
-from thunder_core.symbol import names_in, proxies_in, tensors_among
 from thunder_prims import prims
 from thunder_torch_ops import autograd_symbols as symbols
 from thunder_torch_ops.recording.examples import with_history

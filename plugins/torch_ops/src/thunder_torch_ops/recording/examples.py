@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, TensorProxy, layout
-from thunder_core.journal import current_journal
+from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, Storage, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.journal import current_journal
+from thunder_core.ir.sizes import example
 from thunder_core.private import is_hooked_view
-from thunder_core.proxies import Storage
-from thunder_core.sizes import example
 from thunder_prims.dtypes import is_inexact
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.journal import AtenJournal

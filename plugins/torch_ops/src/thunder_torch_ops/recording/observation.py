@@ -12,11 +12,22 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import CannotCompile, NumberProxy, Proxy, Size, Symbol, Tag, TensorProxy, Trace
-from thunder_core.proxies import IntegerProxy, number_proxy
+from thunder_core import (
+    CannotCompile,
+    IntegerProxy,
+    NumberProxy,
+    Proxy,
+    Size,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    tensors_among,
+)
+from thunder_core.ir.proxies import number_proxy
+from thunder_core.ir.sizes import Condition, Int
+from thunder_core.ir.symbol import UNREPEATABLE
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import Condition, Int
-from thunder_core.symbol import UNREPEATABLE, tensors_among
 from thunder_prims import prims
 from thunder_prims.dtypes import is_inexact
 from thunder_torch_ops import private

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core import CannotCompile, NumberProxy, Size, TensorProxy, layout
-from thunder_core.sizes import Int
+from thunder_core import CannotCompile, NumberProxy, Size, TensorProxy
+from thunder_core.ir import layout
+from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import resolve, spellings
 from thunder_torch_ops.ops.creation import strides_for

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, FloatProxy, Size, Tag, Trace
-from thunder_core.sizes import Condition
-from thunder_core.symbol import names_in, tensors_among
+from thunder_core import BoundSymbol, FloatProxy, Size, Tag, Trace, names_in, tensors_among
+from thunder_core.ir.sizes import Condition
 from thunder_prims import prims
 
 _DEPENDING_ON_SIGN = (prims.pow, prims.div, prims.remainder, prims.fmod)

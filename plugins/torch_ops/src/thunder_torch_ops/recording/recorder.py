@@ -15,22 +15,24 @@ from thunder_core import (
     BoundSymbol,
     CannotCompile,
     FloatProxy,
+    IntegerProxy,
     Proxy,
     Size,
     SourceLocation,
+    Storage,
     Symbol,
     Tag,
     TensorProxy,
     Trace,
+    get_compile_data,
+    tensors_among,
     tracectx,
 )
-from thunder_core.eager import call_eagerly
-from thunder_core.options import get_compile_data
+from thunder_core.ir.proxies import number_proxy, proxy_like
+from thunder_core.ir.sizes import Int
+from thunder_core.pipeline.eager import call_eagerly
 from thunder_core.plugins import registry
-from thunder_core.proxies import IntegerProxy, Storage, number_proxy, proxy_like
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.sizes import Int
-from thunder_core.symbol import tensors_among
 from thunder_torch_ops import private
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
@@ -312,7 +314,7 @@ class Recorder:
             # The computation sees a view instead, and the tensor itself changes when all else is done.
             original = self._reshaped[id(tensor)] = self.examples.argument(tensor)
             change = opaque_symbol(function, frozenset({Tag.EFFECT})).bind(original, *args[1:], output=None, **kwargs)
-            self._last_lines.append(change.marked(Tag.TAIL))
+            self._last_lines.append(change.marked(Tag.RESTORES_ALIASING))
         proxy = self.proxy_of(self.call(_RESHAPING_IN_PLACE[function], args, kwargs))
         self.examples.run(function, *map(self.examples.real, args), **kwargs)
         self.examples.bind(tensor, proxy)

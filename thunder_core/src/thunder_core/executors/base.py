@@ -1,0 +1,166 @@
+"""Executors claim the lines of a trace and say how to run them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from thunder_core.executors.symbol_ids import implemented_id
+from thunder_core.ir.symbol import BoundSymbol, Symbol
+from thunder_core.plugins import may_be_loading, registry
+
+if TYPE_CHECKING:
+    from thunder_core.fusion.partition import Region
+
+__all__ = [
+    "Implementation",
+]  # fmt: skip
+
+
+@attrs.frozen
+class Decline:
+    """A refusal with its reason, which `thunder.explain` shows. It is false."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@attrs.frozen
+class Implementation:
+    op: Symbol | None = None
+    checker: Callable[..., bool | Decline] | None = None
+    execution_transform: Callable[..., Any] | None = None
+    grad_transform: Callable[..., Any] | None = None
+
+    def accepts(self, line: BoundSymbol) -> bool | Decline:
+        verdict = True if self.checker is None else self.checker(*line.args, **line.kwargs)
+        return verdict if verdict or isinstance(verdict, Decline) else Decline("its checker returned False")
+
+
+class Executor:
+    """Higher priorities claim first. With `default=False` an executor stays off until it is enabled."""
+
+    def __init__(
+        self, name: str, version: Any = None, *, priority: int = 600, default: bool = True, always: bool = False
+    ) -> None:
+        self.name = name
+        self.version = version
+        self.priority = priority
+        self.default = default
+        self.always = always
+        self.implementations: dict[Any, Implementation] = {}
+        self.replacements: dict[Callable[..., Any], Symbol] = {}
+
+    def unavailable(self) -> str | None:
+        """Why this executor cannot run on this machine, and the remedy."""
+        return None
+
+    def register_implementation(
+        self,
+        symbol: Symbol | str,
+        op: Symbol | None = None,
+        *,
+        checker: Callable[..., bool | Decline] | None = None,
+        execution_transform: Callable[..., Any] | None = None,
+        grad_transform: Callable[..., Any] | None = None,
+    ) -> None:
+        """Run `symbol` as `op`, or as what `execution_transform` records, wherever `checker` agrees."""
+        id = symbol.id if isinstance(symbol, Symbol) else symbol
+        if not isinstance(symbol, Symbol) and not may_be_loading():
+            implemented_id(self, symbol)
+        self.implementations[id] = Implementation(op, checker, execution_transform, grad_transform)
+
+    def implementation(self, line: BoundSymbol) -> Implementation | None:
+        return self.implementations.get(line.sym.id)
+
+    def __repr__(self) -> str:
+        return f"<executor {self.name}>"
+
+
+class OperatorExecutor(Executor):
+    """Runs single lines with functions of its own."""
+
+    def register_operator(
+        self,
+        name: str,
+        *,
+        meta: Callable[..., Any] | None = None,
+        like: Symbol | Callable[..., Any] | str | None = None,
+        fn: Callable[..., Any] | None = None,
+        module: Any = None,
+        tags: Iterable[Any] | None = None,
+        replaces: Callable[..., Any] | None = None,
+    ) -> Symbol:
+        """A symbol that runs `fn`, or `module.name`. Its result is described by `meta`, or is that of `like`."""
+        if (meta is None) == (like is None):
+            raise TypeError(f"The operator {name} needs exactly one of meta= and like=")
+        if fn is None and module is None:
+            raise TypeError(f"The operator {name} needs fn= or module=")
+
+        def meta_of_like(*args: Any, **kwargs: Any) -> Any:
+            model: Any = registry().symbol(like) if isinstance(like, str) else like
+            return model(*args, **kwargs)
+
+        symbol = Symbol(
+            name,
+            meta or meta_of_like,
+            f"{self.name}.{name}",
+            tags=frozenset(tags or ()),
+            executor=self,
+            module=getattr(module, "__name__", module),
+            python_impl=fn or getattr(module, name),
+        )
+        if replaces is not None:
+            self.replacements[replaces] = symbol
+        return symbol
+
+
+class FUEL_LEVEL(enum.Enum):
+    UNLIMITED = enum.auto()
+
+
+class FusionExecutor(Executor):
+    """Compiles regions of primitives. The core finds the regions."""
+
+    device_type: str | None = None  # the only kind of device that it compiles for
+    _fuel: int | FUEL_LEVEL = FUEL_LEVEL.UNLIMITED
+
+    def can_fuse(self, line: BoundSymbol) -> bool | Decline:
+        """Whether a primitive may be part of a region. By default, those with a registered implementation may."""
+        implementation = self.implementation(line)
+        return False if implementation is None else implementation.accepts(line)
+
+    def compile_region(self, region: Region) -> Callable[..., Any] | Decline:
+        """A function from the region's inputs to a tuple of its outputs."""
+        raise NotImplementedError
+
+    def start_region(self, region: Region) -> Callable[[], Callable[..., Any]] | Decline:
+        """Begin to compile a region, and return what finishes that. A trace's regions all start before any finishes."""
+        compiled = self.compile_region(region)
+        return compiled if isinstance(compiled, Decline) else lambda: compiled
+
+    def fuses_shape_only(self) -> bool:
+        """Whether to be offered regions that only move elements."""
+        return False
+
+    def set_fuel(self, fuel: int | FUEL_LEVEL) -> None:
+        """Limit the number of fusions from now on, to find the first bad one."""
+        if fuel is not FUEL_LEVEL.UNLIMITED and (not isinstance(fuel, int) or fuel < 0):
+            raise ValueError(f"Fuel is a count or FUEL_LEVEL.UNLIMITED, not {fuel!r}")
+        self._fuel = fuel
+
+    def has_fuel(self, amount: int = 1) -> bool:
+        return not isinstance(self._fuel, int) or self._fuel >= amount
+
+    def get_fuel(self, amount: int = 1) -> bool:
+        """Take `amount` of fuel, if there is that much."""
+        if not self.has_fuel(amount):
+            return False
+        if isinstance(self._fuel, int):
+            self._fuel -= amount
+        return True

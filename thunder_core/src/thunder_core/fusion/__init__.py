@@ -1,0 +1,1 @@
+"""Finds the regions that a fusion executor compiles."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: proxies, symbols, lines and traces, and how they print."""

@@ -1,0 +1,240 @@
+"""From a trace to Python source, and from there to a function."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import math
+import traceback
+import types
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_core.errors import TOO_DEEP, CannotCompile, SourceLocation
+from thunder_core.ir.journal import journaled
+from thunder_core.ir.names import identifier
+from thunder_core.ir.proxies import Proxy, TensorProxy
+from thunder_core.ir.sizes import Expression
+from thunder_core.ir.symbol import BoundSymbol, Tag
+
+if TYPE_CHECKING:
+    from thunder_core.ir.trace import Trace
+
+__all__ = [
+    "Printer", "comment", "line_that_raised",
+]  # fmt: skip
+
+_INDENT = "    "
+_NAMESPACES = ("torch", "prims", "ltorch")
+_serial_numbers = itertools.count()
+
+
+def comment(text: str) -> str:
+    """A one-line comment, whatever `text` holds."""
+    return "# " + "".join(character if character.isprintable() else " " for character in text).replace("```", "'''")
+
+
+class Printer:
+    """Prints one trace, and gathers the objects that its source refers to.
+
+    A symbol's `python_printer(line, printer)` returns the source of a line, which may be several lines long.
+    """
+
+    def __init__(self, trace: Trace, *, comments: bool, profiled: bool = False) -> None:
+        self.trace = trace
+        self.comments = comments
+        name = identifier(trace.name)
+        self.name = f"{name}_" if name in _NAMESPACES else name  # the function's, which is a global beside them
+        self.profiled = profiled  # whether each call reports its source line to `torch.profiler`
+        self.globals: dict[str, Any] = {}
+        self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
+        self._references: dict[int, str] = {}
+        self._suffixes: dict[str, int] = {}
+
+    def reference(self, target: Any, name: str = "constant") -> str:
+        """An expression for an object. A dotted name prints as it is, but is bound to `target` for good:
+
+        a later patch of `torch.nn.functional` does not change a compiled program.
+        """
+        if id(target) not in self._references:
+            self._references[id(target)] = self._bind_path(target, name) or self._bind_name(target, name)
+        return self._references[id(target)]
+
+    def _bind_path(self, target: Any, path: str) -> str | None:
+        *parents, last = path.split(".")
+        if not parents or parents[0] not in _NAMESPACES or not all(map(_is_name, (*parents, last))):
+            return None
+        scope = self.globals
+        for parent in parents:
+            module = scope.setdefault(parent, _stand_in(parent))
+            if type(module) is not types.ModuleType or module.__doc__ is not _STAND_IN:
+                return None
+            scope = vars(module)
+        return path if scope.setdefault(last, target) is target else None
+
+    def _bind_name(self, target: Any, wish: str) -> str:
+        base = name = identifier(wish)
+        while name in self.globals or name in self.trace.names or name == self.name:
+            self._suffixes[base] = self._suffixes.get(base, 0) + 1
+            name = f"{base}_{self._suffixes[base]}"
+        self.globals[name] = target
+        return name
+
+    def value(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, Proxy):
+            return value.name
+        if isinstance(value, Expression):
+            return value.text
+        if value is None or value is Ellipsis or kind in (bool, int, str, bytes):
+            return "..." if value is Ellipsis else repr(value)
+        if kind is float and math.isfinite(value):
+            return repr(value)
+        if kind is float and math.isinf(value):
+            return f"float('{value}')"
+        if kind is tuple:
+            return f"({self._values(value)}{',' if len(value) == 1 else ''})"
+        if kind is list:
+            return f"[{self._values(value)}]"
+        if kind is dict:
+            return "{" + ", ".join(f"{self.value(key)}: {self.value(item)}" for key, item in value.items()) + "}"
+        if kind is slice:
+            return f"slice({self._values((value.start, value.stop, value.step))})"
+        if isinstance(value, (tuple, list)):
+            items = self._values(value) if hasattr(kind, "_fields") else f"[{self._values(value)}]"
+            return f"{self.reference(kind, 'torch.Size' if kind is torch.Size else kind.__name__)}({items})"
+        if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
+            return self.reference(value, str(value))
+        if isinstance(value, torch.device):
+            return self.reference(_interned_devices.setdefault(value, value), str(value))
+        named = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType))
+        return self.reference(value, value.__name__ if named else "nan" if kind is float else kind.__name__.lower())
+
+    def _values(self, values: Any) -> str:
+        return ", ".join(map(self.value, values))
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
+        named = [
+            f"{key}={self.value(value)}" if _is_name(key) else f"**{self.value({key: value})}"
+            for key, value in kwargs.items()
+        ]
+        return ", ".join([*map(self.value, args), *named])
+
+    def assignment(self, line: BoundSymbol, expression: str) -> str:
+        """`expression`, assigned to what the line defines."""
+        if not line.flat_proxy_outs:
+            return expression
+        return f"{self._target(line.output, {proxy.name for proxy in line.flat_proxy_outs})} = {expression}"
+
+    def _target(self, output: Any, defined: set[str], nested: bool = False) -> str:
+        if isinstance(output, (tuple, list)) and output:
+            items = ", ".join(self._target(item, defined, True) for item in output)
+            return f"({items}{',' * (len(output) == 1)})" if nested or len(output) == 1 else items
+        return output.name if isinstance(output, Proxy) and output.name in defined else "_"
+
+    def describe(self, proxy: Proxy, device: bool = False) -> str:
+        return f"{proxy.device} {proxy.describe()}" if device and isinstance(proxy, TensorProxy) else proxy.describe()
+
+    def call(self, line: BoundSymbol) -> str:
+        sym = line.sym
+        callee = sym.python_impl if sym.executor and sym.python_impl else sym
+        name = self.reference(callee, f"{sym.module}.{sym.name}" if sym.module else sym.name)
+        return self.assignment(line, f"{name}({self.arguments(line.args, line.kwargs)})")
+
+    def statement(self, line: BoundSymbol) -> str:
+        text = line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
+        if Tag.JOURNALED in line.marks and line.sym.executor is not None:
+            contexts = [self.reference(journaled, "journaled")]
+            contexts += [self.reference(torch.no_grad, "torch.no_grad")] * (Tag.NO_GRAD in line.marks)
+            return f"with {', '.join(f'{context}()' for context in contexts)}: {text}"
+        if (
+            self.profiled
+            and line.location is not None
+            and line.sym.executor is not None
+            and line.sym.python_printer is None
+        ):
+            label = self.value(f"{self.trace.name} of {line.location.place}")
+            return f"with {self.reference(torch.profiler.record_function, 'record_function')}({label}): {text}"
+        if self.trace.in_order and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
+            return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
+        return text
+
+    def annotated(self, line: BoundSymbol) -> list[str]:
+        texts = self.statement(line).split("\n")
+        tensors = [out.describe() for out in line.flat_proxy_outs if isinstance(out, TensorProxy)]
+        if tensors and not texts[-1].startswith("#"):
+            texts[-1] += f"  # {', '.join(tensors)}"
+        if line.sym.is_fusion or line.sym.executor is None:
+            inner = Printer(self.trace, comments=False)
+            texts += [comment(f"  {inner.statement(subsymbol)}") for subsymbol in line.subsymbols]
+        return texts
+
+    def source(self) -> str:
+        trace = self.trace
+        # A container is passed whole, under a name of its own, and unpacked on entry.
+        parameters = [arg.name if isinstance(arg, Proxy) else f"_arg{i}" for i, arg in enumerate(trace.args)]
+        texts = [comment(f"Made by: {trace.provenance}")] if trace.provenance else []
+        texts.append(f"def {self.name}({', '.join(parameters)}):")
+        for parameter, arg in zip(parameters, trace.args):
+            texts += (_INDENT + text for text in self._unpacking(arg, parameter))
+        shown: SourceLocation | None = None
+        for index, line in enumerate(trace.bound_symbols):
+            if self.comments and line.location and line.location != shown:
+                shown = line.location
+                texts += ["", _INDENT + comment(f"{shown.place}  {shown.text}".rstrip())]
+            for text in self.annotated(line) if self.comments else self.statement(line).split("\n"):
+                if text:
+                    texts.append(_INDENT + text)
+                    self.lines[len(texts)] = index
+        if texts[-1].lstrip().startswith(("#", "def ")):
+            texts.append(_INDENT + "pass")
+        return "\n".join(texts) + "\n"
+
+    def _unpacking(self, arg: Any, parameter: str) -> list[str]:
+        if isinstance(arg, Proxy):
+            return [] if arg.name == parameter else [f"{arg.name} = {parameter}"]
+        if type(arg) is list and arg and all(isinstance(item, Proxy) for item in arg):
+            # The callee empties a list, so that the caller's reference does not keep its items alive.
+            return [f"{', '.join(item.name for item in arg)}, = {parameter}", f"{parameter}.clear()"]
+        items = arg.items() if type(arg) is dict else enumerate(arg) if isinstance(arg, (tuple, list)) else ()
+        return [text for key, item in items for text in self._unpacking(item, f"{parameter}[{self.value(key)}]")]
+
+    def function(self, edit: Callable[[str], str] | None = None) -> Callable[..., Any]:
+        source = self.source()
+        source = edit(source) if edit else source
+        filename = f"<thunder {self.name} {next(_serial_numbers)}>"
+        try:
+            exec(compile(source, filename, "exec"), self.globals)
+        except SyntaxError as error:
+            if error.msg == "too many nested parentheses":
+                raise CannotCompile(TOO_DEEP) from None
+            raise
+        function: Callable[..., Any] = self.globals.pop(self.name)  # left there, it would keep itself alive
+        function.bound_symbols = {n: self.trace.bound_symbols[i] for n, i in self.lines.items()}  # type: ignore[attr-defined]
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        weakref.finalize(function, linecache.cache.pop, filename, None)
+        return function
+
+
+def line_that_raised(error: BaseException, function: Any) -> BoundSymbol | None:
+    """The line that was running in a trace's `python_callable()` when `error` was raised."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return next((function.bound_symbols.get(n) for frame, n in frames if frame.f_code is function.__code__), None)
+
+
+_STAND_IN = "Stands for a module in generated code, and holds only what that code uses."
+
+
+def _stand_in(name: str) -> types.ModuleType:
+    """Not of a subclass, whose attributes the interpreter would look up the slow way."""
+    return types.ModuleType(name, _STAND_IN)
+
+
+_interned_devices: dict[torch.device, torch.device] = {}
+
+
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and (identifier(text) == text.strip("_") or not text.strip("_"))

@@ -1,0 +1,1 @@
+"""The stages that take a frontend's program to a lowered one."""

@@ -1,0 +1,363 @@
+"""The driver: finds a call's entry in the cache, or compiles one."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from thunder_core.config import jit_is_off
+from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
+from thunder_core.ir.journal import Journal, Stopped, current_journal, is_replaying
+from thunder_core.ir.trace import Trace
+from thunder_core.locks import ForkSafeLock
+from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
+from thunder_core.pipeline.compilation import Pipeline
+from thunder_core.pipeline.frontends import Fallback, Frontend, Program
+from thunder_core.plugins import registry
+from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
+from thunder_core.runtime.budget import Budget
+from thunder_core.runtime.entries import Entry
+from thunder_core.runtime.progress import progress
+from thunder_core.runtime.signals import comes_from_a_signal
+
+__all__ = [
+    "MAX_ENTRIES", "CompileStats", "Compiler", "compiler_of", "jit",
+]  # fmt: skip
+
+logger = logging.getLogger("thunder")
+
+MAX_ENTRIES = 32
+MAX_COMPILATIONS_IN_A_CALL = 4
+_PATH_AFTER_A_WRITE = "its data took another path after it had written to a large tensor"
+_TOO_VARIED = "few of its calls are alike, so that for now compiling it again would not pay"
+
+
+@attrs.define(eq=False)
+class CompileStats:
+    """What has happened to one jitted function."""
+
+    cache_hits: int = 0
+    cache_misses: int = 0
+    compile_seconds: float = 0.0
+    last_entry: Entry | None = None
+    fallbacks: list[Fallback] = attrs.Factory(list)
+    recompilations: list[str] = attrs.Factory(list)
+    callees: list[Compiler] = attrs.Factory(list)  # what its fallbacks call, each jitted on its own
+
+    @property
+    def calls(self) -> int:
+        return self.cache_hits + self.cache_misses
+
+    @property
+    def last_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.computation)
+
+    @property
+    def last_prologue_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.prologue)
+
+    @property
+    def last_epilogue_traces(self) -> list[Trace] | None:
+        return None if self.last_entry is None else list(self.last_entry.stages.epilogue)
+
+    @property
+    def last_backward_traces(self) -> list[Trace] | None:
+        traces = self.last_traces
+        if traces is None:
+            return None
+        return traces[-1].runner.backward_traces() if traces and traces[-1].runner else []
+
+
+class Compiler:
+    """The cache and the statistics of one jitted function."""
+
+    def __init__(self, data: CompileData, frontend: Frontend) -> None:
+        self.data = data
+        self.stats = CompileStats()
+        self.tracer = frontend.tracer(data.fn, data)
+        self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
+        self._oldest_first: tuple[Entry, ...] = ()
+        self._set_aside: tuple[Entry, ...] = ()  # until one more has been compiled
+        self._budget = Budget() if data.may_skip_compiling else None
+        self._lock = ForkSafeLock()
+
+    def function(self) -> Callable[..., Any]:
+        stats = self.stats
+
+        @hidden_from_dynamo
+        def jitted(*args: Any, **kwargs: Any) -> Any:
+            entries = self.entries
+            if len(self._oldest_first) > 1 and top_saved_tensor_hooks(True) is not None:
+                entries = self._in_order_of_trial()
+            for entry in entries:
+                prologue, computation = entry.prologue, entry.computation
+                try:
+                    inputs = prologue(args, kwargs)
+                except Exception:  # something that it looks up is gone
+                    continue
+                if inputs is None:
+                    continue
+                if computation is None:
+                    stats.cache_hits += 1
+                    return self._run_fallback(entry, args, kwargs)
+                try:
+                    result = computation(*inputs[0])
+                except CheckFailed:
+                    continue
+                except Stopped as stopped:
+                    failure, journal = stopped.error, stopped.journal
+                except Exception as error:
+                    failure, journal = error, None
+                else:
+                    stats.cache_hits += 1
+                    if stats.last_entry is not entry:
+                        self._promote(entry)
+                    return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+                if isinstance(failure, CheckFailed):
+                    return self._search(set(entries[: entries.index(entry) + 1]), journal, args, kwargs)
+                stats.cache_hits += 1
+                return self._recover(entry, failure, journal, args, kwargs)
+            return self._search(set(entries), None, args, kwargs)
+
+        return jitted
+
+    def _in_order_of_trial(self) -> tuple[Entry, ...]:
+        """A checkpoint makes the call twice, and needs the same tensors saved whatever was called in between."""
+        return self.entries if top_saved_tensor_hooks(True) is None else self._oldest_first
+
+    def _promote(self, entry: Entry) -> None:
+        self.stats.last_entry = entry
+        if self._lock.held.acquire(blocking=False):
+            # A fallback stays behind compiled entries: it holds under fewer guards, and would hide them.
+            if entry.computation is not None and entry in self.entries:
+                self.entries = (entry, *(other for other in self.entries if other is not entry))
+            self._lock.held.release()
+
+    def _search(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        """Go on with the entries that have not been tried, and then compile one."""
+        if is_replaying.get():
+            return self.data.fn(*args, **kwargs)
+        if journal is not None and journal.has_writes:
+            return self._finish_in_python(tried, journal, args, kwargs)
+        if tried.issuperset(self.entries) and not self._can_afford(args, kwargs):
+            return self._without_compiling(journal, args, kwargs)
+        compilations = 0
+        while compilations < MAX_COMPILATIONS_IN_A_CALL:
+            entry, is_new = self._next_entry(tried, journal, args, kwargs)
+            tried.add(entry)
+            compilations += is_new
+            fallback = entry.program.fallback
+            inputs: Any = _inputs_of(entry, args, kwargs) if fallback is None or not is_new else ()
+            if inputs is None:
+                if is_new:  # tracing itself has changed what it read, as a lazy import does
+                    self._discard(entry)
+                continue
+            if fallback is not None:
+                self.stats.cache_hits += not is_new
+                self.stats.last_entry = entry
+                result = self._as_python(journal, args, kwargs) if journal else fallback.run(*args, **kwargs)
+                if is_new and fallback.unless_it_raises:
+                    self._keep(entry)
+                return result
+            try:
+                result = entry.resume(journal, inputs[0])
+            except Stopped as stopped:
+                failure, journal = stopped.error, stopped.journal
+            except Exception as error:
+                failure = error
+            else:
+                self.stats.cache_hits += not is_new
+                self._promote(entry)
+                return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
+            if not isinstance(failure, CheckFailed):
+                self.stats.cache_hits += not is_new
+                return self._recover(entry, failure, journal, args, kwargs)
+            if journal is not None and journal.has_writes:
+                return self._finish_in_python(tried, journal, args, kwargs)
+            if is_new and not journal:  # with one, another thread has drawn first, and tracing now sees the numbers
+                break
+        self._report(Fallback(self.name, "it took another path than it had while traced", None, self.data.fn))
+        return self._as_python(journal, args, kwargs)
+
+    def _finish_in_python(self, tried: set[Entry], journal: Journal, args: Any, kwargs: Any) -> Any:
+        """The next call may well take the same path, so it tries other entries first, or is compiled afresh."""
+        self.stats.cache_misses += 1
+        self._report(Fallback(self.name, _PATH_AFTER_A_WRITE, None, self.data.fn))
+        with self._lock.held:
+            has_others = not tried.issuperset(self.entries)
+            self.entries = tuple(sorted(self.entries, key=tried.__contains__))
+            if not has_others and not self._set_aside and len(self._oldest_first) < MAX_ENTRIES // 4:
+                self._set_aside, self.entries = self.entries, ()
+        return self._as_python(journal, args, kwargs)
+
+    def _can_afford(self, args: Any, kwargs: Any) -> bool:
+        if self._budget is None or top_saved_tensor_hooks(True) is not None:  # a checkpoint must go one way twice
+            return True
+        stats = self.stats
+        hit_rate = stats.cache_hits / max(stats.calls, 1)
+        return self._budget.allows(len(self._oldest_first), stats.compile_seconds, hit_rate, args, kwargs)
+
+    def _without_compiling(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        assert self._budget is not None
+        self.stats.cache_misses += 1
+        self._report(Fallback(self.name, _TOO_VARIED, None, self.data.fn))
+        started = time.perf_counter()
+        try:
+            return self._as_python(journal, args, kwargs)
+        finally:
+            self._budget.debt -= time.perf_counter() - started
+
+    def _next_entry(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> tuple[Entry, bool]:
+        """An entry to try, and whether it has been compiled for this call."""
+        entry = next((entry for entry in self._in_order_of_trial() if entry not in tried), None)
+        if entry is not None:
+            return entry, False
+        with self._lock.held:
+            entry = next((entry for entry in self._in_order_of_trial() if entry not in tried), None)
+            if entry is not None:  # another thread has compiled in the meantime
+                return entry, False
+            self.stats.cache_misses += 1
+            # In a context of its own, so that no interrupt can leave the caller tracing.
+            context = contextvars.copy_context()
+            context.run(current_journal.set, journal)
+            entry = self.stats.last_entry = context.run(self._compile, args, kwargs)
+            return entry, True
+
+    def _discard(self, entry: Entry) -> None:
+        with self._lock.held:
+            self.entries = tuple(other for other in self.entries if other is not entry)
+            self._oldest_first = tuple(other for other in self._oldest_first if other is not entry)
+            self.stats.cache_misses -= 1
+
+    def _as_python(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        if not journal:
+            return self.data.fn(*args, **kwargs)
+        journal.start(())
+        token = is_replaying.set(True)
+        try:
+            return self.tracer.replay(self.data.fn, journal, args, kwargs)
+        finally:
+            is_replaying.reset(token)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.data.fn, "__qualname__", type(self.data.fn).__name__)
+
+    def _compile(self, args: Any, kwargs: Any) -> Entry:
+        started = time.perf_counter()
+        with compiling(self.data), progress(self.name):
+            entry = self._entry(self.tracer.acquire(args, kwargs))
+        seconds = time.perf_counter() - started
+        self.stats.compile_seconds += seconds
+        if self._budget is not None:
+            self._budget.debt = seconds
+        fallback = entry.program.fallback
+        if fallback is None or not fallback.unless_it_raises:
+            self._keep(entry)
+        return entry
+
+    def _keep(self, entry: Entry) -> None:
+        fallback = entry.program.fallback
+        if fallback is not None:
+            self._report(fallback)
+        with self._lock.held:
+            if self.entries:
+                reason = self.tracer.why_miss(self.entries[0].program, entry.program)
+                self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
+                logger.info("Compiled %s again: %s", self.name, self.stats.recompilations[-1])
+            if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
+                kept, self._set_aside = (*self.entries, *self._set_aside)[: MAX_ENTRIES - 1], ()
+                if fallback is not None and fallback.replaces is not None:
+                    kept = tuple(other for other in kept if not fallback.replaces(other.program))
+                self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
+                self._oldest_first = (*self._oldest_first, entry)
+
+    def _entry(self, program: Program) -> Entry:
+        if program.fallback is None:
+            try:
+                return Entry.compile(program, Pipeline(self.data), self.tracer.new_journal)
+            except CannotCompile as refusal:
+                program = self.tracer.give_up(program, refusal.reason, refusal.location)
+            except RecursionError:
+                program = self.tracer.give_up(program, TOO_DEEP, None)
+        return Entry.of_fallback(program)
+
+    def _run_fallback(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+        self.stats.last_entry = entry
+        assert entry.program.fallback is not None
+        return entry.program.fallback.run(*args, **kwargs)
+
+    def _report(self, fallback: Fallback) -> None:
+        if self.data.fallback is FALLBACK_OPTIONS.ERROR:
+            remedy = 'Move that out of the jitted function, or pass fallback="eager" to compile the rest around it.'
+            raise FallbackError(f"{fallback}\n{remedy}")
+        if all(str(fallback) != str(known) for known in self.stats.fallbacks):
+            self.stats.fallbacks.append(fallback)
+            logger.info("%s", fallback)
+            if self.data.fallback is FALLBACK_OPTIONS.WARN:
+                warnings.warn(str(fallback), FallbackWarning, stacklevel=6)
+
+    def _recover(self, entry: Entry, error: Exception, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        """Only ordinary Python knows which effects precede an exception, and who catches it."""
+        if ends_a_recomputation(error) or comes_from_a_signal(error):
+            raise error
+        repeatable, location = entry.failure(error, journal)
+        if not repeatable:
+            if location is not None:
+                error.add_note(f"  {location}")
+            raise error
+        result = self._as_python(journal, args, kwargs)
+        culprit = entry.culprit(error)
+        who = "its computation" if culprit is None else registry().describe(culprit)
+        fallback = Fallback(self.name, f"{who} raised {error!r}", location, self.data.fn)
+        is_known = culprit is not None and any(known.reason.startswith(who) for known in self.stats.fallbacks)
+        try:
+            if not is_known:
+                self._report(fallback)
+        except FallbackError as refusal:
+            raise refusal from error
+        if culprit is not None and not is_known and self.data.fallback is FALLBACK_OPTIONS.EAGER:
+            warnings.warn(str(fallback), FallbackWarning, stacklevel=4)  # a plugin's fault is never passed over
+        return result
+
+
+def _inputs_of(entry: Entry, args: Any, kwargs: Any) -> Any:
+    try:
+        return entry.prologue(args, kwargs)
+    except Exception:  # something that it looks up is gone
+        logger.debug("A prologue raised", exc_info=True)
+        return None
+
+
+def jit(target: Any = None, /, **options: Any) -> Any:
+    """Compile a function or a module. Also a decorator, with or without options."""
+    if target is None:
+        return functools.partial(jit, **options)
+    if not callable(target):
+        raise TypeError(f"jit takes a function or a module, not {type(target).__name__}")
+    if jit_is_off():
+        return target
+    registry().require_essentials()
+    data = CompileData(target, options)
+    frontends = sorted(registry().all("thunder_frontends"), key=lambda frontend: (-frontend.priority, frontend.name))
+    frontend = next((frontend for frontend in frontends if frontend.accepts(target, data)), None)
+    if frontend is None:
+        raise TypeError(f"No installed frontend can trace {target!r}")
+    compiler = Compiler(data, frontend)
+    jitted: Any = functools.wraps(target, updated=())(compiler.function())
+    jitted._thunder_compiler = compiler
+    return frontend.wrap(target, jitted, data)
+
+
+def compiler_of(function: Any) -> Compiler | None:
+    """The compiler behind what `jit` returned."""
+    in_place = getattr(function, "_compiled_call_impl", None)  # where a module keeps what its calls go to
+    compiler = getattr(function, "_thunder_compiler", None) or getattr(in_place, "_thunder_compiler", None)
+    return compiler if isinstance(compiler, Compiler) else None
