@@ -55,7 +55,7 @@ def test_an_update_through_data_after_backward_still_fuses():
 
     jitted = strict(step)
     jitted(leaf(100))
-    assert not thunder.last_traces(jitted)[-1].in_order
+    assert not thunder.last_traces(jitted)[-1].is_imperative
 
 
 # Hooks and custom functions

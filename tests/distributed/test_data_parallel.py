@@ -487,4 +487,4 @@ def test_a_trace_that_runs_line_by_line(world, strategy):
     reference, model = make(lambda: Overlapping(4, 4))
     model = wrapped(model, strategy)
     assert_trains_like(reference, model, batch=views, parts=2, no_sync=True)
-    assert thunder.last_traces(model)[-1].in_order
+    assert thunder.last_traces(model)[-1].is_imperative

@@ -259,7 +259,7 @@ def test_writes_along_a_chain_of_views_take_lines_in_proportion(start):
         results, expected = jitted(ours), program(theirs)
         torch.testing.assert_close((results, ours), (expected, theirs), check_stride=True)
         assert results[1].storage_offset() == expected[1].storage_offset()
-        assert not thunder.last_traces(jitted)[-1].in_order
+        assert not thunder.last_traces(jitted)[-1].is_imperative
         return max(len(trace.body) for trace in thunder.last_traces(jitted))
 
     few, some, many = map(longest_trace, (8, 12, 16))

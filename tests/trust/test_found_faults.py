@@ -184,7 +184,7 @@ def test_a_write_to_an_input_that_is_a_view_with_a_hook(watch, calls):
     jitted = strict(program)
     for is_watched in calls:
         torch.testing.assert_close(gradients(jitted, is_watched), gradients(program, is_watched))
-        assert thunder.last_traces(jitted)[-1].in_order == is_watched
+        assert thunder.last_traces(jitted)[-1].is_imperative == is_watched
 
 
 @pytest.mark.filterwarnings("ignore:Using torch.cross without")

@@ -37,7 +37,8 @@ def read(owner: str, key: str) -> bytes | None:
         content = path.read_bytes() if path.is_file() else b""  # reading a pipe would never end
     except OSError:
         return None
-    checksum, data = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    checksum = content[:_CHECKSUM_BYTES]
+    data = content[_CHECKSUM_BYTES:]
     if checksum != _checksum(key, data):
         return None
     with contextlib.suppress(OSError):

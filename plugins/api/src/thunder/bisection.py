@@ -98,7 +98,8 @@ def bisect(
         for other in fusers:
             other.set_fuel(FUEL_LEVEL.UNLIMITED if fusers.index(other) < fusers.index(run.executor) else 0)
         run.executor.set_fuel(fuel)
-        subject, reference = fresh(), fresh()
+        subject = fresh()
+        reference = fresh()
         actual = observe(
             jit(subject, **data.arguments | {"post_optimization_transforms": [run]}), args, kwargs, subject
         )

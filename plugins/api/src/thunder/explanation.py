@@ -114,10 +114,12 @@ def finished(stages: tuple[Trace, ...] | list[Trace]) -> list[Trace]:
 def explain(fn: Any) -> Explanation:
     """What happened to a jitted function. Print the result, or `save` it as a page."""
     compiler = inspection.compiler(fn, called=True)
-    stats, data = compiler.stats, compiler.data
+    stats = compiler.stats
+    data = compiler.data
     entry = stats.last_entry
     pipeline = None if entry is None else entry.pipeline
-    traces, backward_traces = tuple(stats.last_traces or ()), tuple(stats.last_backward_traces or ())
+    traces = tuple(stats.last_traces or ())
+    backward_traces = tuple(stats.last_backward_traces or ())
     used = data.executors_list if pipeline is None else pipeline.executors
     declines = {} if pipeline is None else pipeline.declines
     absent = {

@@ -26,7 +26,9 @@ summary { cursor: pointer } .place, .why { color: #666; font-size: 12px }
 .added { background: #dff5df } .removed { background: #fde2e2 }
 .graph { overflow: auto; max-height: 45rem; border: 1px solid #ddd }
 """
-_BOX_WIDTH, _BOX_HEIGHT, _GAP = 170, 26, 22
+_BOX_WIDTH = 170
+_BOX_HEIGHT = 26
+_GAP = 22
 
 
 def page(explanation: Explanation) -> str:
@@ -91,7 +93,8 @@ def _graph(lines: list[BoundSymbol], operations: tuple[Operation, ...], colours:
     """Each call is a box, one row below the lowest that feeds it."""
     makers: dict[str, tuple[int, int]] = {}
     widths: dict[int, int] = {}
-    edges, boxes = [], []
+    edges = []
+    boxes = []
     for line, operation in zip(lines, operations):
         sources = {makers[arg.name] for arg in line.flat_proxy_args if arg.name in makers}
         row = max((source_row + 1 for _, source_row in sources), default=0)

@@ -52,7 +52,9 @@ class BackwardPass:
     """
 
     def __init__(self, trace: Trace, tape: Tape, node: Node, primal: Primal) -> None:
-        self.trace, self.tape, self.node = trace, tape, node
+        self.trace = trace
+        self.tape = tape
+        self.node = node
         self.data = get_compile_data()
         self.inputs = node.inputs
         self.is_symbolic = any(isinstance(size, Size) for out in node.outputs for size in out.shape)
@@ -91,21 +93,26 @@ class BackwardPass:
         """Run the transforms of the joint stage, and return the new forward lines if they have changed anything."""
         args = (*self.trace.args, *self.cotangents)
         joint = self.trace.with_body([*forward, *self.lines], (tuple(results), self.grads), name="joint", args=args)
-        original, joint = joint, [joint, *current_pipeline().run_stage("joint", joint)][-1]
+        original = joint
+        joint = [joint, *current_pipeline().run_stage("joint", joint)][-1]
         if joint.body == original.body and str(joint.output) == str(original.output):
             return None
         if [value.name for value in joint.output[0]] != [value.name for value in results]:
             raise RuntimeError("A joint transform must keep the names of the forward pass's results")
-        late, forward, self.lines = names_in(self.cotangents), [], []
+        late = names_in(self.cotangents)
+        forward = []
+        self.lines = []
         for line in joint.body:
             is_backward = not late.isdisjoint(names_in(tensors_among(line.flat_proxy_args)))
             (self.lines if is_backward else forward).append(line)
             late.update(out.name for out in line.flat_proxy_outs if is_backward)
-        self.grads, self.is_transformed = joint.output[1], True
+        self.grads = joint.output[1]
+        self.is_transformed = True
         return forward
 
     def settle(self, rematerializer: Rematerializer, chosen: set[str]) -> None:
-        self.rematerializer, self.chosen = rematerializer, chosen
+        self.rematerializer = rematerializer
+        self.chosen = chosen
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
         self.saved = free_values(self.complete, self.grads, self.cotangents)
 
@@ -150,7 +157,9 @@ class BackwardPass:
         return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]
 
     def _trace_for(self, pattern: Pattern, wanted: Wanted) -> Trace:
-        lines, grads, cotangents = self.complete, self.grads, self.cotangents
+        lines = self.complete
+        grads = self.grads
+        cotangents = self.cotangents
         if pattern != self.usual_pattern() or wanted is not None:
             if self.is_transformed:
                 lines, grads = self._without_cotangents([strides is None for strides in pattern])
@@ -161,7 +170,8 @@ class BackwardPass:
                     for grad, strides in zip(cotangents, pattern)
                 ]
                 steps = self.walk_for(tuple(grad is not None for grad in given), wanted).steps
-                (lines, grads), cotangents = self._sweep(given, None if wanted is None else steps), tensors_among(given)
+                (lines, grads) = self._sweep(given, None if wanted is None else steps)
+                cotangents = tensors_among(given)
             if wanted is not None:
                 grads = tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted))
             lines = self.rematerializer.with_recomputation(needed_by(lines, grads), grads, self.chosen)

@@ -71,7 +71,8 @@ class Bridge:
         tail = (finish(self.tail)[-1] if self.tail.body else self.tail).python_callable()
         places = [_positions(proxies) for proxies in (self.tail.args, self.saved, self.held)]
         # An overwritten argument goes to the nodes as a stand-in with its old values and history, after the results.
-        in_results, count = places[0], len(self.tail.args)
+        in_results = places[0]
+        count = len(self.tail.args)
         places[0] = in_results | {value.name: count + index for index, value in enumerate(self.overwritten)}
         attachers = [_stand_in(in_results[value.name], places[2][value.name]) for value in self.overwritten]
         makers = {out.name: each for each in self.passes for out in each.node.outputs}
@@ -82,7 +83,8 @@ class Bridge:
                     attachers.append(self._history_giver(line, finish, in_results))
         if self.overwritten:
             tail = functools.partial(_on_the_first, count, tail)
-        set_grad_enabled, grad_was_enabled = private.set_grad_enabled, self.grad_was_enabled
+        set_grad_enabled = private.set_grad_enabled
+        grad_was_enabled = self.grad_was_enabled
 
         def computation(*args: Any) -> Any:
             set_grad_enabled(False)
@@ -121,15 +123,14 @@ class Bridge:
         positions = [in_results[out.name] for out in backward_pass.node.outputs]
         count = sum(isinstance(value, TensorProxy) for value in backward_pass.saved)
         backward_pass.saved_tensor_count = count
-        tensors, others = (
-            _picker(backward_pass.saved[:count], in_saved),
-            _picker(backward_pass.saved[count:], in_saved),
-        )
+        tensors = _picker(backward_pass.saved[:count], in_saved)
+        others = _picker(backward_pass.saved[count:], in_saved)
         inputs = _picker(backward_pass.inputs, in_results)
         constants = _picker(backward_pass.replay.args[len(backward_pass.inputs) :], in_held)
         # A result may depend only on leaves that the program made and dropped. It requires grad all the same.
         anchor = () if backward_pass.inputs else (torch.empty(0, device="cpu", requires_grad=True),)
-        apply, without_base = private.direct_apply(DeadEnd if anchor else CompiledBackward), private.without_base
+        apply = private.direct_apply(DeadEnd if anchor else CompiledBackward)
+        without_base = private.without_base
 
         def attach(results: list[Any], saved: Sequence[Any], held: Sequence[Any]) -> None:
             arguments = inputs(results)

@@ -27,7 +27,8 @@ def expand_gradients(trace: Trace, executors: Sequence[Executor]) -> Trace:
 
 def _between(lines: list[BoundSymbol], inputs: set[str], outputs: Sequence[TensorProxy]) -> set[BoundSymbol]:
     """The lines on a path from an input to an output."""
-    reached, downstream = set(inputs), []
+    reached = set(inputs)
+    downstream = []
     for line in lines:
         if not reached.isdisjoint(names_in(line.flat_proxy_args)):
             reached.update(out.name for out in tensors_among(line.flat_proxy_outs) if out.requires_grad)

@@ -29,6 +29,7 @@ from thunder_core.ir.sizes import variables_in
 from thunder_core.ir.symbol import UNDROPPABLE
 from thunder_core.pipeline.claiming import can_fuse
 from thunder_prims import prims
+from thunder_prims.tags import AutogradTag
 from thunder_torch_ops.autograd_symbols import Checkpoint
 
 _ONCE_ONLY = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
@@ -89,7 +90,8 @@ class Rematerializer:
         for line in self.lines:
             for arg in line.flat_proxy_args:
                 self.readers[arg.name].append(line)
-        self.results, self.cuts = names_in(results), cuts
+        self.results = names_in(results)
+        self.cuts = cuts
         self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
         self.depths = self._depths()
         arguments = tensors_among(trace.args)
@@ -121,7 +123,8 @@ class Rematerializer:
                 self.fused.update(views if line in self.fused else ())
                 lines += views
             elif reads_one and not line.is_view and (line in self.fused or line.sym is prims.convert_element_type):
-                is_fused, line = line in self.fused, line.swap(twins)
+                is_fused = line in self.fused
+                line = line.swap(twins)
                 self.fused.update([line] * is_fused)
             lines.append(line)
         self.lines = lines
@@ -135,7 +138,7 @@ class Rematerializer:
         return depths
 
     def _can_recompute(self, line: BoundSymbol) -> bool:
-        if Tag.RECOMPUTE in line.tags:
+        if AutogradTag.RECOMPUTE in line.tags:
             return True
         if not _ONCE_ONLY.isdisjoint(line.tags):
             return False
@@ -211,7 +214,7 @@ class Rematerializer:
         self.must_copy = (self.exposed - eager_saves) | self.written
         values: dict[str, Proxy] = {}
         sources = {}
-        never_saved = {name for name, line in self.makers.items() if Tag.RECOMPUTE in line.tags}
+        never_saved = {name for name, line in self.makers.items() if AutogradTag.RECOMPUTE in line.tags}
         needed = [value for value in needed if value.name not in never_saved]
         pending = list(needed)
         while pending:

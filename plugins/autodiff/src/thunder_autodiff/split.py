@@ -32,12 +32,13 @@ from thunder_core import (
 from thunder_core.ir.symbol import propagate_requires_grad
 from thunder_core.pipeline.compilation import current_pipeline
 from thunder_prims import clang, prims
+from thunder_prims.tags import AutogradTag
 from thunder_torch_ops.autograd_symbols import new_leaf, register_hook
 
 
 @transform(stage="autodiff")
 def inner_gradients(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
-    return trace if trace.in_order else expand_gradients(trace, executors_list)
+    return trace if trace.is_imperative else expand_gradients(trace, executors_list)
 
 
 @transform(stage="autodiff", after=["inner_gradients"])
@@ -49,7 +50,7 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
         return trace
     if get_compile_option("disable_torch_autograd", "whether to compile only the forward pass"):
         return trace.with_body(_without_leaves(body), runner=GradMode(False))
-    if trace.in_order:
+    if trace.is_imperative:
         return trace.with_body(body, runner=GradMode(True))
     for line in body:
         propagate_requires_grad(line)
@@ -69,11 +70,14 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     if current_pipeline().stages["joint"] and differentiable:
         whole = BackwardPass(trace, tape, single_node(tape.steps, differentiable)[0], primal)
         if (transformed := whole.transform_jointly(forward, results)) is not None:
-            forward, steps, passes = transformed, {}, [whole]
+            forward = transformed
+            steps = {}
+            passes = [whole]
     if not passes:
         nodes = (single_node if _is_one_node(core) else plan_nodes)(tape.steps, differentiable)
         passes = [BackwardPass(trace, tape, node, primal) for node in nodes]
-    outputs, inputs = [each.node.outputs for each in passes], [each.inputs for each in passes]
+    outputs = [each.node.outputs for each in passes]
+    inputs = [each.inputs for each in passes]
     results = list(proxies_in([results, outputs, inputs]))
 
     rematerializer = Rematerializer(trace, forward, results, names_in(inputs) & names_in(outputs), executors_list)
@@ -101,7 +105,7 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     ending = [line for line in tail if line.sym is not prims.take_history]
     bridge = Bridge(
         passes,
-        trace.with_body(ending, name="tail", args=tuple(results), in_order=True),
+        trace.with_body(ending, name="tail", args=tuple(results), is_imperative=True),
         saved,
         held,
         torch.is_grad_enabled(),
@@ -130,7 +134,7 @@ def _copied_together(weights: dict[str, TensorProxy]) -> dict[str, TensorProxy]:
 
 def _is_one_node(lines: Sequence[BoundSymbol]) -> bool:
     """Each node would run such a line again, and how often a collective runs must not depend on the cut."""
-    return any(Tag.RECOMPUTE in line.tags for line in lines)
+    return any(AutogradTag.RECOMPUTE in line.tags for line in lines)
 
 
 def _core_and_tail(trace: Trace) -> tuple[list[BoundSymbol], list[BoundSymbol]]:

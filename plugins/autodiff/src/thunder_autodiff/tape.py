@@ -27,6 +27,7 @@ from thunder_core.ir.trace import redirect
 from thunder_core.locks import ForkSafeLock
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import clang, prims
+from thunder_prims.tags import OperatorTag
 from thunder_torch_ops import autograd_symbols, ops
 
 Grads = dict[str, TensorProxy]
@@ -119,10 +120,12 @@ class Tape:
             result = rule(*line.args, **line.kwargs)
         results = tree_leaves(result)
         if len(results) != len(line.flat_outs):
-            count, expected = len(results), len(line.flat_outs)
+            count = len(results)
+            expected = len(line.flat_outs)
             raise RuntimeError(f"The grad rule for {line.sym.name} returned {count} output(s), but expected {expected}")
         if not self.nested:
-            lines, results = redirect(lines, result, line), line.flat_outs
+            lines = redirect(lines, result, line)
+            results = line.flat_outs
         positions = {
             leaf.name: i
             for leaves in (tree_leaves(result), results)
@@ -153,7 +156,8 @@ class Tape:
 
     def backward(self, steps: Iterable[Step], seeds: Grads) -> tuple[list[BoundSymbol], Grads]:
         """The lines that take gradients back through `steps`, and each value's gradient by name."""
-        trace, grads = self.trace, dict(seeds)
+        trace = self.trace
+        grads = dict(seeds)
         tracked = trace.grad_enabled
         lines: list[BoundSymbol] = []
         unfilled: Grads = {}  # what `or_zeros` was given for each of its results
@@ -162,7 +166,7 @@ class Tape:
             if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
                 continue
             with trace.recording(like=step.line) as recorded:
-                trace.grad_enabled, trace.marks = tracked, step.line.marks & {Tag.HALF_PRECISION}
+                trace.grad_enabled, trace.marks = tracked, step.line.marks & {OperatorTag.HALF_PRECISION}
                 for out in tensors_among(step.line.flat_proxy_outs):
                     for hook in self.hooks.get(out.name, ()) if out.name in grads else ():
                         grads[out.name] = call_hook(hook, grads[out.name])

@@ -43,7 +43,8 @@ def _pull_back(
     inputs = [variable for variable in tree_leaves(variables) if _is_differentiable(variable)]
     found: Sequence[Any] = [None] * len(inputs)
     if pairs and inputs:
-        wanted, seeds = [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
+        wanted = [result for result, _ in pairs]
+        seeds = [cotangent for _, cotangent in pairs]
         found = torch.autograd.grad(wanted, inputs, seeds, create_graph=tracked, allow_unused=True)
     remaining = iter(found)
     grads = tree_map(lambda variable: next(remaining) if _is_differentiable(variable) else None, variables)
@@ -131,7 +132,8 @@ def make_aug_forward_and_backward(line: BoundSymbol) -> tuple[Callable[..., Any]
     The first takes the line's arguments and gives `(result, saved)`. The second takes `(*saved, *cotangents)` and
     gives a gradient for each tensor among the arguments.
     """
-    trace, data = Trace(), get_compile_data()
+    trace = Trace()
+    data = get_compile_data()
     with trace.recording() as lines:
         fresh = {
             arg.name: TensorProxy(

@@ -32,12 +32,14 @@ def walk(node: Node, saving: set[Step], outputs: set[str], inputs: set[str]) -> 
 
 
 def _between(steps: Iterable[Step], outputs: set[str], inputs: set[str]) -> frozenset[Step]:
-    reached, downstream = set(inputs), []
+    reached = set(inputs)
+    downstream = []
     for step in steps:
         if step.backward is not None and not reached.isdisjoint(names_in(step.line.flat_proxy_args)):
             reached |= names_in(step.line.flat_proxy_outs)
             downstream.append(step)
-    needed, found = set(outputs), []
+    needed = set(outputs)
+    found = []
     for step in reversed(downstream):
         if not needed.isdisjoint(names_in(step.line.flat_proxy_outs)):
             needed |= names_in(step.inputs)

@@ -68,7 +68,8 @@ def _can_multiply(line: BoundSymbol) -> bool | Decline:
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
     """PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data."""
     input, weight, result, window, groups = parts_of(line)
-    weights, shape = weight.numel(), [example(size) for size in result.shape]
+    weights = weight.numel()
+    shape = [example(size) for size in result.shape]
     if groups != 1:
         return weights <= 25 * groups or Decline("PyTorch is as fast for large windows")
     if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):

@@ -117,7 +117,8 @@ class _Recovery:
 
     def _check(self, position: int, given: Any, shape: tuple[int, ...]) -> None:
         proxy: Any = self._region.inputs[position]
-        name, dtype = proxy.name, proxy.dtype
+        name = proxy.name
+        dtype = proxy.dtype
         if isinstance(given, torch.Tensor) and (given.shape, given.dtype, given.device.type) == (shape, dtype, "cpu"):
             return
         found = (

@@ -45,5 +45,6 @@ def guarded(kernel: Callable[..., int]) -> Callable[..., int]:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    start, size = int(tensor.storage_offset()) * tensor.itemsize, count * tensor.itemsize
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    size = count * tensor.itemsize
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage(), start, (size,), (1,))

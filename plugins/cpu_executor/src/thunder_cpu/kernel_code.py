@@ -101,7 +101,9 @@ class _Frame:
     """Finds what routines ask for: among the function's own values, or else in the slots that its caller has filled."""
 
     def __init__(self, function: Function, slots: Value, routines: Routines) -> None:
-        self.function, self.slots, self.routines = function, slots, routines
+        self.function = function
+        self.slots = slots
+        self.routines = routines
         self.local: dict[Hashable, Value] = {}
         self.slot_numbers: dict[Hashable, int] = {}
         self.needs: dict[Hashable, str] = {}  # the type of each slot that is read
@@ -179,7 +181,8 @@ class _Signals:
             self._done.store(frame.function.constant(0))
 
     def after(self, work: Value) -> None:
-        function, done = self._frame.function, self._done.load("i64") + work
+        function = self._frame.function
+        done = self._done.load("i64") + work
         is_due = done > WORK_BETWEEN_SIGNALS // 2
         self._done.store(is_due.select(0, done))
         with function.only_if(is_due), function.only_if(function.call("thunder_handle_signals", [], "i32").differs(0)):
@@ -198,16 +201,20 @@ def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
 
 def _run_in_slices(stage: Stage, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
     """A slice is a part of the tasks, or of each chunk's. Slicing changes no order of summation."""
-    function, zero = frame.function, frame.function.constant(0)
-    tasks, work = functools.reduce(operator.mul, _count_tasks(stage, frame)), frame.index(stage.work)
-    slices, is_whole = function.constant(1), signals is None or _is_short(stage.work)
+    function = frame.function
+    zero = frame.function.constant(0)
+    tasks = functools.reduce(operator.mul, _count_tasks(stage, frame))
+    work = frame.index(stage.work)
+    slices = function.constant(1)
+    is_whole = signals is None or _is_short(stage.work)
     if signals is not None and not is_whole:
         threads = signals.threads
         most = tasks.binary("udiv", stage.chunks or threads * 2)  # so that every thread has some
         slices = work.binary("udiv", threads * WORK_BETWEEN_SIGNALS).intrinsic("umin", most) + 1
 
     def run_slice(number: Value, carried: list[Value]) -> None:
-        frame.local[SLICE], frame.local[SLICES] = number, slices
+        frame.local[SLICE] = number
+        frame.local[SLICES] = slices
         with contextlib.nullcontext() if is_whole else frame.unless_failed():
             begin, end = _share(zero, tasks, frame) if stage.chunks is None else (zero, function.constant(stage.chunks))
             _run_tasks(stage, worker, frame, context, begin, end)
@@ -227,7 +234,8 @@ def _count_threads(function: Function) -> Value:
 
 def _share(first: Value, last: Value, frame: _Frame) -> tuple[Value, Value]:
     """The current slice's part of a range."""
-    number, slices = frame.lookup(SLICE, "i64"), frame.lookup(SLICES, "i64")
+    number = frame.lookup(SLICE, "i64")
+    slices = frame.lookup(SLICES, "i64")
     begin, end = (first + ((last - first) * part).binary("udiv", slices) for part in (number, number + 1))
     return begin, end
 
@@ -247,7 +255,8 @@ def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value, begi
 def _write_worker(stage: Stage, routines: Routines) -> Callee:
     """The function that a thread calls with its range of tasks, or of chunks. What it needs comes in slots."""
     function = Function(routines.module)
-    begin, end = function.parameter("begin", "i64"), function.parameter("end", "i64")
+    begin = function.parameter("begin", "i64")
+    end = function.parameter("end", "i64")
     frame = _Frame(function, function.parameter("context", "ptr"), routines)
     counts = _count_tasks(stage, frame)
 

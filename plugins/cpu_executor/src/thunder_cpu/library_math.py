@@ -12,7 +12,8 @@ _NOT_FROM_SLEEF = ("fmod", "sinh", "cosh", "asinh", "acosh", "lgamma")  # it giv
 
 
 def call_library(name: str, processor: Processor, *operands: Value) -> Value:
-    function, type = operands[0].function, operands[0].type
+    function = operands[0].function
+    type = operands[0].type
     lanes = max(operand.lanes for operand in operands)
     operands = tuple(operand.spread(lanes) for operand in operands)
     width = processor.vector_bytes * 8 // bits_of(type)

@@ -66,14 +66,22 @@ class Value:
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
-    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
-    __truediv__, __rtruediv__ = _operator("sdiv", "fdiv"), _operator("sdiv", "fdiv", reflected=True)
+    __sub__ = _operator("sub", "fsub")
+    __rsub__ = _operator("sub", "fsub", reflected=True)
+    __truediv__ = _operator("sdiv", "fdiv")
+    __rtruediv__ = _operator("sdiv", "fdiv", reflected=True)
     __mod__ = _operator("srem", "frem")
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
-    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
-    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
-    equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _comparison("slt", "olt")
+    __le__ = _comparison("sle", "ole")
+    __gt__ = _comparison("sgt", "ogt")
+    __ge__ = _comparison("sge", "oge")
+    equals = _comparison("eq", "oeq")
+    differs = _comparison("ne", "une")
 
     def __neg__(self) -> Value:
         return self.function.pure(self.type, self.lanes, f"fneg {self}") if self.is_float else 0 - self
@@ -310,7 +318,8 @@ class Function:
 
     @contextlib.contextmanager
     def only_if(self, condition: Value) -> Iterator[None]:
-        then, after = self._fresh("then"), self._fresh("after")
+        then = self._fresh("then")
+        after = self._fresh("after")
         self.write(f"br {condition}, label %{then}, label %{after}")
         self._start(then)
         with self._scope():
@@ -322,7 +331,8 @@ class Function:
         """What `update` computes if the condition holds, and otherwise `old`."""
         skipped = self._block
         with self.only_if(condition):
-            new, taken = update(), self._block
+            new = update()
+            taken = self._block
         return [self.assign(a.type, a.lanes, _phi(a, skipped, b, taken)) for a, b in zip(old, new)]
 
     def loop(
@@ -349,7 +359,9 @@ class Function:
         body: Callable[[Value, list[Value]], Sequence[Value] | None],
         carried: Sequence[Value],
     ) -> list[Value]:
-        before, head, after = self._block, self._fresh("loop"), self._fresh("after")
+        before = self._block
+        head = self._fresh("loop")
+        after = self._fresh("after")
         before_loop = self._gap()
         self.write(f"br label %{head}")
         self._start(head)

@@ -76,12 +76,14 @@ class _LoopWriter:
             self.indices.pop()
             return list(updated.values())
 
-        function, extent = self.function, self.function.extent(self.loop.extents[axis])
+        function = self.function
+        extent = self.function.extent(self.loop.extents[axis])
         carried = list(accumulators.values())
         if axis != self.schedule.vector_axis:
             return dict(zip(accumulators, function.loop(0, extent, lambda i, c: iteration(i, c, lanes), carried)))
         width = self.schedule.lanes
-        whole, rest = extent & -width, extent & (width - 1)
+        whole = extent & -width
+        rest = extent & (width - 1)
         carried = function.loop(0, whole, lambda i, c: iteration(i, c, Lanes(width, width)), carried, width)
         start = function.constant(whole) if isinstance(whole, int) else whole
         if isinstance(rest, Value):
@@ -133,7 +135,8 @@ class _LoopWriter:
         if access.buffer is POSITIONS:
             first = sum(self._steps(access) + offsets, start=self.function.index(access.offset))
             return first if is_uniform else lanes.numbers(first) * stride + first
-        pointer, type = self._address(access), dtypes.memory_type(access.buffer.dtype)
+        pointer = self._address(access)
+        type = dtypes.memory_type(access.buffer.dtype)
         if any(offset.lanes > 1 for offset in offsets):
             loaded = memory.gather(pointer, type, sum(offsets, start=lanes.numbers(pointer) * stride))
         else:

@@ -87,7 +87,8 @@ def _write_layouts(plan: Plan) -> str:
 
 
 def _allocation(tensor: Tensor) -> str:
-    count, dtype = tensor.buffer.size, tensor.buffer.dtype
+    count = tensor.buffer.size
+    dtype = tensor.buffer.dtype
     layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {name_of(dtype)}"
     if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
         return f"empty({layout})"

@@ -40,7 +40,8 @@ class Processor:
 @functools.cache
 def host() -> Processor:
     """This machine. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    triple = llvm.get_process_triple()
+    features = llvm.get_host_cpu_features()
     bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
     registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
     return Processor(

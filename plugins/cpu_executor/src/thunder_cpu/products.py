@@ -26,7 +26,9 @@ from thunder_loops.ir import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
 SHORT_ROW = 512  # the processor's own prefetcher needs longer ones to get going
-ROWS, COLUMNS, DEPTH = -3, -2, -1
+ROWS = -3
+COLUMNS = -2
+DEPTH = -1
 LAYER = 512  # terms that are added one after another, before their sum is added to the result
 
 
@@ -41,14 +43,17 @@ def tile_product(step: Product, processor: Processor) -> list[Stage]:
     stages: list[Stage] = []
     job_type: type[_Tiles]
     if step.right.strides[COLUMNS] == 1:
-        job_type, shared_axis = _OuterProducts, COLUMNS
+        job_type = _OuterProducts
+        shared_axis = COLUMNS
     elif step.right.strides[DEPTH] == 1 and (rows <= lanes // 2 or is_narrow):
-        job_type, shared_axis = _DotProducts, COLUMNS
+        job_type = _DotProducts
+        shared_axis = COLUMNS
         if step.left.strides[DEPTH] != 1:
             step = Product(step.extents, _packed(step, step.left, DEPTH, processor, stages), step.right, step.result)
     else:
         # Vectors run along the rows of a transposed copy of the small operand, and the weights are broadcast.
-        job_type, shared_axis = _OuterProducts, ROWS
+        job_type = _OuterProducts
+        shared_axis = ROWS
         left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, stages)
         step = _transposed(Product(step.extents, left, step.right, step.result))
     return [*stages, _shared_among_threads(step, job_type, shared_axis, processor)]
@@ -83,7 +88,8 @@ def _packed(step: Product, operand: Access, axis: int, processor: Processor, sta
 
 def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, processor: Processor) -> Stage:
     """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
-    batch, extent = step.extents[:ROWS], step.extents[axis]
+    batch = step.extents[:ROWS]
+    extent = step.extents[axis]
     weights = extent * step.extents[DEPTH]
     work = product(step.extents) * len(step.taps) + 4 * product(batch) * weights
     is_large = estimate(weights) * step.result.buffer.dtype.itemsize > CACHED_BYTES
@@ -185,7 +191,8 @@ class _Tiles:
         carried: Sequence[Value] = (),
     ) -> list[Value]:
         extent = function.extent(self.step.extents[axis])
-        whole, rest = extent & -width, extent & (width - 1)
+        whole = extent & -width
+        rest = extent & (width - 1)
         state = function.loop(0, whole, lambda first, state: body(first, state, Lanes(width, width)), carried, width)
         first = function.constant(whole) if isinstance(whole, int) else whole
         if isinstance(rest, Value):
@@ -245,12 +252,16 @@ class _OuterProducts(_Tiles):
         self, rows: list[Value], column: Value, lanes: Lanes, start: int | Value, stop: int | Value
     ) -> None:
         """Add the terms from `start` to `stop` along the depth. The earlier ones are in the result already."""
-        function, type = column.function, self.type
+        function = column.function
+        type = self.type
         assert isinstance(function, Routine)
-        left, right, result = self.step.left, self.step.right, self.step.result
+        left = self.step.left
+        right = self.step.right
+        result = self.step.result
         row_starts = [self._at(function, left, row) for row in rows]
         targets = [self._at(function, result, row, column) for row in rows]
-        panel, next_rows = self._at(function, right, 0, column), self._at(function, left, rows[-1] + 1)
+        panel = self._at(function, right, 0, column)
+        next_rows = self._at(function, left, rows[-1] + 1)
         result_stride = function.extent(result.strides[COLUMNS])
 
         def add_outer_product(depth: Value, sums: list[Value]) -> list[Value]:

@@ -55,7 +55,8 @@ def erfinv(argument: Value, processor: Processor) -> Value:
 
 def zeta(exponent: Value, start: Value, processor: Processor) -> Value:
     lanes = max(exponent.lanes, start.lanes)
-    s, q = _widened(exponent).spread(lanes), _widened(start).spread(lanes)
+    s = _widened(exponent).spread(lanes)
+    q = _widened(start).spread(lanes)
     result = _hurwitz(s, q, processor)
     result = ((q <= 0) & s.differs(s.intrinsic("floor"))).select(math.nan, result)
     result = (s < 1).select(math.nan, _is_pole(q).select(math.inf, result))
@@ -88,7 +89,8 @@ def _hurwitz(s: Value, q: Value, processor: Processor) -> Value:
     (total,) = q.function.loop(0, most.convert("fptosi", "i64"), add_term, [q.like(0)])
     large = q + count
     power = call_library("pow", processor, large, -s)
-    tail, factor = large / (s - 1) + 0.5, s / large
+    tail = large / (s - 1) + 0.5
+    factor = s / large
     for k, bernoulli in enumerate(_BERNOULLI, 1):
         tail += factor * (bernoulli / math.factorial(2 * k))
         factor *= (s + (2 * k - 1)) * (s + 2 * k) / (large * large)

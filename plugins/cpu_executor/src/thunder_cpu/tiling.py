@@ -110,7 +110,8 @@ def tile_loop(loop: Loop, processor: Processor) -> list[Stage]:
 
 
 def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], processor: Processor) -> list[LoopJob]:
-    schedules, size = [job.schedule for job in jobs], _bytes_touched(nest, 0)
+    schedules = [job.schedule for job in jobs]
+    size = _bytes_touched(nest, 0)
     waits_for_memory = all(cost_of(i.op) < cost_of("exp") for loop in nest.loops for i in loop.instructions)
     if processor.is_x86 and waits_for_memory and size > 1.5 * processor.cache_bytes:
         read = {access.buffer for access in nest.reads}
@@ -229,11 +230,13 @@ def jobs_for(
     loop = schedule.loop
     before: list[Loop] = []
     after: list[Loop] = []
-    stores, accumulating = [], []
+    stores = []
+    accumulating = []
     for store in loop.stores:
         axes = schedule.updates_in_memory(store)
         if axes and store.combine and store.access.buffer not in running_totals:
-            extents, result = _kept_extents(loop, store), store.access
+            extents = _kept_extents(loop, store)
+            result = store.access
             if is_long_sum(store, result.buffer.dtype, product(loop.extents[axis] for axis in axes)):
                 strides = tuple(0 if n == 1 else stride for n, stride in zip(extents, dense_strides(extents)))
                 store = store._replace(access=Access(Buffer(WIDE_SUM, torch.float64, product(extents)), strides))

@@ -77,7 +77,8 @@ def exp(x: Value) -> Value:
     exponent, q = _reduce(vanishes.select(0, x.at_most((format.bias + 2) * math.log(2))), 2 * format.bias)
     # 2**n may be out of range where the result is not, so it is applied in two halves.
     half = exponent >> 1
-    first, second = _with_exponent(half, x), _with_exponent(exponent - half, x)
+    first = _with_exponent(half, x)
+    second = _with_exponent(exponent - half, x)
     return vanishes.select(0, q.times_plus(first, first) * second)
 
 
@@ -97,7 +98,8 @@ def _log_parts(x: Value, may_be_subnormal: bool = True) -> tuple[Value, Value, V
         x = is_subnormal.select(x * 2.0**format.mantissa_bits, x)
         bias = is_subnormal.select(format.bias + format.mantissa_bits, bias)
     # x = 2**n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-    lowest, one = x.like(math.sqrt(0.5)).bits(), x.like(1).bits()
+    lowest = x.like(math.sqrt(0.5)).bits()
+    one = x.like(1).bits()
     shifted = x.bits() + (one - lowest)
     f = ((shifted & (2**format.mantissa_bits - 1)) + lowest).convert("bitcast", x.type) - 1
     n = (shifted >> format.mantissa_bits).convert("trunc", "i32").convert("sitofp", x.type) - bias

@@ -84,7 +84,8 @@ def _access_cost(access: Access, axis: int, lanes: int) -> int:
 
 def _cost(loop: Loop, dependencies: list[frozenset[int]], axis: int, lanes: int) -> float:
     """Of one element, if vectors run along `axis`."""
-    each_vector, each_run = 1, LOOP_OVERHEAD
+    each_vector = 1
+    each_run = LOOP_OVERHEAD
     for instruction, axes in zip(loop.instructions, dependencies):
         if axis not in axes:
             each_run += cost_of(instruction.op)

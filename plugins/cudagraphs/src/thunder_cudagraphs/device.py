@@ -81,8 +81,10 @@ def capture(function: Callable[[], Any], device: torch.device, pool: Any) -> tup
 
 
 def _record(graph: torch.cuda.CUDAGraph, function: Callable[[], Any], device: torch.device, pool: Any) -> Any:
-    is_inference, is_grad_enabled = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    current, side = torch.cuda.current_stream(device), _side_stream(device)
+    is_inference = torch.is_inference_mode_enabled()
+    is_grad_enabled = torch.is_grad_enabled()
+    current = torch.cuda.current_stream(device)
+    side = _side_stream(device)
     # In the global mode, a data loader that pins memory on another thread would break the capture.
     capturing = torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local")
     try:

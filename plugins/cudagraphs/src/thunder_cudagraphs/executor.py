@@ -17,4 +17,4 @@ cudagraphs_executor = CudaGraphsExecutor("cudagraphs", priority=20)
 def wants_graphs(trace: Trace) -> bool:
     is_asked = get_compile_option("use_cudagraphs", "whether finished traces are replayed as graphs")
     data = get_compile_data()
-    return bool(is_asked) and not trace.in_order and data is not None and not data.is_disabled(cudagraphs_executor)
+    return bool(is_asked) and not trace.is_imperative and data is not None and not data.is_disabled(cudagraphs_executor)

@@ -48,7 +48,8 @@ def cudagraphs(trace: Trace) -> Trace:
     last_reader = {
         arg.name: index for index, (_, run) in enumerate(runs) for line in run for arg in line.flat_proxy_args
     }
-    returned, visible = names_in(trace.output), _visible(trace, body)
+    returned = names_in(trace.output)
+    visible = _visible(trace, body)
     numbers = itertools.count()
     lines: list[BoundSymbol] = []
     for index, (where, run) in enumerate(runs):
@@ -89,7 +90,8 @@ def _runs(lines: Sequence[BoundSymbol], known: set[str]) -> list[tuple[torch.dev
 def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
     if line.sym.executor is None or line.sym.executor.name == "python" or not _NEEDS_THE_HOST.isdisjoint(line.tags):
         return None
-    inputs, outputs = tensors_among(line.flat_proxy_args), tensors_among(line.flat_proxy_outs)
+    inputs = tensors_among(line.flat_proxy_args)
+    outputs = tensors_among(line.flat_proxy_outs)
     if len(outputs) < len(line.flat_proxy_outs):
         return None
     if not all(isinstance(arg, (TensorProxy, NumberProxy)) for arg in line.flat_proxy_args):

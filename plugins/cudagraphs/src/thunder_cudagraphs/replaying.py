@@ -40,8 +40,11 @@ class Replayer:
     """`report` is told why the lines cannot be captured. They then run as they are."""
 
     def __init__(self, run: Run, source: str, report: Callable[[Exception], None]) -> None:
-        self.source, self.captures, self.replays = source, 0, 0
-        self._run, self._report = run, report
+        self.source = source
+        self.captures = 0
+        self.replays = 0
+        self._run = run
+        self._report = report
         self._lasting = sorted(run.lasting | run.aliased)
         self._kinds: dict[Hashable, _Kind] = {}
         self._failures = 0

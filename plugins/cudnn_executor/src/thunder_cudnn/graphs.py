@@ -55,7 +55,8 @@ def forward_graph(problem: Problem) -> Graph:
 def backward_graph(problem: Problem) -> Graph:
     built, arguments = _started(problem)
     statistics = built.input("statistics", problem.statistics, data_type=library.cudnn().data_type.FLOAT)
-    out, grad = built.input("out", problem.out), built.input("grad", problem.out)
+    out = built.input("out", problem.out)
+    grad = built.input("grad", problem.out)
     grads = built.graph.sdpa_backward(**arguments, o=out, dO=grad, stats=statistics)
     for name, tensor in zip(("query", "key", "value"), grads):
         built.output(f"grad_{name}", tensor, getattr(problem, name).dense)
@@ -65,7 +66,8 @@ def backward_graph(problem: Problem) -> Graph:
 def _started(problem: Problem) -> tuple[Graph, dict[str, Any]]:
     """A graph with the inputs, and the arguments that forward and backward share."""
     cudnn = library.cudnn()
-    types, (major, minor) = cudnn.data_type, torch.cuda.get_device_capability(problem.device)
+    types = cudnn.data_type
+    (major, minor) = torch.cuda.get_device_capability(problem.device)
     graph = cudnn.pygraph(
         io_data_type=types.HALF if problem.dtype is torch.float16 else types.BFLOAT16,
         intermediate_data_type=types.FLOAT,

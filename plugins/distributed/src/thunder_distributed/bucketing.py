@@ -22,7 +22,7 @@ _WHOLE = (*symbols.UNSHARDING, *_ENDING_BACKWARD)
 
 @transform(stage="passes", before=["decompose", "remove_casts", "cse", "dce"])
 def bucket_collectives(trace: Trace) -> Trace:
-    if trace.in_order or not any(line.sym in _WHOLE for line in trace.bound_symbols):
+    if trace.is_imperative or not any(line.sym in _WHOLE for line in trace.bound_symbols):
         return trace
     spreader = _Spreader(trace, _with_gathers_in_place(trace.body))
     for position, line in enumerate(spreader.lines):
@@ -66,7 +66,8 @@ class _Spreader:
     """New lines go before a position among the old ones."""
 
     def __init__(self, trace: Trace, lines: list[BoundSymbol]) -> None:
-        self.trace, self.lines = trace, lines
+        self.trace = trace
+        self.lines = lines
         self.inserted: dict[int, list[BoundSymbol]] = collections.defaultdict(list)
         self.defined_at = {out.name: position for position, line in enumerate(lines) for out in line.flat_proxy_outs}
         self.readers: dict[str, list[int]] = collections.defaultdict(list)
@@ -124,7 +125,8 @@ class _Spreader:
     def _order_for(self, position: int, departures: list[int]) -> AnyProxy | None:
         """Have the ranks agree on an order, if reductions follow the gathers at this position."""
         line = self.lines[position]
-        plan, later = line.args[0], range(position + 1, len(self.lines))
+        plan = line.args[0]
+        later = range(position + 1, len(self.lines))
         end = next((index for index in later if _ends_backward(self.lines[index], plan)), None)
         if end is None or self.lines[end].sym is not symbols.reduce_gradients or end in self.orders:
             return None
@@ -154,8 +156,11 @@ class _Spreader:
     def reduce(self, position: int) -> None:
         line = self.lines[position]
         plan, members, grads = line.args
-        local, outputs = dict(zip(members, grads)), dict(zip(members, line.output))
-        buckets, departures, order = plan.reductions(members), self._departures(position), self.orders.get(position)
+        local = dict(zip(members, grads))
+        outputs = dict(zip(members, line.output))
+        buckets = plan.reductions(members)
+        departures = self._departures(position)
+        order = self.orders.get(position)
         # The buffer of a sharded bucket is as large as whole gradients, so only one is kept at a time.
         arrivals = [*departures[1:], position] if plan.strategy else [position] * len(buckets)
         waiting = []

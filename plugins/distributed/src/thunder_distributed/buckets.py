@@ -118,7 +118,8 @@ def fill_buckets(kinds: dict[int, Any], sizes: Sequence[int], capacity: float) -
     for index, kind in kinds.items():
         members, used = filling.get(kind, ([], 0))
         if not members or used + sizes[index] > capacity:
-            members, used = [], 0
+            members = []
+            used = 0
             buckets.append(members)
         members.append(index)
         filling[kind] = members, used + sizes[index]

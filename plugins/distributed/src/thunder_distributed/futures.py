@@ -48,7 +48,7 @@ def join_futures(trace: Trace) -> Trace:
 @transform(stage="passes", after=["reinplace", "dce"])
 def split_collectives(trace: Trace) -> Trace:
     """Give each collective a `wait` of its own."""
-    if trace.in_order or not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
+    if trace.is_imperative or not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
         return trace
     lines = []
     for line in _opened(trace.body):

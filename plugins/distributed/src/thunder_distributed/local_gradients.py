@@ -79,6 +79,7 @@ def take(parameter: Tensor) -> Tensor | None:
     grad = parameter.grad
     if not isinstance(grad, Carrier):
         return None
-    whole, grad.load.whole = grad.load.whole, None
+    whole = grad.load.whole
+    grad.load.whole = None
     parameter.grad = grad.load.shard
     return whole

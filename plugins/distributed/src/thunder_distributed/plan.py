@@ -35,7 +35,10 @@ class Plan:
     def __init__(
         self, module: torch.nn.Module, group: ProcessGroup, strategy: FSDPType | None, capacity: float
     ) -> None:
-        self.module, self.group, self.strategy, self.capacity = module, group, strategy, capacity
+        self.module = module
+        self.group = group
+        self.strategy = strategy
+        self.capacity = capacity
         self.names = tuple(name for name, _ in module.named_parameters())
         self.parameters = tuple(module.parameters())
         tables = map(private.parameters_of, module.modules())
@@ -87,7 +90,8 @@ class Plan:
         return self._bucketed(members[::-1])
 
     def gathers(self, for_backward: bool = False) -> list[ShardedBucket]:
-        buckets, tied = self._bucketed(range(len(self.parameters))), self._tied()
+        buckets = self._bucketed(range(len(self.parameters)))
+        tied = self._tied()
         if for_backward:  # a tied embedding is also the last layer
             return sorted(buckets, key=lambda bucket: (tied.isdisjoint(bucket.members), -bucket.members[0]))
         return buckets
@@ -129,7 +133,8 @@ class Plan:
         self.unreduced.remove(index)
         if self.strategy is not None:
             return local_gradients.take(parameter)
-        grad, parameter.grad = parameter.grad, None
+        grad = parameter.grad
+        parameter.grad = None
         return grad
 
     def keep_gradients(self, members: Iterable[int], grads: Grads) -> None:

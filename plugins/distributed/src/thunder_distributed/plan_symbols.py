@@ -19,6 +19,7 @@ from thunder_distributed.ordering import Order
 from thunder_distributed.plan import Plan, sum_of
 from thunder_distributed.prims import FutureProxy, primitive
 from thunder_prims.prims.views import view_of
+from thunder_prims.tags import AutogradTag
 
 Proxies = Sequence[TensorProxy]
 
@@ -87,7 +88,7 @@ track = primitive("track", _nothing, _nothing, Tag.MAY_RAISE)
 
 replicate = primitive("replicate", _replicate_meta, uncompiled.lend, Tag.VIEW)
 unshard = primitive("unshard", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE)
-unshard_unsaved = primitive("unshard_unsaved", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE, Tag.RECOMPUTE)
+unshard_unsaved = primitive("unshard_unsaved", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE, AutogradTag.RECOMPUTE)
 UNSHARDING = (unshard, unshard_unsaved)
 
 end_of_call = primitive("end_of_call", _nothing, _nothing, Tag.MAY_RAISE)

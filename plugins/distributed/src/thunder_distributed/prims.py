@@ -86,7 +86,8 @@ def _all_reduce_meta(
 
 def _all_gather_meta(a: Any, group: Group = None, do_async: bool = False, dim: int | None = None) -> Proxy:
     """The ranks' tensors, joined along `dim`."""
-    axis, shape = _axis(a, dim), a.shape or (1,)
+    axis = _axis(a, dim)
+    shape = a.shape or (1,)
     return _result(a, (*shape[:axis], shape[axis] * resolve_group(group).size(), *shape[axis + 1 :]), do_async)
 
 
@@ -173,7 +174,7 @@ def _differentiable(symbol: Symbol, a: torch.Tensor, do_async: bool, **options: 
     return _finished(Future(None, _Collective.apply(a, symbol, options)), do_async)
 
 
-def primitive(name: str, meta: Callable[..., Any], run: Callable[..., Any], *tags: Tag) -> Symbol:
+def primitive(name: str, meta: Callable[..., Any], run: Callable[..., Any], *tags: str) -> Symbol:
     return Symbol(name, meta, f"distributed.{name}", is_prim=True, module="distributed", tags=tags, python_impl=run)
 
 

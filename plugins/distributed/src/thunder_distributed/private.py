@@ -11,7 +11,9 @@ from torch.utils import _pytree
 all_leaves = _pytree.tree_leaves  # it knows the containers that libraries register, such as a model's output
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-zero_each, multiply_each, divide_each = torch._foreach_zero_, torch._foreach_mul_, torch._foreach_div_
+zero_each = torch._foreach_zero_
+multiply_each = torch._foreach_mul_
+divide_each = torch._foreach_div_
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

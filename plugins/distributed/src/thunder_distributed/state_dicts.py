@@ -59,7 +59,8 @@ def distributed(local: Any, sharding: Sharding | None) -> Any:
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # it takes seconds to import
 
     mesh = DeviceMesh.from_group(sharding.group, local.device.type)
-    shape, strides = torch.Size(sharding.shape), tuple(map(int, contiguous_strides(sharding.shape)))
+    shape = torch.Size(sharding.shape)
+    strides = tuple(map(int, contiguous_strides(sharding.shape)))
     return DTensor.from_local(local, mesh, [Shard(sharding.dim)], shape=shape, stride=strides)
 
 

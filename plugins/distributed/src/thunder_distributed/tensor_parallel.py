@@ -51,8 +51,10 @@ def _crossing(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Any:
     return Crossing
 
 
-_Share, _Total = _crossing(_keep, _sum), _crossing(_sum, _keep)
-_Split, _Join = _crossing(_split, _join), _crossing(_join, _split)
+_Share = _crossing(_keep, _sum)
+_Total = _crossing(_sum, _keep)
+_Split = _crossing(_split, _join)
+_Join = _crossing(_join, _split)
 
 
 def _column_linear(layer: nn.Linear, sharding: Sharding, gathers: bool, input: Tensor) -> Any:
@@ -71,7 +73,8 @@ def _row_linear(layer: nn.Linear, sharding: Sharding, splits: bool, input: Tenso
 
 
 def _column_embedding(layer: nn.Embedding, sharding: Sharding, _: bool, input: Tensor) -> Any:
-    start, length = sharding.start, sharding.length
+    start = sharding.start
+    length = sharding.length
     # An index outside the vocabulary is no other rank's either, so it stays, and raises on every rank.
     is_foreign = ((input >= 0) & (input < start)) | ((input >= start + length) & (input < layer.num_embeddings))
     padding = layer.padding_idx
@@ -125,7 +128,8 @@ def _divide(
     forwards: dict[Any, Any],
     is_whole_outside: bool,
 ) -> None:
-    original, group = unwrapped(module, caller), resolve_group(group)
+    original = unwrapped(module, caller)
+    group = resolve_group(group)
     if isinstance(names, str):
         raise TypeError(f"{caller} takes a list of names, such as [{names!r}]")
     if plans_in(original):
@@ -136,7 +140,8 @@ def _divide(
         _require_divisible(layer, name, caller)
         own = [p for p in layer.parameters(recurse=False) if p.ndim > dim]
         shardings |= {parameter: Sharding(tuple(parameter.shape), dim, group) for parameter in own}
-        size, ranks = own[0].shape[dim], group.size()
+        size = own[0].shape[dim]
+        ranks = group.size()
         if shardings[own[0]].chunk * (ranks - 1) >= size:
             raise ValueError(f"{name} has a size of {size} to divide, which would leave one of {ranks} ranks nothing")
     for name, other in original.named_modules():

@@ -64,7 +64,7 @@ def separate_calls(trace: Trace) -> Trace:
                 lines.append(line if Tag.RESTORES_ALIASING in line.marks else line.swap(copies))
                 made = [] if line.sym in UNSHARDING else made
                 made += tensors_among(line.flat_proxy_outs)
-            elif index < last_collective and not trace.in_order and any(value.requires_grad for value in made):
+            elif index < last_collective and not trace.is_imperative and any(value.requires_grad for value in made):
                 leaving = tuple(value for value in made if last_read.get(value.name, 0) > index)
                 with trace.recording(like=line) as handing:
                     copies.update(zip((value.name for value in leaving), hand_out(line.args[0], leaving)))

@@ -23,7 +23,8 @@ def in_memory_order(loop: Loop) -> Loop:
 
     def belongs_outside(axis: int, other: int) -> bool | None:
         for access in by_weight:
-            stride, other_stride = abs(estimate(access.strides[axis])), abs(estimate(access.strides[other]))
+            stride = abs(estimate(access.strides[axis]))
+            other_stride = abs(estimate(access.strides[other]))
             if stride and other_stride and stride != other_stride:
                 return stride > other_stride
         return None
@@ -58,10 +59,12 @@ def coalesced(loop: Loop, first: int = 0) -> Loop:
 
 def common_prefix(first: Sequence[Extent], second: Sequence[Extent]) -> tuple[Extent, ...]:
     """The longest list of outer axes that both lists of extents can be split into."""
-    left, right = list(reversed(first)), list(reversed(second))
+    left = list(reversed(first))
+    right = list(reversed(second))
     prefix: list[Extent] = []
     while left and right:
-        a, b = left.pop(), right.pop()
+        a = left.pop()
+        b = right.pop()
         if a == b:
             prefix.append(a)
         elif (rest := exact_quotient(a, b)) is not None:

@@ -66,7 +66,8 @@ class _Cluster(Generic[Item]):
                 stale += [(child, cluster.ancestors) for child in cluster.children]
 
     def absorb(self, other: _Cluster[Item], item: Item) -> None:
-        self.item, other.merged_into = item, self
+        self.item = item
+        other.merged_into = self
         for parent in other.parents:
             parent.children.remove(other)
             if parent is not self:

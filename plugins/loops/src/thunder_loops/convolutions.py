@@ -72,7 +72,8 @@ def convolution_backward(
     shape: Shape, grad: Value, x: Value, weight: Value, bias_sizes: Any, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int, wanted: Sequence[bool],
 ) -> tuple[Value, ...]:  # fmt: skip
-    dtype, window = x.dtype, Window.of(weight.shape, stride, padding, dilation)
+    dtype = x.dtype
+    window = Window.of(weight.shape, stride, padding, dilation)
     grad, x, weight = map(widened, (grad, x, weight))
     grads = (
         _input_gradient(x.shape, grad, weight, window, groups),
@@ -103,7 +104,8 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window
     A stride deals the image out into phases, such as the even and the odd rows, in each of which the stride is 1.
     """
     kernel, stride, padding, dilation = window
-    counts, rank = tuple(map(estimate, shape[2:])), len(kernel)
+    counts = tuple(map(estimate, shape[2:]))
+    rank = len(kernel)
     reaches = [(k - 1) * d for k, d in zip(kernel, dilation)]
     lengths = tuple(count + reach // step for count, reach, step in zip(counts, reaches, stride))
     phases = tuple(min(step, reach + 1) for step, reach in zip(stride, reaches))
@@ -113,11 +115,14 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window
     dealt = recipes.rearranged(split, (*x.shape[:2], *phases, *lengths), walks)
 
     shifts: list[tuple[Extent, Extent]]
-    pitches, plane = dense_strides(lengths), product(lengths)
+    pitches = dense_strides(lengths)
+    plane = product(lengths)
     if window.tiles_the_image:  # then each phase is one more channel
-        depth, shifts = product(weight.shape[1:]), [(0, 0)]
+        depth = product(weight.shape[1:])
+        shifts = [(0, 0)]
     else:
-        depth, shifts = weight.shape[1], []
+        depth = weight.shape[1]
+        shifts = []
         for number, place in enumerate(itertools.product(*map(range, kernel))):
             moves = [divmod(index * d, step) for index, d, step in zip(place, dilation, stride)]
             steps = zip(moves, pitches, dense_strides(phases))
@@ -140,7 +145,9 @@ def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, gr
     channels = (weight.shape[:2], (Walk(0), Walk(1))) if groups != 1 else (weight.shape[1::-1], (Walk(1), Walk(0)))
 
     def phase(offsets: tuple[int, ...]) -> Value:
-        kernel, padding, walks = [], [], []
+        kernel = []
+        padding = []
+        walks = []
         for axis, (offset, size, step, before, gap) in enumerate(zip(offsets, *window), 2):
             shift, first = divmod(offset + before, step)
             reaching = range(first, size, step)
@@ -156,7 +163,8 @@ def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, gr
     def interleaved(offsets: tuple[int, ...]) -> Value:
         if len(offsets) == rank:
             return phase(offsets)
-        dim, step = 2 + len(offsets), window.stride[len(offsets)]
+        dim = 2 + len(offsets)
+        step = window.stride[len(offsets)]
         parts = [interleaved((*offsets, offset)) for offset in range(step)]
         sizes = parts[0].shape
         columns = [recipes.reshaped(part, (*sizes[: dim + 1], 1, *sizes[dim + 1 :])) for part in parts]
@@ -177,11 +185,13 @@ def _gradient_times_patches(shape: Shape, grad: Value, x: Value, window: Window)
     """A product for each group of images, over their pixels, with what lies under each window written out."""
     batch, outputs, *pixels = grad.shape
     together = math.gcd(batch, 16) if isinstance(batch, int) and estimate(product(pixels)) < SHORT_IMAGE else 1
-    count, depth = batch if together == 1 else estimate(batch) // together, together * product(pixels)
+    count = batch if together == 1 else estimate(batch) // together
+    depth = together * product(pixels)
 
     def by_groups(images: Value, middle: Shape, strides: Sequence[Extent]) -> Value:
         """From row-major images to [group, *middle, pixels of the group]. The strides are for `middle` and a pixel."""
-        size, last = product(images.shape[1:]), len(middle)
+        size = product(images.shape[1:])
+        last = len(middle)
         steps = (together * size, *strides[:last], size, *strides[last:])
         view = Strided((count, *middle, together, *pixels), x.dtype, (row_major(images),), steps)
         return row_major(recipes.reshaped(view, (count, product(middle), depth)))

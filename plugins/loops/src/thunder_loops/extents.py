@@ -126,7 +126,8 @@ def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
         if coefficient % lead_coefficient:
             return None
         step = _collect([(tuple(rest), coefficient // lead_coefficient)])
-        quotient, dividend = quotient + step, dividend - step * divisor
+        quotient = quotient + step
+        dividend = dividend - step * divisor
     return quotient
 
 

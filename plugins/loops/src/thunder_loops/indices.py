@@ -56,14 +56,17 @@ class FactorAxis(NotLinear):
     """It would be linear if `axis` were two nested axes."""
 
     def __init__(self, axis: Axis, outer: Extent, inner: Extent) -> None:
-        self.axis, self.outer, self.inner = axis, outer, inner
+        self.axis = axis
+        self.outer = outer
+        self.inner = inner
 
 
 class CutAxis(NotLinear):
     """It would be linear if the iterations of `axis` before `position` had a loop of their own."""
 
     def __init__(self, axis: Axis, position: Extent) -> None:
-        self.axis, self.position = axis, position
+        self.axis = axis
+        self.position = position
 
 
 def matching_dims(old: Sequence[Extent], new: Sequence[Extent]) -> Iterator[tuple[list[int], list[int]]]:
@@ -107,7 +110,8 @@ def reshaped_indices(indices: Sequence[Index], shape: Sequence[Extent], old: Seq
 
 def _divided(index: Index, divisor: Extent) -> tuple[Index, Index]:
     """The quotient and the remainder."""
-    whole, rest = [], []
+    whole = []
+    rest = []
     for axis, step in index.terms:
         if (quotient := exact_quotient(step, divisor)) is None:
             rest.append((axis, step))

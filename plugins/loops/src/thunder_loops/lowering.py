@@ -78,7 +78,8 @@ class _Piece(NamedTuple):
         return _Piece((*self.axes[:place], *axes, *self.axes[place + 1 :]), indices)
 
     def factored(self, need: FactorAxis) -> _Piece:
-        outer, inner = Axis(need.outer), Axis(need.inner)
+        outer = Axis(need.outer)
+        inner = Axis(need.inner)
         return self.replacing(
             need.axis, (outer, inner), linear_combination([(along(outer), need.inner), (along(inner), 1)])
         )
@@ -88,7 +89,8 @@ class _Obstacle(Exception):
     """The elements of `value` cannot be reached from the piece as it is."""
 
     def __init__(self, value: Value, reason: NotLinear) -> None:
-        self.value, self.reason = value, reason
+        self.value = value
+        self.reason = reason
 
 
 class _Lowering:
@@ -208,7 +210,8 @@ class _Lowering:
                     raise
                 if combine and target.strides[piece.axes.index(reason.axis)] == 0:
                     raise  # a reduction is one loop
-                head, tail = Axis(reason.position), Axis(reason.axis.extent - reason.position)
+                head = Axis(reason.position)
+                tail = Axis(reason.axis.extent - reason.position)
                 pending.append(piece.replacing(reason.axis, (tail,), along(tail)._replace(offset=reason.position)))
                 pending.append(piece.replacing(reason.axis, (head,), along(head)))
         return loops
@@ -250,7 +253,8 @@ class _Expression:
         try:
             if isinstance(value, Joined):
                 number, index = locate(indices[value.dim], [part.shape[value.dim] for part in value.operands])
-                operand, indices = value.operands[number], (*indices[: value.dim], index, *indices[value.dim + 1 :])
+                operand = value.operands[number]
+                indices = (*indices[: value.dim], index, *indices[value.dim + 1 :])
             else:
                 (operand,) = value.operands
                 indices = reshaped_indices(indices, value.shape, operand.shape)

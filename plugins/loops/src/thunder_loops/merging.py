@@ -26,7 +26,8 @@ def _merged(target: Target, first: Any, second: Any) -> Any:
     extents = common_prefix(first.extents, second.extents)
     if product(extents) != product(first.extents):
         return None
-    first, second = split_to(first, extents), split_to(second, extents)
+    first = split_to(first, extents)
+    second = split_to(second, extents)
     if not _can_share_iterations(first, second):
         return None
     body = Body()

@@ -70,14 +70,16 @@ def _temporary(like: Access, shape: tuple[Extent, ...]) -> Access:
 
 def without_short_inner_axes(loop: Loop) -> Loop:
     """Unroll them, so that vectors run along a long axis and the copies share their common work."""
-    count, copies = 0, 1
+    count = 0
+    copies = 1
     for axis in reversed(range(1, len(loop.extents))):
         extent = loop.extents[axis]
         if not isinstance(extent, int) or extent > SHORT_AXIS or any(a.strides[axis] == 0 for a in loop.writes):
             break
         if copies * extent > MAX_COPIES or copies * extent * len(loop.instructions) > MAX_UNROLLED_INSTRUCTIONS:
             break
-        count, copies = count + 1, copies * extent
+        count = count + 1
+        copies = copies * extent
     if count == 0 or estimate(loop.extents[-1 - count]) <= SHORT_AXIS:
         return loop
     return in_memory_order(unrolled(loop, count))

@@ -58,7 +58,8 @@ class Patchwork:
 
     def replaced(self, start: int, stop: int, source: Value, is_sum: bool = False) -> Patchwork:
         first, end = self._overlapped(start, stop)
-        before, after = first + (self.bounds[first] < start), end - (self.bounds[end] > stop)
+        before = first + (self.bounds[first] < start)
+        after = end - (self.bounds[end] > stop)
         bounds = (*self.bounds[:before], start, stop, *self.bounds[after + 1 :])
         return Patchwork(
             self.dim, bounds, (*self.patches[:before], _Patch(source, start, is_sum), *self.patches[after:])
@@ -78,7 +79,9 @@ class Patchwork:
     def _between(self, start: int, stop: int) -> Value:
         parts = []
         for number in range(*self._overlapped(start, stop)):
-            low, high, patch = max(self.bounds[number], start), min(self.bounds[number + 1], stop), self.patches[number]
+            low = max(self.bounds[number], start)
+            high = min(self.bounds[number + 1], stop)
+            patch = self.patches[number]
             parts.append(narrowed(patch.source, self.dim, low - patch.start, high - low))
         return joined(parts, self.dim)
 
@@ -141,10 +144,8 @@ class Patcher:
         if repr(number) in ("0", "0.0") and all(
             type(count) is int and count >= 0 for pair in padding for count in pair
         ):
-            starts, stops = (
-                [before for before, _ in padding],
-                [size - after for size, (_, after) in zip(sizes, padding)],
-            )
+            starts = [before for before, _ in padding]
+            stops = [size - after for size, (_, after) in zip(sizes, padding)]
             box = _only_slice(sizes, starts, stops, [1] * len(sizes))
             if box is not None and 4 * (box.stop - box.start) <= sizes[box.dim]:
                 self._padded[line.output.name] = box, self.value_of(tensor.name)

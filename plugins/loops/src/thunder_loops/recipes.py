@@ -134,17 +134,20 @@ def padded(value: Value, padding: Sequence[tuple[Extent, Extent]], number: Value
 
 def scattered(part: Value, source: Value, dim: int, start: Extent, step: Extent) -> Value:
     """`part`, with `source` in place of a slice along one dimension."""
-    count, size = source.shape[dim], part.shape[dim]
+    count = source.shape[dim]
+    size = part.shape[dim]
     if step != 1 and count not in (0, 1):
         # Take the elements in groups of `step`, placed so that they end within the tensor.
         place = max(estimate(start + step * count - size), 0)
         if place > estimate(start):
             part = scattered(part, narrowed(source, dim, 0, count - 1), dim, start, step)
             return scattered(part, narrowed(source, dim, count - 1, 1), dim, start + step * (count - 1), 1)
-        start, grouped = start - place, (*part.shape[:dim], count, step, *part.shape[dim + 1 :])
+        start = start - place
+        grouped = (*part.shape[:dim], count, step, *part.shape[dim + 1 :])
         groups = reshaped(narrowed(part, dim, start, count * step), grouped)
         groups = scattered(groups, reshaped(source, resized(grouped, dim + 1, 1)), dim + 1, place, 1)
-        source, count = reshaped(groups, resized(part.shape, dim, count * step)), count * step
+        source = reshaped(groups, resized(part.shape, dim, count * step))
+        count = count * step
     return joined(
         [narrowed(part, dim, 0, start), source, narrowed(part, dim, start + count, size - start - count)], dim
     )

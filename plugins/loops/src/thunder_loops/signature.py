@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, Tag, TensorProxy
+from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, TensorProxy
 from thunder_core.ir.sizes import Atom, substitute
 from thunder_loops.extents import Extent, Unknown, extent_of, product
 from thunder_loops.ir import Access, Buffer
+from thunder_prims.tags import OperatorTag
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def structure_of(region: Region) -> Hashable:
     lines = tuple(
         (
             line.sym.id,
-            Tag.HALF_PRECISION in line.marks,
+            OperatorTag.HALF_PRECISION in line.marks,
             describe((line.args, tuple(line.kwargs.items()))),
             *map(declare, line.flat_proxy_outs),
         )

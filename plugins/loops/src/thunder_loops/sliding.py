@@ -19,7 +19,8 @@ def padded_to(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float
     """Shift the last dimensions by `before`, and pad or crop them to `sizes`."""
     counts: list[tuple[Extent, Extent]] = [(0, 0)] * (len(x.shape) - len(sizes))
     for dim, (shift, size) in enumerate(zip(before, sizes), len(counts)):
-        skipped, count = max(-shift, 0), min(max(shift, 0), size)
+        skipped = max(-shift, 0)
+        count = min(max(shift, 0), size)
         x = recipes.narrowed(x, dim, skipped, max(min(estimate(x.shape[dim]) - skipped, size - count), 0))
         counts.append((count, size - count - x.shape[dim]))
     return recipes.padded(x, counts, constant(fill, x.dtype))

@@ -46,7 +46,7 @@ class Target:
     """A row of up to this many elements is read a second time for little."""
 
     approximated: frozenset[str] = frozenset()
-    """The instructions that it also has as `approximate_NAME`, for lines with `Tag.HALF_PRECISION`."""
+    """The instructions that it also has as `approximate_NAME`, for lines with `OperatorTag.HALF_PRECISION`."""
 
     def cost_of(self, op: str) -> int:
         return 0 if op in ("constant", "parameter") else self.costs.get(op, 1)

@@ -17,6 +17,7 @@ from thunder_loops.signature import Signature
 from thunder_loops.target import Target
 from thunder_loops.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
 from thunder_loops.windows import WINDOW_RULES, can_lower_window
+from thunder_prims.tags import OperatorTag
 
 TINY_MATRIX = 4  # a product with one, such as a change of colour space or a rotation, is written out
 
@@ -92,7 +93,7 @@ class _Translator:
         self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
         if self.patcher.translate(line):
             return
-        is_approximated = Tag.HALF_PRECISION in line.marks and self.name in self._target.approximated
+        is_approximated = OperatorTag.HALF_PRECISION in line.marks and self.name in self._target.approximated
         if is_approximated and outputs[0].dtype.is_floating_point and outputs[0].dtype is not torch.float64:
             self.name = f"approximate_{self.name}"
         keywords = {name: self._argument(value) for name, value in line.kwargs.items()}

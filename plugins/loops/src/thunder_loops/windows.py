@@ -19,7 +19,8 @@ from thunder_prims.clang.shapes import for_each_axis
 
 
 def can_lower_window(line: BoundSymbol) -> bool | Decline:
-    input, outputs = line.args[0], tensors_among(line.flat_proxy_outs)
+    input = line.args[0]
+    outputs = tensors_among(line.flat_proxy_outs)
     options = [arg for arg in line.flat_args if arg is not None and not tensors_among([arg])]
     sizes = [size for tensor in tensors_among((*line.args, *outputs)) for size in tensor.shape[1:]]
     if not all(isinstance(number, int | float | str) for number in options + sizes) or 0 in sizes:

@@ -103,7 +103,7 @@ def _attend(call: Attention, with_backward: bool) -> TensorProxy:
 @transform(stage="passes", after=["cse"], before=["dce"])
 def nvfuser_attention(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     """Attention that needs no gradient has met no grad rule, so it becomes nvFuser's primitive here."""
-    if trace.in_order or all(executor.name != "nvfuser" for executor in executors_list):
+    if trace.is_imperative or all(executor.name != "nvfuser" for executor in executors_list):
         return trace
 
     def taker(line: BoundSymbol) -> str | None:

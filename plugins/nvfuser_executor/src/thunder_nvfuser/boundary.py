@@ -37,11 +37,13 @@ class Boundary:
 
 
 def close(region: Region, translation: Translation, trust_writes: bool) -> Boundary:
-    builder, inputs = translation.builder, tensors_among(region.inputs)
+    builder = translation.builder
+    inputs = tensors_among(region.inputs)
     results = [(translation.tensor(proxy), proxy) for proxy in tensors_among(region.outputs)]
     sinks = [*(value for value, _ in (*results, *translation.writes)), *translation.index_checks]
     _, calls = builder.needed_for(sinks)
-    stores, staged = [], []
+    stores = []
+    staged = []
     for value, destination in translation.writes:
         owners = [tensor.name for tensor in inputs if tensor.storage is destination.storage]
         target = translation.values[destination.name]
@@ -51,7 +53,8 @@ def close(region: Region, translation: Translation, trust_writes: bool) -> Bound
             staged.append((value, destination))
 
     holders: dict[Value, str | int] = {translation.values[tensor.name]: tensor.name for tensor in inputs}
-    values, outputs = [], []
+    values = []
+    outputs = []
     for position, (value, proxy) in enumerate((*results, *staged)):
         root = _viewed(builder, value)
         outputs.append(Output(proxy, holders.get(root)))

@@ -17,7 +17,8 @@ _BEHIND_OPTIONS = {"linear": "nv_enable_linear", "matmul": "nv_enable_matmul", "
 
 
 def can_fuse(line: BoundSymbol, device_type: str) -> bool | Decline:
-    name, is_attention = line.sym.name, str(line.sym.id).startswith("nvfuser.")
+    name = line.sym.name
+    is_attention = str(line.sym.id).startswith("nvfuser.")
     tensors = tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs))
     for tensor in tensors:
         if tensor.device.type != device_type:
@@ -39,7 +40,8 @@ def can_fuse(line: BoundSymbol, device_type: str) -> bool | Decline:
 
 
 def _limit_of_operator(line: BoundSymbol) -> str | None:
-    name, args = line.sym.name, line.args
+    name = line.sym.name
+    args = line.args
     if name not in RULES:
         dtype = tensors_among(args)[-1].dtype
         if name in pointwise.SHIFTS and not (isinstance(args[1], int) and 0 <= args[1] < 8 * dtype.itemsize):

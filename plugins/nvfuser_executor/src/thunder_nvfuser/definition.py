@@ -63,5 +63,6 @@ def _record(definition: Any, program: Program, layouts: Sequence[Layout]) -> Non
 def _check(call: Call, value: Value, result: Any, dtype: Any) -> None:
     """nvFuser promotes by rules of its own, and broadcasts unequal ranks without a word."""
     if value.ndim is not None and (result.dtype(), result.ndim) != (dtype, value.ndim):
-        found, expected = f"{result.dtype()} of rank {result.ndim}", f"{dtype} of rank {value.ndim}"
+        found = f"{result.dtype()} of rank {result.ndim}"
+        expected = f"{dtype} of rank {value.ndim}"
         raise TypeError(f"nvFuser's {call.name} gave {found}, where {expected} was expected")

@@ -44,7 +44,8 @@ class NvFuserExecutor(FusionExecutor):
             return Decline("its region only copies")
         lossy = get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped")
         trusting = get_compile_option("disable_inplace_copy_check", "whether kernels store into any input directly")
-        translation, options = Translation(region, lossy_casts=bool(lossy)), execution_options()
+        translation = Translation(region, lossy_casts=bool(lossy))
+        options = execution_options()
         if any(line.sym.name in ("add", "sub") for line in translation.exact_lines):
             options["_disable_options"] = list(dict.fromkeys([*options["_disable_options"], "fma"]))
         return make_fusion(region, close(region, translation, bool(trusting)), options, Handover(self, region))

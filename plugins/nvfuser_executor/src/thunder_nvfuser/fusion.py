@@ -27,7 +27,9 @@ class Runner:
 
     def __init__(self, program: Program, device: torch.device, options: dict[str, list[str]], handover: Handover):
         self.program, self.text = program, str(program)
-        self._device, self._options, self._handover = device, options, handover
+        self._device = device
+        self._options = options
+        self._handover = handover
         self._tensors = [position for position, each in enumerate(program.inputs) if each.shape is not None]
         self._symbolic = [position for position in self._tensors if SYMBOLIC in (program.inputs[position].shape or ())]
         self._by_layout: dict[Hashable, Any] = {}
@@ -88,7 +90,8 @@ def make_fusion(
 
 def _write_launch(region: Region, boundary: Boundary) -> str:
     """Its own names start with an underscore, as no proxy's does."""
-    program, outputs = boundary.program, (*boundary.results, *boundary.staged)
+    program = boundary.program
+    outputs = (*boundary.results, *boundary.staged)
     parameters = ", ".join(proxy.name for proxy in region.inputs)
     give_up = f"    return _handover.function({parameters})"
     lines = []

@@ -27,15 +27,18 @@ def uniform(builder: Builder, positions: Value, seed: Value) -> Value:
         product = op("mul", word, multiplier - _WORD)  # the whole multiplier would overflow an int64
         return low(product), op("add", op("bitwise_right_shift", product, 32), word)
 
-    c0, c1 = low(positions), op("bitwise_right_shift", positions, 32)
+    c0 = low(positions)
+    c1 = op("bitwise_right_shift", positions, 32)
     c2 = c3 = op("bitwise_and", positions, 0)
-    k0, k1 = low(seed), low(op("bitwise_right_shift", seed, 32))
+    k0 = low(seed)
+    k1 = low(op("bitwise_right_shift", seed, 32))
     for _ in range(_ROUNDS):
-        (low0, high0), (low1, high1) = multiplied(c0, _MULTIPLIERS[0]), multiplied(c2, _MULTIPLIERS[1])
-        c0, c2 = (
-            op("bitwise_xor", op("bitwise_xor", high1, c1), k0),
-            op("bitwise_xor", op("bitwise_xor", high0, c3), k1),
-        )
-        c1, c3 = low1, low0
-        k0, k1 = low(op("add", k0, _KEY_STEPS[0])), low(op("add", k1, _KEY_STEPS[1]))
+        (low0, high0) = multiplied(c0, _MULTIPLIERS[0])
+        (low1, high1) = multiplied(c2, _MULTIPLIERS[1])
+        c0 = op("bitwise_xor", op("bitwise_xor", high1, c1), k0)
+        c2 = op("bitwise_xor", op("bitwise_xor", high0, c3), k1)
+        c1 = low1
+        c3 = low0
+        k0 = low(op("add", k0, _KEY_STEPS[0]))
+        k1 = low(op("add", k1, _KEY_STEPS[1]))
     return op("mul", builder.cast(op("bitwise_right_shift", c0, 8), torch.float32), 2.0**-24)

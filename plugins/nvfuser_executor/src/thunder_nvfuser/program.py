@@ -131,7 +131,8 @@ class Builder:
         return self.call(name, dtype or values[-1].dtype, ndim, *operands)
 
     def needed_for(self, results: Iterable[Value]) -> tuple[list[Input], list[Call]]:
-        needed, calls = set(results), []
+        needed = set(results)
+        calls = []
         for call in reversed(self.calls):
             if not needed.isdisjoint(call.results):
                 needed.update(call.operands)

@@ -109,7 +109,8 @@ class Translation:
         return self.builder.call(name, self.line.output.dtype, self.line.output.ndim, *args, **kwargs)
 
     def pointwise(self, *operands: Any) -> Value:
-        name, dtype = self.line.sym.name, tensors_among(operands)[-1].dtype
+        name = self.line.sym.name
+        dtype = tensors_among(operands)[-1].dtype
         wide = accumulation_dtype(dtype)
         compares = name in pointwise.PREDICATES
 
@@ -143,7 +144,8 @@ class Translation:
         return self.builder.cast(self._iota(length, start, step), dtype)
 
     def _iota(self, length: Int, start: Int = 0, step: Int = 1) -> Value:
-        first, stride = self.number(start, torch.int64), self.number(step, torch.int64)
+        first = self.number(start, torch.int64)
+        stride = self.number(step, torch.int64)
         return self.builder.call("iota", torch.int64, 1, self.size(length), first, stride, torch.int64)
 
     def _along(self, axis: int, shape: Sequence[Int], step: Int = 1) -> Value:
@@ -161,7 +163,8 @@ class Translation:
 
     def _random(self, name: str, first: Any, second: Any, shape: Sequence[Int], dtype: torch.dtype) -> Value:
         """With no seed, nvFuser draws on PyTorch's generator, also under a CUDA graph."""
-        numbers, result = (self.number(x, torch.float64) for x in (first, second)), Value(dtype, len(shape))
+        numbers = (self.number(x, torch.float64) for x in (first, second))
+        result = Value(dtype, len(shape))
         self.builder.fresh_call(name, [result], *numbers, self.sizes(shape), dtype=dtype)
         return result
 
@@ -187,7 +190,8 @@ class Translation:
 
     def _reshaped(self, value: Value, old: Sequence[Int], new: Sequence[Int]) -> Value:
         """Adding or dropping axes of size 1 is not written as a reshape, which would limit nvFuser's schedules."""
-        call, dtype = self.builder.call, value.dtype
+        call = self.builder.call
+        dtype = value.dtype
         if known_same_shape(old, new):
             return value
         before, after = ([axis for axis, size in enumerate(s) if not known_equal(size, 1)] for s in (old, new))
@@ -243,7 +247,8 @@ class Translation:
 
     def _within(self, index: Value, start: Int, end: Int) -> Value:
         op = self.builder.pointwise
-        low, high = self.number(start, torch.int64), self.number(end, torch.int64)
+        low = self.number(start, torch.int64)
+        high = self.number(end, torch.int64)
         return op("logical_and", op("ge", index, low, dtype=torch.bool), op("lt", index, high, dtype=torch.bool))
 
     def _checked(self, index: TensorProxy, length: Int) -> Value:
@@ -276,7 +281,8 @@ class Translation:
     def reduction(self, a: TensorProxy, dims: Sequence[int]) -> Value:
         if not dims:
             return self.values[a.name]
-        name, wide = self.line.sym.name, accumulation_dtype(a.dtype) if a.dtype.is_floating_point else torch.int64
+        name = self.line.sym.name
+        wide = accumulation_dtype(a.dtype) if a.dtype.is_floating_point else torch.int64
         operand = self.tensor(a, wide)
         reduced = self.builder.call(_REDUCTIONS[name], wide, self.line.output.ndim, operand, sorted(dims))
         return self.builder.cast(reduced, a.dtype)

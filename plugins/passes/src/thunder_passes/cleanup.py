@@ -24,6 +24,7 @@ from thunder_core.pytree import tree_leaves
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
 from thunder_prims.dtypes import can_skip_cast
+from thunder_prims.tags import OperatorTag
 
 _UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.LEAF}) - {Tag.MAY_RAISE}
 
@@ -32,7 +33,9 @@ _UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.LEA
 def dce(trace: Trace) -> Trace:
     """Drop the lines that neither the result nor an effect needs."""
     body = trace.body
-    kept = prune(body, trace.output, keep=lambda line: line.has_effect or (trace.in_order and not line.flat_proxy_outs))
+    kept = prune(
+        body, trace.output, keep=lambda line: line.has_effect or (trace.is_imperative and not line.flat_proxy_outs)
+    )
     return trace if len(kept) == len(body) else trace.with_body(kept)
 
 
@@ -53,7 +56,8 @@ def _key(value: Any) -> Any:
 def _is_idle_view(line: BoundSymbol) -> bool:
     if len(line.flat_proxy_args) != 1 or not isinstance(line.output, TensorProxy) or not line.is_view:
         return False
-    base, view = line.flat_proxy_args[0], line.output
+    base = line.flat_proxy_args[0]
+    view = line.output
     harmless = all(leaf.sym.module == "prims" for leaf in line.leaves())
     return (
         harmless
@@ -71,9 +75,10 @@ def _observable(trace: Trace) -> set[Any]:
 @transform(stage="passes")
 def cse(trace: Trace) -> Trace:
     """Compute equal values once."""
-    if trace.in_order:
+    if trace.is_imperative:
         return trace
-    observable, results = _observable(trace), names_in(trace.output)
+    observable = _observable(trace)
+    results = names_in(trace.output)
     first_seen: dict[Hashable, BoundSymbol] = {}
     replacements: dict[str, Any] = {}
     lines = []
@@ -85,7 +90,7 @@ def cse(trace: Trace) -> Trace:
                 continue
             if observable.isdisjoint(storages_in(line.flat_proxy_outs)):
                 outs = [(out.dtype, _key(out.strides)) for out in tensors_among(line.flat_proxy_outs)]
-                operator = line.sym, Tag.HALF_PRECISION in line.marks  # which may change its last bits
+                operator = line.sym, OperatorTag.HALF_PRECISION in line.marks  # which may change its last bits
                 twin = first_seen.setdefault((operator, _key((swapped.args, swapped.kwargs)), *outs), line)
                 if twin is not line:
                     pairs = zip(line.flat_proxy_outs, twin.flat_proxy_outs)
@@ -107,20 +112,23 @@ def _on(line: BoundSymbol, replacements: dict[str, Any]) -> BoundSymbol:
 @transform(stage="passes", before=["cse"])
 def remove_casts(trace: Trace) -> Trace:
     """Shorten chains of casts. One that rounds stays, unless `lossy_casts` is set."""
-    if trace.in_order:
+    if trace.is_imperative:
         return trace
     lossy = bool(get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped"))
     observable = _observable(trace)
     sources: dict[str, TensorProxy] = {}
     replacements: dict[str, Any] = {}
-    lines, changed = [], False
+    lines = []
+    changed = False
     for line in (_on(line, replacements) for line in trace.body):
         leaves = list(line.leaves()) if len(line.subsymbols) <= 1 else []
         if len(leaves) == 1 and leaves[0].sym is prims.convert_element_type and Tag.RESTORES_ALIASING not in line.marks:
-            middle, result = leaves[0].args[0], line.output
+            middle = leaves[0].args[0]
+            result = line.output
             source = sources.get(middle.name)
             if source is not None and can_skip_cast(source.dtype, middle.dtype, result.dtype, lossy):
-                changed, middle = True, source
+                changed = True
+                middle = source
                 same = source.dtype == result.dtype and layout.same_layout(source.shape, source.strides, result.strides)
                 if same and result.storage not in observable:
                     replacements[result.name] = source

@@ -32,7 +32,7 @@ _FEW_NUMBERS = 4096
 def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     """Check the indexes or the divisors of a line that is read only in part: a fusion computes only that part."""
     has_fusers = any(isinstance(executor, FusionExecutor) for executor in executors_list)
-    if trace.in_order or not has_fusers or trace.is_backward:
+    if trace.is_imperative or not has_fusers or trace.is_backward:
         return trace
     read_whole = names_in(trace.output)
     lines: list[BoundSymbol] = []
@@ -85,7 +85,9 @@ def journal_effects(trace: Trace) -> Trace:
     last_explicit = max((index for index in draws if Tag.EFFECT in body[index].tags), default=-1)
     chosen = {i for i in draws if i < last_check or (i < last_error and (i < first_costly or i <= last_explicit))}
     outside = (
-        storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad]) if trace.in_order else set()
+        storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad])
+        if trace.is_imperative
+        else set()
     )
     for index, line in enumerate(body[: last_error + 1]):
         is_custom_effect = Tag.EFFECT in line.tags and Tag.OPAQUE in line.tags and not line.flat_proxy_outs

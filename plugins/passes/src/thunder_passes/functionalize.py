@@ -37,6 +37,7 @@ from thunder_passes.stores import Store, accumulates, after_store, record_in_pla
 from thunder_passes.uncounted import changes_what_autograd_saved
 from thunder_passes.views import base_of, rebase, storages_in
 from thunder_prims import clang, prims
+from thunder_prims.tags import AutogradTag, OperatorTag
 
 
 class _NeedsOrder(Exception):
@@ -66,7 +67,7 @@ def functionalize(trace: Trace) -> Trace:
         if histories:
             trace.check(prims.has_hooked_view(histories), is_hooked)
     try:
-        if overlapping or is_hooked or trace.in_order or changes_what_autograd_saved(trace):
+        if overlapping or is_hooked or trace.is_imperative or changes_what_autograd_saved(trace):
             raise _NeedsOrder
         with trace.recording() as lines:
             output = _Functionalizer(trace, written, shared).run()
@@ -91,7 +92,7 @@ def _in_order(trace: Trace, guard: list[BoundSymbol], outside: set[Storage]) -> 
         if has_written and Tag.CHECK in line.tags:
             raise CannotCompile("it branches on data after a write that cannot be put off", line.location)
         has_written |= any(tensor.storage in outside for tensor in line.written)
-    return trace.with_body([*guard, *trace.body], in_order=True)
+    return trace.with_body([*guard, *trace.body], is_imperative=True)
 
 
 @attrs.define
@@ -159,9 +160,9 @@ class _Functionalizer:
                 for part in line.subsymbols:
                     self.visit(part, private)
             return
-        if Tag.HOOK in line.tags and line.args[0].storage in self.shared and line.args[0].name in self.steps:
+        if AutogradTag.HOOK in line.tags and line.args[0].storage in self.shared and line.args[0].name in self.steps:
             raise _NeedsOrder  # the tail would make the view again, without its hook
-        if Tag.HOOK in line.tags and line.args[0].storage in self.memories:
+        if AutogradTag.HOOK in line.tags and line.args[0].storage in self.memories:
             self.memories[line.args[0].storage].has_hook = True
         self.visit_pure(line)
         self.note_reads(line)
@@ -260,7 +261,7 @@ class _Functionalizer:
         is_indexed = pure.sym in prims.IN_PLACE_TWINS and len(copies) == 1 and pure.args[0] is targets[0]
         is_opaque = Tag.OPAQUE in pure.tags and len(leaves) == len(copies) + 1 and line.sym.python_impl is not None
         is_opaque = is_opaque and names_in(line.flat_proxy_args) == names_in(pure.flat_proxy_args)
-        if not (is_indexed or is_opaque or Tag.SELECTIVE in line.sym.tags):
+        if not (is_indexed or is_opaque or OperatorTag.SELECTIVE in line.sym.tags):
             return False
         for leaf in leaves[: -len(copies)]:
             self.visit_pure(leaf)
@@ -271,7 +272,7 @@ class _Functionalizer:
         store.opaque = line if is_opaque else None
         if is_indexed:
             self.indexed_store(store, pure)
-        elif len(targets) == 1 and Tag.SELECTIVE in line.sym.tags:
+        elif len(targets) == 1 and OperatorTag.SELECTIVE in line.sym.tags:
             self.store_by_own_function(store, line, targets[0] if is_opaque else line.args[0])
         else:
             for copy in copies:
@@ -336,8 +337,9 @@ class _Functionalizer:
     def write(self, line: BoundSymbol, private: set[Storage], store: Store | None = None) -> None:
         source, destination = line.args
         memory = self.memories[destination.storage]
-        root, old = memory.root, memory.values[memory.root.name]
-        memory.is_counted |= not any(Tag.UNCOUNTED in step.marks for step, _ in self.chain_to_root(destination))
+        root = memory.root
+        old = memory.values[memory.root.name]
+        memory.is_counted |= not any(AutogradTag.UNCOUNTED in step.marks for step, _ in self.chain_to_root(destination))
         if any(known_equal(stride, 0) and not known_equal(size, 1) for size, stride in zip(root.shape, root.strides)):
             raise _NeedsOrder
         with self.trace.recording(like=line) as lines:
@@ -362,7 +364,8 @@ class _Functionalizer:
         for part in lines:
             self.emit(part)
         memory.has_new_history |= tracked and (new.requires_grad or old.requires_grad)
-        memory.values, memory.last_write = {root.name: new}, line
+        memory.values = {root.name: new}
+        memory.last_write = line
 
     def chain_to_root(self, view: TensorProxy) -> list[tuple[BoundSymbol, TensorProxy]]:
         """Each primitive on the way from a view up to its root, with the base that it is applied to."""
@@ -419,10 +422,13 @@ class _Functionalizer:
                 if memory.is_overwritten:
                     prims.copy_(memory.values[memory.root.name], memory.root)
             stores += [(memory, line) for line in lines]
-        self.trace.scope += [line if memory.is_counted else line.marked(Tag.UNCOUNTED) for memory, line in stores]
+        self.trace.scope += [
+            line if memory.is_counted else line.marked(AutogradTag.UNCOUNTED) for memory, line in stores
+        ]
         for memory in (memory for memory in changed if memory.has_new_history):
             assert memory.last_write is not None
-            args, location = (memory.root, memory.values[memory.root.name]), memory.last_write.location
+            args = (memory.root, memory.values[memory.root.name])
+            location = memory.last_write.location
             self.trace.record(
                 BoundSymbol(prims.take_history, args, {}, None, (), location, frozenset({Tag.RESTORES_ALIASING}))
             )

@@ -150,7 +150,8 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
             if store.opaque is None:
                 *views, write = map(on_present_values, plan.lines[store])
             else:
-                views, write = [], _in_place(store.opaque, rebased[plan.pure_lines[store]])
+                views = []
+                write = _in_place(store.opaque, rebased[plan.pure_lines[store]])
                 write = write.replace(marks=plan.lines[store][-1].marks)
             lines += [*views, *_recorded(trace, store, write, plan)]
     output = swap_proxies(trace.output, replacements)

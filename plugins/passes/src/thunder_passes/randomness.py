@@ -32,7 +32,7 @@ _COUNTER_BASED: dict[Any, Any] = {prims.uniform: _uniform, prims.randn: _normal}
 @transform(stage="functionalize", after=["functionalize"])
 def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     body = trace.body
-    if trace.in_order or not any(Tag.RANDOM in line.tags for line in body):
+    if trace.is_imperative or not any(Tag.RANDOM in line.tags for line in body):
         return trace
     fusers = [executor for executor in executors_list if isinstance(executor, FusionExecutor)]
 

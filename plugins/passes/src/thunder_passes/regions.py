@@ -22,7 +22,8 @@ def box_of(root: TensorProxy, steps: Sequence[BoundSymbol]) -> Box:
     box = [_EVERYTHING] * root.ndim
     axes: list[int | None] = list(range(root.ndim))  # of the root, while a position along them can be told
     for step in steps:
-        base, view = step.args[0], step.output
+        base = step.args[0]
+        view = step.output
         if step.sym is prims.slice:
             for position, (start, end, stride) in enumerate(zip(*step.args[1:])):
                 axis = axes[position]

@@ -14,7 +14,7 @@ from thunder_prims import prims
 @transform(stage="passes", after=["cse", "remove_casts"], before=["dce"])
 def reinplace(trace: Trace) -> Trace:
     """Turn a changed copy into a write to the original, where nothing reads the original's old values any more."""
-    return trace if trace.in_order else _update_temporaries(hoist_stores(trace))
+    return trace if trace.is_imperative else _update_temporaries(hoist_stores(trace))
 
 
 def _update_temporaries(trace: Trace) -> Trace:
@@ -53,7 +53,8 @@ def _choose(trace: Trace, body: list[BoundSymbol]) -> set[int]:
     chosen = set()
     for index, update in enumerate(map(_update_in, body)):
         if update is not None:
-            old, new = update.args[0], update.output
+            old = update.args[0]
+            new = update.output
             is_free = last_read[old.storage] == index and old.storage not in visible
             is_free = is_free and old.storage not in storages_in(update.args[1:])
             if is_free and layout.same_layout(old.shape, old.strides, new.strides):

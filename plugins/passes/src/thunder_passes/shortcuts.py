@@ -24,7 +24,8 @@ class Shortcuts:
 
     def shortcut(self, step: BoundSymbol) -> BoundSymbol | None:
         """Note a step that repeats no element. If its chain is long, give a line that stands for all of it."""
-        base, view = step.args[0], step.output
+        base = step.args[0]
+        view = step.output
         if base.name not in self.chains:
             return None
         if step.sym is prims.detach:
@@ -32,7 +33,8 @@ class Shortcuts:
             return None
         start, length, marks = self.chains[base.name]
         if marks != step.marks:
-            start, length = base, 0
+            start = base
+            length = 0
         self.chains[view.name] = start, length + 1, step.marks
         if length < _LONGEST_CHAIN:
             return None

@@ -15,6 +15,7 @@ from thunder_core import BoundSymbol, Symbol, Tag, TensorProxy
 from thunder_core.ir.journal import current_journal
 from thunder_prims import prims
 from thunder_prims.prims.views import view_of
+from thunder_prims.tags import OperatorTag
 
 
 @attrs.define(eq=False)
@@ -66,9 +67,10 @@ note_writes = Symbol(
 def record_in_place(line: BoundSymbol, targets: Sequence[TensorProxy], args: Any, kwargs: Any) -> BoundSymbol:
     """A call of the function that the program called in `line`, on other arguments. No executor looks inside it."""
     function: Any = line.spelling or line.sym.python_impl
-    tags = line.tags - line.marks - {Tag.SELECTIVE} | {Tag.OPAQUE}
+    tags = line.tags - line.marks - {OperatorTag.SELECTIVE} | {Tag.OPAQUE}
     if len(targets) != 1 or not args or args[0] is not targets[0]:
-        function, args = _after_targets(function), (tuple(targets), *args)
+        function = _after_targets(function)
+        args = (tuple(targets), *args)
     name = line.sym.name
     symbol = Symbol(name, lambda *_: None, f"opaque.{name}", is_prim=True, tags=tags, writes=(0,), python_impl=function)
     return symbol.bind(*args, output=None, **kwargs)

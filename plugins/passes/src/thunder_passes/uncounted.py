@@ -10,22 +10,25 @@ import torch
 from thunder_core import BoundSymbol, Storage, Symbol, Tag, Trace, names_in, prune, tensors_among, transform
 from thunder_passes.views import rebase, storages_in
 from thunder_prims.prims.views import view_of
+from thunder_prims.tags import AutogradTag
 
 
 def changes_what_autograd_saved(trace: Trace) -> bool:
     """Whether a write through `.data` meets a tensor that an earlier line may have saved for a backward to come."""
     body = trace.body
-    if not any(Tag.UNCOUNTED in line.marks for line in body):
+    if not any(AutogradTag.UNCOUNTED in line.marks for line in body):
         return False
     aliases: set[str] = set()
     savers: dict[Storage, set[BoundSymbol]] = collections.defaultdict(set)
     released: set[BoundSymbol] = set()
     for position, line in enumerate(body):
-        if Tag.UNCOUNTED in line.marks or (line.is_view and not aliases.isdisjoint(names_in(line.flat_proxy_args))):
+        if AutogradTag.UNCOUNTED in line.marks or (
+            line.is_view and not aliases.isdisjoint(names_in(line.flat_proxy_args))
+        ):
             aliases |= names_in(line.flat_proxy_outs)
         elif any(tensor.name in aliases and savers[tensor.storage] - released for tensor in line.written):
             return True
-        elif Tag.FREES_GRAPH in line.marks:
+        elif AutogradTag.FREES_GRAPH in line.marks:
             released.update(prune(body[:position], line.args[0], keep=lambda line: False))
         elif _may_save(line):
             for storage in storages_in([line.flat_proxy_args, line.flat_proxy_outs]):
@@ -51,8 +54,8 @@ data = Symbol(
 @transform(stage="passes", after=["dce"])
 def keep_versions(trace: Trace) -> Trace:
     """Have the lines use `.data` of an argument that the program writes to only in that way."""
-    hidden = storages_in([line.written for line in trace.body if Tag.UNCOUNTED in line.marks])
-    if not hidden or trace.in_order:
+    hidden = storages_in([line.written for line in trace.body if AutogradTag.UNCOUNTED in line.marks])
+    if not hidden or trace.is_imperative:
         return trace
     with trace.recording() as lines:
         aliases: dict[str, Any] = {arg.name: data(arg) for arg in tensors_among(trace.args) if arg.storage in hidden}

@@ -58,7 +58,8 @@ class Arrays:
 
     def readable(self, array: Any) -> Any:
         """An outside array is guarded by its contents, and NumPy gets a copy that it cannot write to."""
-        numpy, known = sys.modules["numpy"], self.tracing.outside.known(array)
+        numpy = sys.modules["numpy"]
+        known = self.tracing.outside.known(array)
         if array.dtype.hasobject:
             self.tracing.refuse("it reads a NumPy array of objects")
         is_shared = any(numpy.may_share_memory(array, other) for other in self._shared_with_tensors)
@@ -82,7 +83,8 @@ class Arrays:
 
     def as_tensor(self, array: Any, *, shares_memory: bool) -> torch.Tensor:
         """An outside tensor with the array's elements, which the prologue makes."""
-        outside, known = self.tracing.outside, self.tracing.outside.known(array)
+        outside = self.tracing.outside
+        known = self.tracing.outside.known(array)
         if shares_memory:
             if known is None and not array.flags.writeable:
                 self.tracing.refuse("it makes a tensor of a view of a NumPy array from outside")

@@ -147,7 +147,8 @@ def _attribute_of_class(tracing: Tracing, cls: type, name: str) -> Any:
 
 
 def _attribute_of_super(tracing: Tracing, proxy: Any, name: str) -> Any:
-    instance, cls = proxy.__self__, proxy.__self_class__
+    instance = proxy.__self__
+    cls = proxy.__self_class__
     found = ABSENT if name == "__class__" else class_attribute(tracing, cls, name, after=proxy.__thisclass__)
     if found is not ABSENT:
         return bind(tracing, found, ABSENT if instance is cls else instance, cls)
@@ -326,7 +327,8 @@ def set_natively(tracing: Tracing, descriptor: Any, instance: Any, value: Any = 
             _fixed_part(tracing, descriptor, function), (instance,) if value is ABSENT else (instance, value), {}
         )
         return
-    name, known = getattr(descriptor, "__name__", ""), tracing.outside.known(instance)
+    name = getattr(descriptor, "__name__", "")
+    known = tracing.outside.known(instance)
     if has_type(instance, torch.Tensor):
         tensors.set_field(tracing, instance, name, None if value is ABSENT else value)
     elif known is None:

@@ -71,7 +71,8 @@ def _backward_of_many(tracing: Tracing, tensors: Any, grad_tensors: Any = None, 
 
 def apply_function(tracing: Tracing, cls: Any, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`. Its backward is traced now, right after its forward."""
-    forward, setup = tracing.get_attribute(cls, "forward"), tracing.get_attribute(cls, "setup_context")
+    forward = tracing.get_attribute(cls, "forward")
+    setup = tracing.get_attribute(cls, "setup_context")
     has_setup = setup is not torch.autograd.Function.setup_context
     if has_setup:
         bound = inspect.signature(forward).bind(*args, **kwargs)
@@ -90,7 +91,8 @@ def apply_function(tracing: Tracing, cls: Any, *args: Any, **kwargs: Any) -> Any
         return _used(tracing, result)
 
     def run_backward(context: Any, *grads: Any) -> Any:
-        outer, tracing.is_in_backward = tracing.is_in_backward, True
+        outer = tracing.is_in_backward
+        tracing.is_in_backward = True
         tracing.later.watch(context, cls.__name__)
         autocasting = [device_type for device_type, _ in autocast_state()]
         try:

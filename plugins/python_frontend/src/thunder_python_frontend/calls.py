@@ -98,8 +98,11 @@ def _prepare_twin(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs
 
 def _guard_function(tracing: Tracing, known: Any, twin: Any, positional: int) -> None:
     """Guard the code, register the cells, and give the twin the defaults that this call may use."""
-    outside, function, source = tracing.outside, known.value, known.source
-    code, reads = function.__code__, (known,)
+    outside = tracing.outside
+    function = known.value
+    source = known.source
+    code = function.__code__
+    reads = (known,)
     if tracing.first_time("code", id(function)):
         outside.note(f"{known.path}.__code__", f"{code.co_qualname}, line {code.co_firstlineno}")
         expected = outside.pin(code, f"code_of_{code.co_name.strip('<>')}").source
@@ -159,7 +162,8 @@ def _call_object(tracing: Tracing, function: Any, args: tuple[Any, ...], kwargs:
 
 
 def _call_c_method(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    owner, name = method.__objclass__, method.__name__
+    owner = method.__objclass__
+    name = method.__name__
     if name == "__call__" and issubclass(owner, type):
         return instantiate(tracing, *args, **kwargs)
     if name == "__call__" and (owner in _C_METHODS or owner in (types.FunctionType, types.BuiltinFunctionType)):

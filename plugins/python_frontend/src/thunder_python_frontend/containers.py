@@ -79,7 +79,8 @@ def as_dict(tracing: Tracing, mapping: Any) -> dict[Any, Any]:
 
 def call_method(tracing: Tracing, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a method that one of `OWNERS` implements in C."""
-    owner, name = method.__objclass__, method.__name__
+    owner = method.__objclass__
+    name = method.__name__
     if type(method) is types.ClassMethodDescriptorType:
         if name == "fromkeys":
             return tracing.call(polyfills.dict_from_keys, args, kwargs)
@@ -206,7 +207,8 @@ def _mapping_method(tracing: Tracing, method: Any, mapping: Any, args: list[Any]
         if not has_type(other, MAPPINGS):
             return NotImplemented
         ordered = has_type(mapping, collections.OrderedDict) and has_type(other, collections.OrderedDict)
-        left, right = dict(items_of(tracing, mapping)), dict(items_of(tracing, other))
+        left = dict(items_of(tracing, mapping))
+        right = dict(items_of(tracing, other))
         return tracing.call(polyfills.dicts_equal, (left, right, ordered), {}) == (name == "__eq__")
     if name == "__reduce__":
         return tracing.call(polyfills.reduce_mapping, (mapping,), {})
@@ -240,7 +242,8 @@ def _set_method(tracing: Tracing, method: Any, container: Any, args: list[Any]) 
     if name in ("add", "discard", "remove"):
         return _write(tracing, method, container, *map(tracing.as_key, args), blind=name != "remove")
     if name == "__contains__":
-        key, shadow = tracing.as_key(args[0]), tracing.shadows.of(container)
+        key = tracing.as_key(args[0])
+        shadow = tracing.shadows.of(container)
         if shadow is not None and type(key) is Identity:
             key = tracing.concrete(key)
         if shadow is not None and not shadow.is_written and tracing.outside.operand(key) is not ABSENT:
@@ -266,7 +269,8 @@ def _sequence_method(tracing: Tracing, method: Any, sequence: Any, args: list[An
     if method.__objclass__ is torch.Size:
         return _shape_method(tracing, method, sequence, args)
     if name == "__getitem__":
-        index, shadow = tracing.as_index(args[0]), tracing.shadows.of(sequence)
+        index = tracing.as_index(args[0])
+        shadow = tracing.shadows.of(sequence)
         return shadow.item(index) if shadow and type(index) is int else _read(tracing, method, sequence, index)
     if name in ("__len__", "__iter__", "__reversed__", "copy", "__copy__", "__getnewargs__"):
         return _read(tracing, method, sequence)
@@ -277,7 +281,8 @@ def _sequence_method(tracing: Tracing, method: Any, sequence: Any, args: list[An
     if name in _COMPARISONS or name == "__add__":
         if not has_type(args[0], method.__objclass__):
             return NotImplemented
-        left, right = items_of(tracing, sequence), items_of(tracing, args[0])
+        left = items_of(tracing, sequence)
+        right = items_of(tracing, args[0])
         if name == "__add__":
             return method.__objclass__(left + right)
         return tracing.call(polyfills.compare_sequences, (left, right, name), {})
@@ -289,7 +294,8 @@ def _sequence_method(tracing: Tracing, method: Any, sequence: Any, args: list[An
 
 
 def _sequence_write(tracing: Tracing, method: Any, sequence: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    name, owner = method.__name__, method.__objclass__
+    name = method.__name__
+    owner = method.__objclass__
     if name in ("append", "appendleft", "clear"):
         return _write(tracing, method, sequence, *args, blind=owner is list or name == "append")
     if name in ("extend", "extendleft", "__iadd__"):

@@ -114,7 +114,8 @@ class Attempt:
         return self.tracing.obstacle is None and self.error is None
 
     def _adopt_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        outside, target = self.tracing.outside, self.tracer.target
+        outside = self.tracing.outside
+        target = self.tracer.target
         positional, keywords = self.parameters
         outside.note("the arguments", f"{len(args)} by position and {list(kwargs)} by keyword")
         if kwargs:
@@ -124,10 +125,12 @@ class Attempt:
         else:
             outside.prologue.check("len({0}) != {1} or {2}", positional, len(args), keywords)
         if isinstance(target, Callee):
-            function, first = outside.fetch(args[0], "self", "{0}[0]", positional), 1
+            function = outside.fetch(args[0], "self", "{0}[0]", positional)
+            first = 1
             names = _parameter_names(args[0], len(args) - 1)
         else:
-            function, first = outside.adopt_root(target), 0
+            function = outside.adopt_root(target)
+            first = 0
             names = _parameter_names(target, len(args))
         return (
             function,
@@ -153,7 +156,8 @@ class Attempt:
             builder = EpilogueBuilder(tracing)
             self.epilogue = builder.build(result)
             tracing.later.require_private(builder.identities)
-            result, self.passed = tuple(builder.computed), tuple(builder.passed)
+            result = tuple(builder.computed)
+            self.passed = tuple(builder.passed)
         self.computation = tracing.recorder.finish(result)
         self.computation.set_provenance("the Python frontend")
         lines = (line for line in self.computation.body if Tag.NO_GRAD not in line.marks)
@@ -163,7 +167,8 @@ class Attempt:
             tracing.inputs.require_plain_gradients()
 
     def program(self) -> Program:
-        tracing, prologue = self.tracing, self.tracing.outside.prologue
+        tracing = self.tracing
+        prologue = self.tracing.outside.prologue
         prologue.location = None
         tracing.shadows.guard_against_aliasing()
         tracing.outside.guard_distinctness()

@@ -17,7 +17,8 @@ from thunder_core.runtime.jit import compiler_of
 PATIENCE = 8
 """How many calls in a row may gain nothing before the next ones are left alone."""
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 64, 4096
+_FIRST_PAUSE = 64
+_LONGEST_PAUSE = 4096
 _FEW_LINES = 4  # so few that the guards cost more than the Python which they save
 _FEW_ELEMENTS = 4096
 
@@ -60,7 +61,8 @@ class Probe:
         if least == 0 or (least is not None and any(_has_elements(arg, least) for arg in (result, *args))):
             self._gains.count += 1
         if self._gains.count != before:
-            self._idle, self._pause = 0, _FIRST_PAUSE
+            self._idle = 0
+            self._pause = _FIRST_PAUSE
         elif (idle := self._idle + 1) < PATIENCE:
             self._idle = idle
         else:

@@ -125,7 +125,8 @@ class Inputs:
         return [strides[dim] for dim in range(tensor.ndim)]
 
     def _describe(self, known: Known, shape: list[int | None], strides: list[int | None]) -> None:
-        tensor, note = known.value, self.tracing.outside.note
+        tensor = known.value
+        note = self.tracing.outside.note
         note(f"{known.path}.dtype", str(tensor.dtype))
         note(f"{known.path}.device", str(tensor.device))
         note(f"{known.path}.requires_grad", str(tensor.requires_grad))

@@ -34,7 +34,8 @@ class Later:
 
     def watch(self, context: Any, name: str) -> None:
         """A backward is about to be traced, with what its `ctx` leads to now."""
-        seen, pending = {id(context)}, list(vars(context).values())
+        seen = {id(context)}
+        pending = list(vars(context).values())
         while pending:
             value = pending.pop()
             is_leaf = is_atom(value) or has_type(value, (torch.Tensor, *NAMED, *RUN_TIME_NUMBERS))
@@ -70,7 +71,8 @@ class Later:
             self.tracing.inputs.sources[position] = self._made_by_prologue(hook, ())
 
     def _made_by_prologue(self, value: Any, within: tuple[int, ...]) -> Any:
-        tracing, outside = self.tracing, self.tracing.outside
+        tracing = self.tracing
+        outside = self.tracing.outside
         if (operand := outside.operand(value)) is not ABSENT:
             return operand
         if id(value) in within:

@@ -153,7 +153,8 @@ def _class_for(original: type[torch.nn.Module]) -> type:
 
 
 def _jit_forward(wrapper: ThunderModule) -> None:
-    module, forward = wrapper._model, _forward_of(type(wrapper._model))
+    module = wrapper._model
+    forward = _forward_of(type(wrapper._model))
     compiler: Any = compiler_of(wrapper._jitted)
     is_method = isinstance(forward, types.FunctionType)
     object.__setattr__(wrapper, "_forward", forward)

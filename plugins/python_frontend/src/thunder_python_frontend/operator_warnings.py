@@ -31,7 +31,8 @@ class _Catcher:
     def __init__(self, only: Collection[str] | None) -> None:
         self.caught: Caught = []
         self.thread: int | None = threading.get_ident()
-        self._only, self._text = only, None
+        self._only = only
+        self._text = None
 
     def match(self, text: Any) -> bool:
         if threading.get_ident() != self.thread:

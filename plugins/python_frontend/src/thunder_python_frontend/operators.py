@@ -68,7 +68,8 @@ def _attempt(tracing: Tracing, owner: Any, name: str, other: Any) -> Any:
 
 def _dispatch(tracing: Tracing, left: Any, right: Any, name: str, reflected: str, is_comparison: bool) -> Any:
     attempts = [(left, name, right), (right, reflected, left)]
-    left_type, right_type = type_of(left), type_of(right)
+    left_type = type_of(left)
+    right_type = type_of(right)
     if left_type is right_type:
         attempts = attempts[: 1 + is_comparison]
     elif left_type in right_type.__mro__ and not issubclass(left_type, torch.Tensor):
@@ -139,7 +140,8 @@ def is_same(tracing: Tracing, left: Any, right: Any) -> bool:
     if left is right:
         return True
     if type(left) is type(right) and not has_type(left, tuple):
-        first, second = tracing.outside.known(left), tracing.outside.known(right)
+        first = tracing.outside.known(left)
+        second = tracing.outside.known(right)
         if first is not None and second is not None:
             tracing.outside.keep_distinct(first)
             tracing.outside.keep_distinct(second)

@@ -367,9 +367,11 @@ _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set
 def match_class(subject: Any, cls: Any, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
     if not isinstance(subject, cls):
         return None
-    values, names = [], getattr(cls, "__match_args__", None) if positional else ()
+    values = []
+    names = getattr(cls, "__match_args__", None) if positional else ()
     if names is None and positional == 1 and issubclass(cls, _SELF_MATCHING):
-        values, names = [subject], ()
+        values = [subject]
+        names = ()
     elif names is None or len(names) < positional:
         raise TypeError(f"{cls.__name__}() accepts fewer positional sub-patterns than the {positional} given")
     for name in (*names[:positional], *keywords):

@@ -86,7 +86,8 @@ def tensor_matcher(tensors: Sequence[torch.Tensor], shapes: Sequence[Dims], stri
     It compares dispatch keys as the calling thread has them, so it also notices autocast, inference mode,
     dispatch modes, `torch.func` and `torch.jit.trace`.
     """
-    sizes, steps = [list(shape) for shape in shapes], [list(stride) for stride in strides]
+    sizes = [list(shape) for shape in shapes]
+    steps = [list(stride) for stride in strides]
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=steps).check
 
 

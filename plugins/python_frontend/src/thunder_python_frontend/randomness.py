@@ -125,7 +125,8 @@ class Replay(Delegate):
         return self._as_python(function if compiler is None else compiler.data.fn, args, kwargs)
 
     def _drawn(self, method: Any, bound: Any, /, *args: Any, **kwargs: Any) -> Any:
-        once, generator = functools.partial(self._journal.once, draw_with), bound.__self__
+        once = functools.partial(self._journal.once, draw_with)
+        generator = bound.__self__
         if method in _NUMBERS or method is random.Random.seed:
             return once(method, generator, args, kwargs)
         if method not in (*_PICKS, random.Random.shuffle):

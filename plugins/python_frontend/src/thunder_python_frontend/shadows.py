@@ -73,7 +73,8 @@ class Shadow:
         if self.copy is not None or self.pending or not -len(self.original) <= index < len(self.original):
             return self.contents()[index]
         if index not in self.reads:
-            value, path = self.base.__getitem__(self.original, index), f"{self.known.path}[{index}]"
+            value = self.base.__getitem__(self.original, index)
+            path = f"{self.known.path}[{index}]"
             template = self._access("{0}[{1}]", "__getitem__({0}, {1})")
             self.reads[index] = self.outside.fetch(value, path, template, *self._operands(index))
         return self.tracing.note_read(self.reads[index], self.known)

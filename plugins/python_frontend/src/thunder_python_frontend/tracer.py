@@ -140,7 +140,8 @@ class Tracing:
     # Where the program is
 
     def arrive_at(self, site: Site) -> None:
-        previous, self.site = self.site, site
+        previous = self.site
+        self.site = site
         if previous is not None and site.lineno == previous.lineno and site.code is previous.code:
             return
         code = site.code
@@ -325,7 +326,8 @@ class Tracing:
         return calls.Traced(self, method)
 
     def enter_context(self, manager: Any) -> tuple[Any, calls.Traced]:
-        enter, leave = self.load_special(manager, "__enter__"), self.load_special(manager, "__exit__")
+        enter = self.load_special(manager, "__enter__")
+        leave = self.load_special(manager, "__exit__")
         return enter(), leave
 
     def as_exception(self, raised: Any) -> Any:

@@ -141,7 +141,8 @@ def _sees_every_change() -> bool:
     def function(argument: int = 0) -> None:
         pass
 
-    sample, hooks = Sample(), collections.OrderedDict[int, int]()
+    sample = Sample()
+    hooks = collections.OrderedDict[int, int]()
     cell = types.CellType()
     changes: list[Callable[[], Any]] = [
         lambda: setattr(sample, "flag", True),

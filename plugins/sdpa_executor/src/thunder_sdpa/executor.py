@@ -107,7 +107,8 @@ def _unpadded(tensor: TensorProxy, like: TensorProxy) -> TensorProxy:
 
 def _repeated_for(query: TensorProxy, tensor: TensorProxy) -> TensorProxy:
     """The memory-efficient kernel has no grouped queries."""
-    (batch, heads, *rest), wanted = tensor.shape, query.shape[1]
+    (batch, heads, *rest) = tensor.shape
+    wanted = query.shape[1]
     if heads == wanted:
         return tensor
     groups = prims.broadcast_in_dim(tensor, (batch, heads, wanted // heads, *rest), (0, 1, 3, 4))

@@ -21,7 +21,9 @@ def flash_forward(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, dropout_p: Any, is_causal: bool, scale: Any,
     strides: Any,
 ) -> tuple[Any, ...]:  # fmt: skip
-    out, rows, dtype = _attended(query, value, strides), query.shape[:-1], accumulation_dtype(query.dtype)
+    out = _attended(query, value, strides)
+    rows = query.shape[:-1]
+    dtype = accumulation_dtype(query.dtype)
     if query.device.type == "cpu":
         logsumexp = TensorProxy("logsumexp", like=query, shape=rows, dtype=dtype, strides=heads_inside_positions(rows))
         return out, logsumexp, None, None

@@ -24,8 +24,12 @@ def first_word(counter: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
     for _ in range(10):
         low0, high0 = _halves(c0 * _MULTIPLIERS[0])
         low1, high1 = _halves(c2 * _MULTIPLIERS[1])
-        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
-        k0, k1 = (k0 + _KEY_STEPS[0]) & _MASK, (k1 + _KEY_STEPS[1]) & _MASK
+        c0 = high1 ^ c1 ^ k0
+        c1 = low1
+        c2 = high0 ^ c3 ^ k1
+        c3 = low0
+        k0 = (k0 + _KEY_STEPS[0]) & _MASK
+        k1 = (k1 + _KEY_STEPS[1]) & _MASK
     return c0
 
 

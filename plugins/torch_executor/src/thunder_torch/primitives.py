@@ -39,7 +39,8 @@ def _on_tensors(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, 
 
 
 def _comparison(name: str, mirrored: str) -> Callable[[Any, Any], Tensor]:
-    compare, mirror = getattr(torch, name), getattr(torch, mirrored)
+    compare = getattr(torch, name)
+    mirror = getattr(torch, mirrored)
     return lambda a, b: compare(a, b) if isinstance(a, Tensor) else mirror(b, a)
 
 
@@ -60,7 +61,8 @@ def div(a: Any, b: Any) -> Tensor:
 
 def var_mean(a: Tensor, dims: Sequence[int], *, correction: float) -> tuple[Tensor, Tensor]:
     if not dims:
-        a, dims = a.unsqueeze(-1), (-1,)
+        a = a.unsqueeze(-1)
+        dims = (-1,)
     return torch.var_mean(a, tuple(dims), correction=correction)
 
 

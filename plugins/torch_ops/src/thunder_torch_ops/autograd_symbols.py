@@ -15,6 +15,7 @@ from thunder_core import Symbol, Tag, TensorProxy, Trace
 from thunder_core.ir.proxies import number_proxy
 from thunder_core.pipeline.eager import run_in_order
 from thunder_prims.prims.views import view_of
+from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
 
 
@@ -23,7 +24,7 @@ class Checkpoint:
     """Marks the lines of one checkpointed call: backward recomputes their results."""
 
 
-def _symbol(name: str, meta: Callable[..., Any], python_impl: Callable[..., Any], *tags: Tag) -> Symbol:
+def _symbol(name: str, meta: Callable[..., Any], python_impl: Callable[..., Any], *tags: str) -> Symbol:
     return Symbol(name, meta, f"torch.{name}", is_prim=True, module="ltorch", tags=tags, python_impl=python_impl)
 
 
@@ -67,7 +68,7 @@ with_backward = _symbol(
 `backward` takes `captured` and then a gradient for each output, and gives one for each input.
 """
 
-register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook), Tag.HOOK)
+register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook), AutogradTag.HOOK)
 
 new_leaf = _symbol("new_leaf", _alias, lambda a: a.detach().requires_grad_(), Tag.VIEW, Tag.LEAF)
 """`requires_grad_()` on a tensor that the program made."""

@@ -16,6 +16,7 @@ from thunder_core import Language, Symbol, Tag, TensorProxy
 from thunder_core.pytree import tree_leaves
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import accumulation_dtype, result_type, to_float
+from thunder_prims.tags import OperatorTag
 
 language = Language("torch")
 
@@ -91,7 +92,7 @@ def spellings(*names: str) -> list[str]:
 
 
 def torch_symbol(
-    *names: str, tags: Iterable[Tag] = (), selective: bool = False, **fields: Any
+    *names: str, tags: Iterable[str] = (), selective: bool = False, **fields: Any
 ) -> Callable[[Callable[..., Any]], Symbol]:
     """Declare an operator by its decomposition, or by a meta that only describes its result.
 
@@ -104,7 +105,9 @@ def torch_symbol(
         symbol = define(meta.__name__, meta, paths, tags=frozenset(tags), **fields)
         in_place_paths = [f"{path}_" for path in paths if not path.endswith("_") and resolve(f"{path}_")]
         if in_place_paths and Tag.VIEW not in symbol.tags:
-            define(f"{symbol.name}_", in_place(symbol), in_place_paths, tags={Tag.SELECTIVE} if selective else ())
+            define(
+                f"{symbol.name}_", in_place(symbol), in_place_paths, tags={OperatorTag.SELECTIVE} if selective else ()
+            )
         return symbol
 
     return declare
@@ -134,7 +137,8 @@ def in_place(pure: Callable[..., Any]) -> Callable[..., TensorProxy]:
 
 def with_out(pure: Callable[..., Any], out: Any, args: Any, kwargs: Any) -> Any:
     """The call of an operator with `out=`."""
-    results, targets = tree_leaves(pure(*args, **kwargs)), tree_leaves(out)
+    results = tree_leaves(pure(*args, **kwargs))
+    targets = tree_leaves(out)
     for result, target in zip(results, targets, strict=True):
         unless(result.shape != target.shape, "out= has to be resized")
         unless(result.dtype != target.dtype, "out= has another dtype")

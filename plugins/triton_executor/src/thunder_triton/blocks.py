@@ -28,7 +28,8 @@ def pointwise_kernel(loop: Loop, schedule: Schedule) -> Kernel:
     other = next((axis for access in large if (axis := fastest_axis(access)) not in (None, last)), None)
     if other is not None:
         loop = reordered(loop, [*(axis for axis in range(last) if axis != other), other, last])
-        depth, column_block = last, power_of_two(estimate(loop.extents[-1]), min(LINE_BYTES // itemsize, block))
+        depth = last
+        column_block = power_of_two(estimate(loop.extents[-1]), min(LINE_BYTES // itemsize, block))
     else:
         widest = min(warps * shortest, block)
         tiles = ((depth, _even_block(loop.extents[depth:], itemsize, widest)) for depth in range(last, 0, -1))
@@ -43,7 +44,8 @@ def pointwise_kernel(loop: Loop, schedule: Schedule) -> Kernel:
 
 def _even_block(extents: Sequence[Extent], itemsize: int, widest: int) -> int:
     """The largest block of a cache line or more that covers these axes with few idle lanes, or 0."""
-    length, block = count_of(extents), widest
+    length = count_of(extents)
+    block = widest
     while block * itemsize >= LINE_BYTES:
         if blocks_in(length, block) * block <= MOST_IDLE * length:
             return block
@@ -59,7 +61,8 @@ def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: S
     if widest is not None and fastest_axis(widest) in range(len(rows)) and max(map(estimate, lengths)) > 1:
         return _kernel_over_columns(rows, loops, lengths, widest.buffer.dtype.itemsize, schedule)
 
-    count, pressure = count_of(rows), _values_held(rows, loops)
+    count = count_of(rows)
+    pressure = _values_held(rows, loops)
     longest = min(schedule.longest_held_row, schedule.registers // pressure)
     is_held = [isinstance(length, int) and power_of_two(length) <= longest for length in lengths]
     streaming_block = min(schedule.block * (4 if count < schedule.programs_to_fill_device(8) else 1), longest)
@@ -88,7 +91,8 @@ def _kernel_over_columns(
     rows: tuple[Extent, ...], loops: Sequence[Loop], lengths: Sequence[Extent], itemsize: int, schedule: Schedule
 ) -> Kernel:
     """Neighbours in memory are in different rows, so a block takes a run of rows and a few columns."""
-    count, longest = count_of(rows), max(map(estimate, lengths))
+    count = count_of(rows)
+    longest = max(map(estimate, lengths))
     line = min(LINE_BYTES // itemsize, schedule.block)
     row_block = power_of_two(count, max(line, schedule.block // power_of_two(longest, schedule.block)))
     # With few programs, narrower runs give more of them. Long columns are split among programs instead.

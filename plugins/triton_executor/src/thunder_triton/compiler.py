@@ -60,7 +60,8 @@ def pointer_to(dtype: torch.dtype) -> str:
 
 def define(kernel: KernelSpec) -> Any:
     """The kernel's `triton.jit` function."""
-    name, source = kernel.options["name"], kernel.source
+    name = kernel.options["name"]
+    source = kernel.source
     filename = f"<thunder {name}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # Triton reads it
     namespace: dict[str, Any] = {"__name__": "thunder_triton.generated"}
@@ -83,7 +84,8 @@ def compile_kernel(kernel: KernelSpec) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    function, given = define(kernel), kernel.options
+    function = define(kernel)
+    given = kernel.options
     aligned = {(position,): [["tt.divisibility", 16]] for position in given["aligned"]}
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, given["types"])), attrs=aligned)
     source.hash, source.make_ir = _one_at_a_time(source.hash), _one_at_a_time(source.make_ir)
@@ -94,7 +96,8 @@ def compile_kernel(kernel: KernelSpec) -> Any:
 
 
 def build(kernel: KernelSpec) -> Binary:
-    compiled, types = compile_kernel(kernel), kernel.options["types"]
+    compiled = compile_kernel(kernel)
+    types = kernel.options["types"]
     metadata = compiled.metadata
     declaration = compiled.asm["ptx"].partition(f".entry {metadata.name}(")[2].partition(")")[0]
     widths = re.findall(r"\.param \.[a-z](\d+)", declaration)
@@ -102,5 +105,6 @@ def build(kernel: KernelSpec) -> Binary:
     if set(widths) != {"64"} or len(widths) < len(types) or needs_scratch:
         raise RuntimeError(f"Triton {version()} passes parameters in a way that thunder-triton does not know")
     codes = "".join({"fp64": "d", "i64": "q"}.get(kind, "Q") for kind in types)
-    threads, scratch_pointers = 32 * metadata.num_warps, len(widths) - len(types)
+    threads = 32 * metadata.num_warps
+    scratch_pointers = len(widths) - len(types)
     return Binary(metadata.name, threads, metadata.shared, codes, scratch_pointers, compiled.asm["cubin"])

@@ -44,8 +44,10 @@ def library() -> ctypes.CDLL:
 @functools.cache  # for good: work on a stream, or a CUDA graph, may refer to the function long after its fusion is gone
 def load(binary: Binary, device_index: int) -> Launcher:
     """The launcher is for threads on which this is the current device."""
-    cuda, context = library(), _primary_context(device_index)
-    module, function = c_void_p(), c_void_p()
+    cuda = library()
+    context = _primary_context(device_index)
+    module = c_void_p()
+    function = c_void_p()
     _check(cuda.cuCtxPushCurrent_v2(context))
     try:
         _check(cuda.cuModuleLoadData(byref(module), binary.cubin))
@@ -58,9 +60,12 @@ def load(binary: Binary, device_index: int) -> Launcher:
 
 
 def _launcher(binary: Binary, function: c_void_p, context: c_void_p) -> Launcher:
-    launch_kernel, threads, shared_bytes = library().cuLaunchKernel, binary.threads, binary.shared_bytes
+    launch_kernel = library().cuLaunchKernel
+    threads = binary.threads
+    shared_bytes = binary.shared_bytes
     count = len(binary.parameters) + binary.scratch_pointers
-    pack_into, values_offset = struct.Struct(binary.parameters).pack_into, 8 * count
+    pack_into = struct.Struct(binary.parameters).pack_into
+    values_offset = 8 * count
     spare: list[Any] = []  # so that threads never share a block
 
     def new_block() -> Any:
@@ -88,7 +93,9 @@ def _launcher(binary: Binary, function: c_void_p, context: c_void_p) -> Launcher
 @functools.cache
 def _primary_context(device_index: int) -> c_void_p:
     """The one that PyTorch uses."""
-    cuda, device, context = library(), c_int(), c_void_p()
+    cuda = library()
+    device = c_int()
+    context = c_void_p()
     _check(cuda.cuInit(0))
     _check(cuda.cuDeviceGet(byref(device), device_index))
     _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device))

@@ -79,7 +79,8 @@ class TritonExecutor(KernelExecutor):
         from thunder_triton.schedules import Schedule
         from thunder_triton.tuning import tuning
 
-        loader, variant = Loader(self, region), _default_variant(region)
+        loader = Loader(self, region)
+        variant = _default_variant(region)
         if (schedule := spec.launch["schedule"]) is None:
             return tuning(loader, loader.load(spec, binaries, variant), variant)
         return loader.load(spec, binaries, dataclasses.replace(variant, schedule=Schedule(**schedule)))

@@ -26,7 +26,8 @@ class Loader:
     """Makes the fusions of one region. Their results are always aligned, and have the layout that the trace says."""
 
     def __init__(self, executor: KernelExecutor, region: Region) -> None:
-        self.executor, self.region = executor, region
+        self.executor = executor
+        self.region = region
         self._handover = Handover(executor, region)
         self._device = region.device
 
@@ -48,11 +49,13 @@ class Loader:
 
         @functools.cache
         def trusting(positions: frozenset[int]) -> Fusion:
-            python, defined = python_of(spec.launch, positions), dict[str, Any]()
+            python = python_of(spec.launch, positions)
+            defined = dict[str, Any]()
             exec(compile(python, f"<{self.region.name}>", "exec"), namespace, defined)
             fusion: Any = _on_device(defined["fusion"], index) if torch.cuda.device_count() > 1 else defined["fusion"]
             fusion.source = "\n\n".join([*dict.fromkeys(kernel.source for kernel in spec.kernels), python + "\n"])
-            fusion.spec, fusion.trusting = spec, trusting
+            fusion.spec = spec
+            fusion.trusting = trusting
             return fusion
 
         return trusting(frozenset())

@@ -48,7 +48,9 @@ class Axes:
     ) -> None:
         self.name, self.extents = name, tuple(extents)
         self.lines = [f"{name} = {lanes}" if first == "0" else f"{name} = {first} + {lanes}"] if extents else []
-        self._first, self._block, self._parameters = first, block, parameters
+        self._first = first
+        self._block = block
+        self._parameters = parameters
         self._indices: dict[tuple[int, int], str] = {(0, len(extents)): name}
         self.mask = None
         if extents and exact_quotient(count := product(extents), block) is None:
@@ -65,7 +67,8 @@ class Axes:
 
     def _index(self, start: int, end: int) -> str:
         if (start, end) not in self._indices:
-            step, size = product(self.extents[end:]), self._parameters.size
+            step = product(self.extents[end:])
+            size = self._parameters.size
             is_uniform = step != 1 and self._first != "0" and exact_quotient(step, self._block) is not None
             index = (self._first if is_uniform else self.name) + (f" // {size(step)}" if step != 1 else "")
             self._indices[start, end] = f"{self.name}_{start}_{end}"

@@ -38,7 +38,8 @@ class KernelWriter:
     def __init__(self, kernel: Kernel, is_wide: bool, unread: Container[Buffer] = ()) -> None:
         self.kernel, self.parameters, self.loaded = kernel, Parameters(), set[Buffer]()
         self.checks_indices = False
-        self._is_wide, self._unread = is_wide, unread
+        self._is_wide = is_wide
+        self._unread = unread
         self._serial = itertools.count()
         self._before: list[str] = []  # the loop over blocks of rows, if there is one
         self._lines: list[str] = []
@@ -62,7 +63,8 @@ class KernelWriter:
         return Axes("x", kernel.rows or (1,), "first", lanes, kernel.row_block, self.parameters)
 
     def _assembled(self) -> list[str]:
-        kernel, inner = self.kernel, [*self._rows.lines, *self._lines]
+        kernel = self.kernel
+        inner = [*self._rows.lines, *self._lines]
         start = [f"split = program % {kernel.splits}"] if kernel.splits > 1 else []
         start += [line for axes in self._held_columns.values() for line in axes.lines]
         first = f"program{f' // {kernel.splits}' * (kernel.splits > 1)} * {kernel.row_block}"
@@ -79,9 +81,11 @@ class KernelWriter:
         return f"tl.full((), {extent}, tl.int64)" if is_literal else self.parameters.size(extent)
 
     def _write_loop(self, loop: Loop, block: int) -> None:
-        columns, splits = self.kernel.columns(loop), self.kernel.splits
+        columns = self.kernel.columns(loop)
+        splits = self.kernel.splits
         count = product(columns)
-        self._loop, self._block = loop, block
+        self._loop = loop
+        self._block = block
         self._is_held = isinstance(count, int) and count <= block * splits
         self._body = self._lines if self._is_held else []
         self._finish: list[str] = []
@@ -152,7 +156,8 @@ class KernelWriter:
     def _terms(self, access: Access) -> tuple[list[tuple[str, Extent]], bool, bool]:
         """The indices that an address depends on with their strides, and whether any is a row's, and a column's."""
         count = len(self.kernel.rows)
-        of_rows, of_columns = self._rows.terms(access.strides[:count]), self._columns.terms(access.strides[count:])
+        of_rows = self._rows.terms(access.strides[:count])
+        of_columns = self._columns.terms(access.strides[count:])
         return of_rows + of_columns, bool(of_rows), bool(of_columns)
 
     def _key(self, access: Access) -> tuple[Buffer, Hashable]:
@@ -170,7 +175,8 @@ class KernelWriter:
     def _load(self, access: Access, gathered: list[_Value]) -> _Value:
         terms, by_row, by_column = self._terms(access)
         terms += [(value.text, stride) for value, (stride, _) in zip(gathered, access.gathered)]
-        by_row, by_column = by_row or any(v.by_row for v in gathered), by_column or any(v.by_column for v in gathered)
+        by_row = by_row or any(v.by_row for v in gathered)
+        by_column = by_column or any(v.by_column for v in gathered)
         if access.buffer is POSITIONS:
             spell = self.parameters.wide_size
             steps = (f"tl.cast({index}, tl.int64) * {spell(stride)}" for index, stride in terms)
@@ -197,7 +203,8 @@ class KernelWriter:
         return 'eviction_policy="evict_first"' if by_column and is_whole and access.buffer in self._streamed else None
 
     def _store(self, store: Store, value: _Value, dtype: torch.dtype) -> None:
-        access, reduced = store.access, reduced_axes(store)
+        access = store.access
+        reduced = reduced_axes(store)
         terms, _, by_column = self._terms(access)
         if access.buffer.is_input:
             storage = access.buffer.storage
@@ -207,7 +214,8 @@ class KernelWriter:
             return
         lines = self._body
         if reduced:
-            value, lines = self._reduce_columns(store, value, dtype), self._finish
+            value = self._reduce_columns(store, value, dtype)
+            lines = self._finish
             terms += [("split", product(self.kernel.rows))] * (self.kernel.splits > 1)
         if access.buffer not in self._unread:
             address = self._address(access, terms if self.kernel.rows else [*terms, ("x", 1)])
@@ -245,7 +253,8 @@ class KernelWriter:
             return reductions.exp_sum(name, terms, min(group, self._block))
         if kind != "moments":
             return reductions.plain(name, kind, terms, source, axis=1)
-        count, dtype = product(self._columns.extents), operations.DTYPES[terms.dtype]
+        count = product(self._columns.extents)
+        dtype = operations.DTYPES[terms.dtype]
         step = self._block * self.kernel.splits
         if self._is_held and self.kernel.splits == 1:
             counts = f"{terms.mask}.to({dtype})" if terms.mask else terms.constant(1)

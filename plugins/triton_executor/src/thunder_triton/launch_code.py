@@ -65,8 +65,10 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def _check(tensor: Tensor, may_copy: bool, give_up: str) -> list[str]:
-    name, dtype = tensor.buffer.name, name_of(tensor.buffer.dtype)
-    shape, strides = format_tuple(tensor.shape), format_tuple(tensor.strides)
+    name = tensor.buffer.name
+    dtype = name_of(tensor.buffer.dtype)
+    shape = format_tuple(tensor.shape)
+    strides = format_tuple(tensor.strides)
     dense = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape))
     is_contiguous = all(size == 1 or stride == dense_stride for size, stride, dense_stride in dense)
     faults = [

@@ -51,9 +51,13 @@ def write_module(writers: Sequence[KernelWriter], floats: Collection[str], is_wi
 
 def _joined(writers: Sequence[KernelWriter]) -> tuple[Parameters, list[str], list[str]]:
     """A function for each distinct kernel, and the lines that call them."""
-    parameters, parts, lines, first = Parameters(), dict[str, str](), list[str](), 0
+    parameters = Parameters()
+    parts = dict[str, str]()
+    lines = list[str]()
+    first = 0
     for writer in writers:
-        own, end = writer.parameters, first + (writer.kernel.grid or 0)
+        own = writer.parameters
+        end = first + (writer.kernel.grid or 0)
         name = parts.setdefault(_function("{part}", ["program", *own.names], writer.lines), f"part_{len(parts)}")
         parameters.sizes |= own.sizes
         arguments = [*map(parameters.pointer, own.buffers), *own.sizes, *map(parameters.value, own.values)]

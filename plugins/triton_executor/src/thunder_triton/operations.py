@@ -94,7 +94,8 @@ def constant(number: bool | int | float, dtype: torch.dtype) -> str:
     if dtype is torch.bool:
         return f"(tl.full((), {int(number)}, tl.int8) != 0)"
     if not dtype.is_floating_point:
-        low, span = torch.iinfo(dtype).min, 2 ** torch.iinfo(dtype).bits
+        low = torch.iinfo(dtype).min
+        span = 2 ** torch.iinfo(dtype).bits
         return f"tl.full((), {(int(number) - low) % span + low}, {DTYPES[dtype]})"
     wide = accumulation_dtype(dtype)
     number = rounded(number, dtype)

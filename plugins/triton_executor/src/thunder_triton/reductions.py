@@ -53,8 +53,10 @@ def plain(name: str, combine: str, terms: Terms, source: torch.dtype, axis: int)
 
 def moments(name: str, terms: Terms, counts: str, total: str | None) -> Reduction:
     """Welford's method in each lane. `counts` is how many terms each lane meets, and `total` their sum, if known."""
-    one, zero = terms.constant(1), terms.constant(0)
-    mean, squares = f"{name}_mean", f"{name}_squares"
+    one = terms.constant(1)
+    zero = terms.constant(0)
+    mean = f"{name}_mean"
+    squares = f"{name}_squares"
     finish = [f"{name}_counts = {counts}", f"{name}_count = {total or f'tl.sum({name}_counts, 1)[:, None]'}"]
     share = operations.apply("reciprocal", [f"tl.maximum({name}_count, {one})"], terms.dtype, terms.dtype)
     means = terms.padded(zero) if terms.is_single else mean
@@ -75,7 +77,8 @@ def moments(name: str, terms: Terms, counts: str, total: str | None) -> Reductio
 
 def exp_sum(name: str, terms: Terms, group: int) -> Reduction:
     """The maximum, and the sum of exponentials relative to it. Each `group` of neighbours shares a running maximum."""
-    lowest, shape = -float("inf"), (terms.shape[0], terms.shape[1] // group)
+    lowest = -float("inf")
+    shape = (terms.shape[0], terms.shape[1] // group)
     state = f"{name}_top, {name}_total"
     start = [f"{name}_top = {terms.filled(lowest, shape)}", f"{name}_total = {terms.filled(0, shape)}"]
     step = [f"{state} = add_exps({state}, {terms.padded(terms.constant(lowest))})"]

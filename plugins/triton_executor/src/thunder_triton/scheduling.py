@@ -30,7 +30,8 @@ def schedule_kernels(plan: Plan, schedule: Schedule, lossy_casts: bool) -> list[
     parts: Sequence[Nest | Kernel] = [
         Nest(nest.rows, tuple(simplified(loop, lossy_casts) for loop in nest.loops)) for nest in nests
     ]
-    scheduler, target = _Scheduler(schedule), target_for(schedule)
+    scheduler = _Scheduler(schedule)
+    target = target_for(schedule)
     while True:
         steps = scheduler.run(parts)
         kernels = [step for step in steps if isinstance(step, Kernel)]
@@ -139,7 +140,9 @@ class _Scheduler:
 
     def summing_rows(self, kernel: Kernel) -> tuple[Kernel, int]:
         """For a kernel that also reduces across its rows: its blocks, and how many programs store a partial result."""
-        count, width, multiprocessors = count_of(kernel.rows), max(kernel.column_blocks), self.schedule.multiprocessors
+        count = count_of(kernel.rows)
+        width = max(kernel.column_blocks)
+        multiprocessors = self.schedule.multiprocessors
         if count < TERMS_A_PARTIAL * multiprocessors:
             if (row_block := power_of_two(count, self.schedule.block // width)) > kernel.row_block:
                 kernel = dataclasses.replace(kernel, row_block=row_block, warps=self.schedule.warps)
@@ -157,15 +160,20 @@ class _Scheduler:
             is_large and _has_short_runs(largest, range(len(rows), len(largest.extents)))
         ):
             return None
-        count, row_axes = count_of(rows), tuple(range(len(rows)))
+        count = count_of(rows)
+        row_axes = tuple(range(len(rows)))
         programs = blocks_in(count, kernel.row_block)
         if any(reduced_axes(store) == row_axes for loop in loops if loop.extents != rows for store in loop.stores):
             kernel, programs = self.summing_rows(kernel)
-        inside, finishing, detached = [], [], []
+        inside = []
+        finishing = []
+        detached = []
         for loop, column_block in zip(loops, kernel.column_blocks):
             columns = product(loop.extents[len(rows) :])
             can_sum_rows = isinstance(columns, int) and columns <= column_block and max(kernel.column_blocks) > 1
-            own, across, apart = [], [], []
+            own = []
+            across = []
+            apart = []
             for store in loop.stores:
                 if (reduced := reduced_axes(store)) in ((), tuple(range(len(rows), len(loop.extents)))):
                     own.append(store)

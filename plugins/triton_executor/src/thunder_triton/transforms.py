@@ -8,8 +8,9 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import BoundSymbol, Executor, Tag, Trace, tensors_among, transform
+from thunder_core import BoundSymbol, Executor, Trace, tensors_among, transform
 from thunder_prims import prims
+from thunder_prims.tags import OperatorTag
 
 _APPROXIMATED = frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt"))
 _JUMPS = frozenset(("floor", "ceil", "round", "trunc", "fmod", "remainder"))
@@ -32,7 +33,7 @@ def _marked(line: BoundSymbol) -> BoundSymbol:
     tensors = tensors_among((*line.flat_proxy_args, line.output))
     if [leaf.sym for leaf in computed] == [prims.tanh] and [t.dtype for t in tensors] == [torch.bfloat16] * 2:
         line = line.replace(subsymbols=(computed[0].replace(args=(tensors[0],), output=line.output),))
-    return line.marked(Tag.HALF_PRECISION)
+    return line.marked(OperatorTag.HALF_PRECISION)
 
 
 def _keeps_few_digits(line: BoundSymbol, devices: set[Any]) -> bool:

@@ -65,7 +65,8 @@ def _in_16_bits(body: Body, cast: Instruction) -> Instruction:
         else:
             return cast
     if op == "neg":
-        op, operands = "mul", [*operands, body.add("constant", cast.dtype, (), -1)]
+        op = "mul"
+        operands = [*operands, body.add("constant", cast.dtype, (), -1)]
     return Instruction(f"narrow_{op}", cast.dtype, tuple(operands))
 
 

@@ -25,7 +25,8 @@ class Liveness:
         sizes: dict[Storage, int] = collections.defaultdict(int)
         for tensor in tensors_among(owned):
             sizes[tensor.storage] = max(sizes[tensor.storage], size_in_bytes(tensor))
-        initial, last_use = sum(sizes.values()), dict.fromkeys(sizes, 0)
+        initial = sum(sizes.values())
+        last_use = dict.fromkeys(sizes, 0)
         self.allocated: list[dict[Storage, int]] = []  # by each step
         for number, (reads, makes) in enumerate(steps):
             last_use.update((tensor.storage, number) for tensor in tensors_among(reads))
@@ -50,8 +51,11 @@ def cuts_within_peak(eager: Liveness, in_memory: Collection[Storage]) -> list[in
 
     Only tensors that are `in_memory` count, since fusion removes the others. A cut goes where least is live.
     """
-    cuts, peak = [], eager.peak
-    needed, quietest, has_allocated = eager.before[0], 0, False
+    cuts = []
+    peak = eager.peak
+    needed = eager.before[0]
+    quietest = 0
+    has_allocated = False
     for number, new in enumerate(eager.allocated):
         if eager.before[number] <= eager.before[quietest]:
             quietest = number
@@ -59,5 +63,7 @@ def cuts_within_peak(eager: Liveness, in_memory: Collection[Storage]) -> list[in
             if has_allocated and needed + size > peak:
                 cuts.append(quietest)
                 needed = eager.before[quietest]
-            needed, quietest, has_allocated = needed + size, number + 1, True
+            needed = needed + size
+            quietest = number + 1
+            has_allocated = True
     return cuts

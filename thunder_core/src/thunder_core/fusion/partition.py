@@ -128,7 +128,9 @@ class _Graph:
         )
 
     def assign_levels(self, consecutive: bool, cuts: Collection[int]) -> None:
-        self.levels, floor, highest = [], 0, 0
+        self.levels = []
+        floor = 0
+        highest = 0
         for index, sources in enumerate(self.sources):
             floor = highest + 1 if index in cuts else floor
             level = max((self.levels[source] + self._gap(source, index) for source in sources), default=0)
@@ -188,7 +190,8 @@ class _Graph:
         return ordered
 
     def with_views(self, group: list[int]) -> list[int]:
-        members, pending = set(group), list(group)
+        members = set(group)
+        pending = list(group)
         while pending:
             views = {source for source in self.needs.values[pending.pop()] if self.is_view[source]} - members
             members |= views

@@ -20,7 +20,9 @@ class Repeater:
     def __init__(
         self, lines: Sequence[BoundSymbol], regions: Mapping[int, int], views: set[int], results: set[str]
     ) -> None:
-        self.lines, self.regions, self.views = lines, regions, views
+        self.lines = lines
+        self.regions = regions
+        self.views = views
         self.makers = {out.name: index for index, line in enumerate(lines) for out in line.flat_proxy_outs}
         self.written = {tensor.storage for line in lines for tensor in line.written}
         # The regions that read each value, or a view of it. `None` is for a reader that needs it in memory.
@@ -52,7 +54,8 @@ class Repeater:
         if all(self.makers[name] in self.views for name in sources):
             return set()
         names = [value.name for value in needed]
-        seen, repeated = cheapest_cut(names, sources, costs), set()
+        seen = cheapest_cut(names, sources, costs)
+        repeated = set()
         while names:
             if (name := names.pop()) not in seen:
                 seen.add(name)

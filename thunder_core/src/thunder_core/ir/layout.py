@@ -106,12 +106,14 @@ def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
             spans.append((start, start + (last + 1) * tensor.itemsize, position))
     found = set()
-    reach, reacher = 0, -1
+    reach = 0
+    reacher = -1
     for start, end, position in sorted(spans):
         if start < reach:
             found |= {position, reacher}
         if end > reach:
-            reach, reacher = end, position
+            reach = end
+            reacher = position
     return found
 
 

@@ -158,7 +158,7 @@ class Printer:
         ):
             label = self.value(f"{self.trace.name} of {line.location.place}")
             return f"with {self.reference(torch.profiler.record_function, 'record_function')}({label}): {text}"
-        if self.trace.in_order and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
+        if self.trace.is_imperative and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
             return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
         return text
 

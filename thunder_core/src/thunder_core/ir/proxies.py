@@ -198,7 +198,8 @@ class TensorProxy(Proxy):
             if shape is None and strides is None:
                 strides = layout.preserved_strides(like.shape, like.strides)
             shape = like.shape if shape is None else shape
-            dtype, device = dtype or like.dtype, device or like.device
+            dtype = dtype or like.dtype
+            device = device or like.device
         if shape is None or dtype is None or device is None:
             raise TypeError("TensorProxy needs like=, or all of shape=, dtype= and device=")
         self.shape: tuple[Int, ...] = tuple(shape)

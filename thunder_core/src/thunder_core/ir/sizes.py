@@ -142,14 +142,24 @@ class Size(Expression):
     def of(variable: IntegerProxy) -> Size:
         return Size({(Atom(variable.name, variable.value, variable.minimum, (variable,)),): 1})
 
-    __add__, __radd__ = _arithmetic(_add, "add"), _arithmetic(_add, "add", True)
-    __sub__, __rsub__ = _arithmetic(_subtract, "sub"), _arithmetic(_subtract, "sub", True)
-    __mul__, __rmul__ = _arithmetic(_multiply, "mul"), _arithmetic(_multiply, "mul", True)
-    __floordiv__, __rfloordiv__ = _arithmetic(_floor_divide, "floordiv"), _arithmetic(_floor_divide, "floordiv", True)
-    __mod__, __rmod__ = _arithmetic(_modulo, "mod"), _arithmetic(_modulo, "mod", True)
-    __truediv__, __rtruediv__ = _arithmetic(None, "truediv"), _arithmetic(None, "truediv", True)
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __add__ = _arithmetic(_add, "add")
+    __radd__ = _arithmetic(_add, "add", True)
+    __sub__ = _arithmetic(_subtract, "sub")
+    __rsub__ = _arithmetic(_subtract, "sub", True)
+    __mul__ = _arithmetic(_multiply, "mul")
+    __rmul__ = _arithmetic(_multiply, "mul", True)
+    __floordiv__ = _arithmetic(_floor_divide, "floordiv")
+    __rfloordiv__ = _arithmetic(_floor_divide, "floordiv", True)
+    __mod__ = _arithmetic(_modulo, "mod")
+    __rmod__ = _arithmetic(_modulo, "mod", True)
+    __truediv__ = _arithmetic(None, "truediv")
+    __rtruediv__ = _arithmetic(None, "truediv", True)
+    __eq__ = _comparison("==")
+    __ne__ = _comparison("!=")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
 
     def __pow__(self, exponent: Any) -> Any:
         if isinstance(exponent, float):
@@ -224,7 +234,8 @@ def exact_quotient(a: Int, b: Int) -> Int | None:
         if leading_coefficient == 0 or coefficient % leading_coefficient:
             return None
         step = from_terms({tuple(rest): coefficient // leading_coefficient})
-        quotient, a = quotient + step, a - step * b
+        quotient = quotient + step
+        a = a - step * b
     return quotient
 
 
@@ -304,7 +315,8 @@ def known_equal(a: Int, b: Int) -> bool:
 
 def _known_zero(difference: Int) -> bool:
     """`difference` is 0 in the example."""
-    difference, trace = _simplified(difference), get_tracectx()
+    difference = _simplified(difference)
+    trace = get_tracectx()
     if isinstance(difference, int):
         return True
     zeros = () if trace is None else trace.assumptions.unsolved
@@ -337,7 +349,8 @@ def _decide(a: Int, symbol: str, b: Int) -> bool:
     trace = get_tracectx()
     if trace is None or a is b:
         return answer
-    a, b = _simplified(a), _simplified(b)
+    a = _simplified(a)
+    b = _simplified(b)
     fact = symbol if answer else _NEGATIONS[symbol]
     if not _evident(a, fact, b):
         trace.assume(Condition(f"{a} {fact} {b}", variables_in((a, b))), zero=a - b if fact == "==" else None)

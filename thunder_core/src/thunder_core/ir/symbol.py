@@ -35,7 +35,6 @@ class Tag(enum.StrEnum):
     OPAQUE = "opaque"  # PyTorch runs it, and nothing is known of what it computes
     NOT_DIFFERENTIABLE = "not differentiable"
     LEAF = "leaf"  # its result requires grad, whether or not an argument does
-    RECOMPUTE = "recompute"  # its results are never saved: a backward that needs one runs the line again
 
     WRITE = "write"  # to the arguments that `Symbol.writes` names
     RANDOM = "random"  # draws from a default generator
@@ -44,15 +43,10 @@ class Tag(enum.StrEnum):
     CHECK = "check"  # may send the call to another entry
     COLLECTIVE = "collective"
     EFFECT = "effect"  # any other effect: runs exactly once, in order
-    SELECTIVE = "selective"  # it writes only the elements that its other arguments select, and may do so twice
     JOURNALED = "journaled"  # the call's journal records it, so that it does not happen again if the call does
     REPEATABLE = "repeatable"  # of a write: the call may start again after it
 
-    UNCOUNTED = "uncounted"  # of a view, or a write through it: autograd's check of versions does not see the write
-    FREES_GRAPH = "frees graph"  # of a line: it takes gradients for its first argument, and does not retain the graph
-    HOOK = "hook"  # has autograd call something with the gradient of its first argument
     NO_GRAD = "no grad"  # of a line: it was called with grad mode off
-    HALF_PRECISION = "half precision"  # of a line: the operator that it is part of rounds its results to 16 bits
     RESTORES_ALIASING = "restores aliasing"  # of a line: it is never fused, and autograd itself tracks it
 
 
@@ -89,14 +83,16 @@ class Symbol:
             from thunder_core.pipeline.eager import call_eagerly
 
             return call_eagerly(self, args, kwargs)
-        outer_scope, outer_language = trace.scope, trace.language
+        outer_scope = trace.scope
+        outer_language = trace.language
         subsymbols: list[BoundSymbol] = []
         trace.scope = subsymbols
         trace.language = self.language or outer_language
         try:
             output = self.meta(*args, **kwargs)
         finally:
-            trace.scope, trace.language = outer_scope, outer_language
+            trace.scope = outer_scope
+            trace.language = outer_language
         if checks := _outer_checks(subsymbols, self.is_prim):
             outer_scope += checks
             subsymbols = [line for line in subsymbols if line not in checks]

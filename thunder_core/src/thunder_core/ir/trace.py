@@ -45,7 +45,7 @@ def _name_of(name_or_function: Any) -> str:
 class Trace:
     """Transforms leave a trace as it is and make a new one, with `with_body` or `from_trace`.
 
-    `in_order` marks a trace that must run line by line under PyTorch's own autograd, because its writes
+    `is_imperative` marks a trace that must run line by line under PyTorch's own autograd, because its writes
     cannot be functionalized.
     """
 
@@ -56,7 +56,7 @@ class Trace:
     names: Names = attrs.Factory(Names)
     assumptions: Assumptions = attrs.Factory(Assumptions)
     runner: Runner | None = None
-    in_order: bool = False
+    is_imperative: bool = False
     is_backward: bool = False  # so it never starts again, and forward has checked its indexes
     parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
     weights: frozenset[str] = frozenset()  # the arguments that are a `Parameter`
@@ -178,7 +178,8 @@ def from_trace(trace: Trace) -> Trace:
 
 def redirect(lines: list[BoundSymbol], result: Any, original: BoundSymbol) -> list[BoundSymbol]:
     """Make `lines`, which compute `result`, define the proxies that `original` defines instead."""
-    new_outs, old_outs = tree_leaves(result), original.flat_outs
+    new_outs = tree_leaves(result)
+    old_outs = original.flat_outs
     if len(new_outs) != len(old_outs):
         raise RuntimeError(f"A replacement for {original.sym.name} has {len(new_outs)} output(s), not {len(old_outs)}")
     fresh = {proxy.name for line in lines for proxy in line.flat_proxy_outs}

@@ -58,7 +58,9 @@ def _with_missing_checks(trace: Trace) -> list[BoundSymbol]:
     """A condition is recorded once, where it is first assumed. That may be in backward, or in a dropped line."""
     checked = {getattr(line.args[0], "text", None) for line in trace.body if line.sym is statements.check}
     missing = [condition for text, condition in trace.assumptions.on_data.items() if text not in checked]
-    defined, body, effect = names_in(trace.args), [], None
+    defined = names_in(trace.args)
+    body = []
+    effect = None
     for line in trace.body:
         body.append(line)
         defined.update(out.name for out in line.flat_proxy_outs)

@@ -58,12 +58,12 @@ def transform_for_execution(trace: Trace, executors: Sequence[Executor], decline
     with tracectx(trace):
         for executor in executors:
             if isinstance(executor, FusionExecutor):
-                lines = lines if trace.in_order else claims.fuse(executor, lines)
+                lines = lines if trace.is_imperative else claims.fuse(executor, lines)
             else:
                 lines = [new for line in lines for new in claims.offer(executor, line) or [line]]
         # What an execution transform recorded may be for an executor that has had its turn.
         lines = [new for line in lines for new in claims.finish(line, executors)]
-    if not trace.in_order:
+    if not trace.is_imperative:
         lines = prune(lines, trace.output, keep=lambda line: line.has_effect)
     return trace.with_body(lines, provenance="transform_for_execution")
 

@@ -124,7 +124,8 @@ class Pipeline:
 
     def _run_early(self, member: Transform, stages: Stages) -> None:
         histories = stages.prologue, stages.computation, stages.epilogue
-        prologue, computation = stages.prologue[-1], stages.computation[-1]
+        prologue = stages.prologue[-1]
+        computation = stages.computation[-1]
         epilogue = stages.epilogue[-1] if stages.epilogue else None
         with computation.recording():
             results = member.transform_traces(prologue, computation, epilogue, executors_list=self.executors)

@@ -35,7 +35,7 @@ def trace_on_proxies(function: Callable[..., Any], args: Any, kwargs: Any) -> tu
 
 def run_in_order(trace: Trace) -> Callable[..., Any]:
     """A function that runs the lines one by one in PyTorch, under whatever grad mode its caller has."""
-    trace = trace.with_body(trace.body, in_order=True)
+    trace = trace.with_body(trace.body, is_imperative=True)
     return transform_for_execution(trace, get_always_executors()).python_callable()
 
 

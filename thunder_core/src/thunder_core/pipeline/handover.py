@@ -24,14 +24,16 @@ class Handover:
     """Make one in `compile_region`. It costs nothing until it is used."""
 
     def __init__(self, executor: Executor, region: Region) -> None:
-        self._executor, self._region = executor, region
+        self._executor = executor
+        self._region = region
         self._names, self._assumptions = current_trace().names, current_trace().assumptions
         self._data = get_compile_data() or CompileData(None)
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
         """The region, as the executors that rank below this one run it."""
-        region, ranked = self._region, self._data.executors_list
+        region = self._region
+        ranked = self._data.executors_list
         later = ranked[ranked.index(self._executor) + 1 :] if self._executor in ranked else get_always_executors()
         trace = Trace(region.name, region.inputs, names=self._names, assumptions=self._assumptions, grad_enabled=False)
         with compiling(self._data):

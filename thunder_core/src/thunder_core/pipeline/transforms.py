@@ -71,7 +71,10 @@ class FunctionTransform(Transform):
     def __init__(
         self, function: Callable[..., Any], stage: str, after: Sequence[str] = (), before: Sequence[str] = ()
     ) -> None:
-        self.function, self.stage, self.after, self.before = function, stage, after, before
+        self.function = function
+        self.stage = stage
+        self.after = after
+        self.before = before
         self.name = getattr(function, "__name__", type(function).__name__)
         self.__doc__ = function.__doc__
         self._takes_executors = _takes_keyword(function, "executors_list")

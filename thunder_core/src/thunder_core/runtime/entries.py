@@ -60,7 +60,8 @@ class Entry:
         if trace.runner is not None:
             function = trace.runner.wrap(function, pipeline.finish)
         epilogue = stages.epilogue[-1].python_callable() if stages.epilogue else None
-        computation, resume = _without_autocast(function), None
+        computation = _without_autocast(function)
+        resume = None
         if any(Tag.JOURNALED in line.tags for line in trace.body):
             resume = _on_a_journal(computation, new_journal)
             computation = functools.partial(resume, None)

@@ -97,7 +97,8 @@ class Compiler:
             if len(self._oldest_first) > 1 and top_saved_tensor_hooks(True) is not None:
                 entries = self._in_order_of_trial()
             for entry in entries:
-                prologue, computation = entry.prologue, entry.computation
+                prologue = entry.prologue
+                computation = entry.computation
                 try:
                     inputs = prologue(args, kwargs)
                 except Exception:  # something that it looks up is gone
@@ -112,9 +113,11 @@ class Compiler:
                 except CheckFailed:
                     continue
                 except Stopped as stopped:
-                    failure, journal = stopped.error, stopped.journal
+                    failure = stopped.error
+                    journal = stopped.journal
                 except Exception as error:
-                    failure, journal = error, None
+                    failure = error
+                    journal = None
                 else:
                     stats.cache_hits += 1
                     if stats.last_entry is not entry:
@@ -169,7 +172,8 @@ class Compiler:
             try:
                 result = entry.resume(journal, inputs[0])
             except Stopped as stopped:
-                failure, journal = stopped.error, stopped.journal
+                failure = stopped.error
+                journal = stopped.journal
             except Exception as error:
                 failure = error
             else:
@@ -194,7 +198,8 @@ class Compiler:
             has_others = not tried.issuperset(self.entries)
             self.entries = tuple(sorted(self.entries, key=tried.__contains__))
             if not has_others and not self._set_aside and len(self._oldest_first) < MAX_ENTRIES // 4:
-                self._set_aside, self.entries = self.entries, ()
+                self._set_aside = self.entries
+                self.entries = ()
         return self._as_python(journal, args, kwargs)
 
     def _can_afford(self, args: Any, kwargs: Any) -> bool:
@@ -273,7 +278,8 @@ class Compiler:
                 self.stats.recompilations.append(reason or "a check on data or on symbolic sizes had another outcome")
                 logger.info("Compiled %s again: %s", self.name, self.stats.recompilations[-1])
             if self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
-                kept, self._set_aside = (*self.entries, *self._set_aside)[: MAX_ENTRIES - 1], ()
+                kept = (*self.entries, *self._set_aside)[: MAX_ENTRIES - 1]
+                self._set_aside = ()
                 if fallback is not None and fallback.replaces is not None:
                     kept = tuple(other for other in kept if not fallback.replaces(other.program))
                 self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)

@@ -18,7 +18,8 @@ def progress(name: str) -> Iterator[None]:
     if terminal is None or not terminal.isatty():
         yield
         return
-    started, finished = time.perf_counter(), threading.Event()
+    started = time.perf_counter()
+    finished = threading.Event()
     label = "".join(filter(str.isprintable, name))
 
     def report() -> None:

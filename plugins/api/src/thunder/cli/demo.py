@@ -31,7 +31,8 @@ Step = Callable[[Any], list[torch.Tensor]]
 
 
 def _built_in(device: str) -> tuple[torch.nn.Module, dict[str, Step]]:
-    model, tokens = GPT(vocabulary=2048).to(device), torch.randint(2048, (8, 65), device=device)
+    model = GPT(vocabulary=2048).to(device)
+    tokens = torch.randint(2048, (8, 65), device=device)
 
     @torch.no_grad()
     def infer(model: Any) -> list[torch.Tensor]:
@@ -80,7 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, steps = _pretrained(arguments.model, device) if arguments.model else _built_in(device)
-    compiled, console = jit(model, fallback="error"), Console(highlight=False, markup=False)
+    compiled = jit(model, fallback="error")
+    console = Console(highlight=False, markup=False)
     if compiler_of(compiled) is None:
         raise UsageError("compilation is turned off, by THUNDER_JIT")
     all_match = True

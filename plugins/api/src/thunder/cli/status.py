@@ -35,7 +35,8 @@ def plugins(arguments: argparse.Namespace) -> None:
     config = load_config()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # the table says the same
-        found, executors = registry(), installed_executors()
+        found = registry()
+        executors = installed_executors()
     packages = [
         {
             "plugin": name,
@@ -51,7 +52,8 @@ def plugins(arguments: argparse.Namespace) -> None:
     ]
     rows = []
     for name, executor in executors.items():
-        reason, setting = why_off(executor, config), config.enabled.get(name.lower())
+        reason = why_off(executor, config)
+        setting = config.enabled.get(name.lower())
         enabled_by = "always on" if executor.always else f"enabled by {setting.origin}" if setting else "on by default"
         row = {"executor": name, "version": executor.version, "priority": priority_of(executor, config)}
         rows.append(row | {"enabled": reason is None, "why": reason or enabled_by})

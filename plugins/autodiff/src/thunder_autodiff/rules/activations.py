@@ -141,7 +141,8 @@ def power_of_a_number(input: Any, exponent: Any) -> T:
     if isinstance(input, (T, complex)) or not exponent.dtype.is_floating_point or exponent.dtype.itemsize != 2:
         raise UseDecomposition
     out = ops.pow(input, exponent)
-    grad, base = get_grad(out), clang.full((), input, device=out.device, dtype=torch.float32)
+    grad = get_grad(out)
+    base = clang.full((), input, device=out.device, dtype=torch.float32)
     put_grad(exponent, grad * clang.where((base == 0) & (exponent >= 0), 0, out * base.log()))
     return out
 

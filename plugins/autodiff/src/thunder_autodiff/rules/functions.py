@@ -35,11 +35,12 @@ def custom_function(
         copies = [clang.clone(cotangent) for cotangent in cotangents]
     captured = swap_proxies(captured, {output.name: result for output, result in zip(outputs, results)})
     bindings = dict(zip((arg.name for arg in backward.args), (*captured, *copies)))
-    body, grads = _renamed(backward.body, bindings), backward.output
+    body = _renamed(backward.body, bindings)
+    grads = backward.output
     block = trace.with_body([*copying, *body], swap_proxies(grads, bindings), args=(*captured, *cotangents))
     if any(Tag.WRITE in line.tags for line in body):
         block = [block, *current_pipeline().run_stage("functionalize", block)][-1]
-    if block.in_order:
+    if block.is_imperative:
         raise CannotCompile("the backward of an autograd.Function writes in a way that has no pure form")
     for line in block.body:
         propagate_requires_grad(line)

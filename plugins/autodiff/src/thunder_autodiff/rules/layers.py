@@ -54,7 +54,8 @@ def layer_norm(
 
 @derivative(ops.batch_norm_with_statistics)
 def batch_norm(grads: Any, out: Any, input: T, weight: Any, bias: Any, eps: float) -> None:
-    (grad, for_mean, for_rstd, _), (_, mean, rstd, _) = grads, out
+    (grad, for_mean, for_rstd, _) = grads
+    (_, mean, rstd, _) = out
     if grad is not None:
         wanted = [wants(value) for value in (input, weight, bias)]
         _put_all((input, weight, bias), ops.batch_norm_backward(grad, input, weight, mean, rstd, wanted))

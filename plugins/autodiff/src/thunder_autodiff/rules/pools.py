@@ -77,7 +77,8 @@ class _Windows:
         def interleaved(phase: Place) -> TensorProxy:
             if len(phase) == len(self.stride):
                 return phases.get(phase, zeros)
-            axis, step = self.axes[len(phase)], self.stride[len(phase)]
+            axis = self.axes[len(phase)]
+            step = self.stride[len(phase)]
             parts = [interleaved((*phase, index)) for index in range(step)]
             shape = clang.with_item(parts[0].shape, axis, parts[0].shape[axis] * step)
             return clang.reshape(prims.cat([clang.unsqueeze(part, axis + 1) for part in parts], axis + 1), shape)
@@ -108,7 +109,8 @@ def _chosen_places(windows: _Windows) -> TensorProxy:
     best: Any = -math.inf
     for number, tap in enumerate(windows.taps(-math.inf)):
         is_better = (tap > best) | (tap != tap)
-        best, chosen = clang.where(is_better, tap, best), clang.where(is_better, number, chosen)
+        best = clang.where(is_better, tap, best)
+        chosen = clang.where(is_better, number, chosen)
     return clang.convert(chosen, torch.uint8)
 
 

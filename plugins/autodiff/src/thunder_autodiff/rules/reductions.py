@@ -47,7 +47,8 @@ def extreme_along(grads: Any, out: Any, input: TensorProxy, dim: int, keepdim: b
 def product(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
     """`out / a` fails at a zero. So the zeros are multiplied apart, which also keeps the second derivative right."""
     is_zero = a == 0
-    nonzero, zero = clang.where(is_zero, 1, a), clang.where(is_zero, a, 0)
+    nonzero = clang.where(is_zero, 1, a)
+    zero = clang.where(is_zero, a, 0)
     count = clang.convert(is_zero, a.dtype)
     other_zeros = _spread(prims.sum(count, dims), a, dims) - count
     the_other_zero = _spread(prims.sum(zero, dims), a, dims) - zero
@@ -77,7 +78,8 @@ def _rows(a: TensorProxy) -> TensorProxy:
 
 def _outer_sum(left: TensorProxy, right: TensorProxy, like: TensorProxy) -> TensorProxy:
     """`left.T @ right` over all rows, laid out as `like`, so that PyTorch need not copy it into `.grad`."""
-    left, right = _rows(left), _rows(right)
+    left = _rows(left)
+    right = _rows(right)
     if example(like.strides[0]) < example(like.strides[1]):
         return clang.swap_axes(ops.mm(clang.swap_axes(right, 0, 1), left), 0, 1)
     return ops.mm(clang.swap_axes(left, 0, 1), right)
@@ -95,11 +97,14 @@ def linear(grad: TensorProxy, out: TensorProxy, a: TensorProxy, weight: TensorPr
 
 @derivative(prims.matmul)
 def matmul(grad: TensorProxy, out: TensorProxy, a: TensorProxy, b: TensorProxy) -> None:
-    left, right = clang.conj(a), clang.conj(b)
+    left = clang.conj(a)
+    right = clang.conj(b)
     if b.ndim == 1:
-        right, grad = clang.unsqueeze(right, -1), clang.unsqueeze(grad, -1)
+        right = clang.unsqueeze(right, -1)
+        grad = clang.unsqueeze(grad, -1)
     if a.ndim == 1:
-        left, grad = clang.unsqueeze(left, 0), clang.unsqueeze(grad, -2)
+        left = clang.unsqueeze(left, 0)
+        grad = clang.unsqueeze(grad, -2)
     if wants(a):
         put_grad(a, ops.matmul(grad, clang.swap_axes(right, -2, -1)))
     if wants(b):

@@ -114,7 +114,8 @@ def slice_bounds(size: Int, start: Any, end: Any) -> tuple[Int, Int]:
 def slice_in_dim(a: TensorProxy, start: Any, end: Any, step: Int = 1, dim: int = 0) -> TensorProxy:
     dim = canonical_dim(dim, a.ndim)
     start, end = slice_bounds(a.shape[dim], start, end)
-    starts, steps = with_item([0] * a.ndim, dim, start), with_item([1] * a.ndim, dim, step)
+    starts = with_item([0] * a.ndim, dim, start)
+    steps = with_item([1] * a.ndim, dim, step)
     return prims.slice(a, starts, with_item(a.shape, dim, end), steps)
 
 

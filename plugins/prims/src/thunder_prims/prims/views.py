@@ -52,7 +52,8 @@ def view_strides(a: TensorProxy, shape: Sequence[Int], *, exactly: bool = False)
     covered: Int = 1
     for size in reversed(shape):
         if len(runs) > 1 and not known_equal(size, 1) and equal(covered, runs[0][0]):
-            runs, covered = runs[1:], 1
+            runs = runs[1:]
+            covered = 1
         strides.append(runs[0][1] * covered)
         covered = covered * size
     return tuple(reversed(strides)) if len(runs) == 1 else None

@@ -66,7 +66,7 @@ def implementation_for(
     call = functools.partial(Attention, line.output, choice_of(line))
 
     def checker(*args: Any, **kwargs: Any) -> bool | Decline:
-        if current_trace().in_order:
+        if current_trace().is_imperative:
             return Decline("PyTorch's own autograd runs this trace")
         return check(call(*args, **kwargs))
 

@@ -84,7 +84,8 @@ class Draws:
             result = _from_seed(call, seed)
             self._made.append(seed)
         else:
-            result, written = self._afresh(call), call.written
+            result = self._afresh(call)
+            written = call.written
             is_in_place = any(result is tensor for tensor in written)
             self._made.append((None if is_in_place else _copied(result), _copied(written)))
             self._kept += _count(call)

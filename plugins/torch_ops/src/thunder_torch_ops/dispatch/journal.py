@@ -114,7 +114,8 @@ class AtenJournal(Journal):
     def _memory_of(self, tensor: torch.Tensor) -> _Memory | None:
         if not has_plain_memory(tensor):
             return None
-        storage, start = private.storage_identity(tensor), tensor.storage_offset() * tensor.itemsize
+        storage = private.storage_identity(tensor)
+        start = tensor.storage_offset() * tensor.itemsize
         if storage not in self._memories and self._arguments:
             self._memories[storage] = _ranges_in(storage, self._arguments)
         return next((memory for memory in self._memories.get(storage, ()) if memory[1] <= start < memory[2]), None)
@@ -257,6 +258,7 @@ def _ranges_in(storage: int, arguments: Sequence[Any]) -> list[_Memory]:
     ranges: list[_Memory] = []
     for start, end in sorted((int(t.storage_offset()) * t.itemsize, Geometry.of(t).nbytes) for t in tensors):
         if ranges and start < ranges[-1][2]:
-            start, end = ranges[-1][1], max(end, ranges.pop()[2])
+            start = ranges[-1][1]
+            end = max(end, ranges.pop()[2])
         ranges.append((storage, start, end))
     return ranges

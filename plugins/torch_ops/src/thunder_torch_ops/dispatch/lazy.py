@@ -137,7 +137,8 @@ class LazyMemory:
         return step
 
     def _set_contents(self, tensor: torch.Tensor, contents: _Contents) -> None:
-        memories, memory = self._memories, private.storage_identity(tensor)
+        memories = self._memories
+        memory = private.storage_identity(tensor)
 
         def forget(_: Any) -> None:
             memories.pop(memory, None)

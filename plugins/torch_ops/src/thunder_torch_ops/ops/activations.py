@@ -19,8 +19,10 @@ from thunder_torch_ops.definition import adapt, composite, in_float, resolve, to
 
 aten = torch.ops.aten
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_SELU_ALPHA = 1.6732632423543772848170429916717
+_SELU_SCALE = 1.0507009873554804934193349852946
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 def activation(*names: str) -> Callable[[Callable[..., TensorProxy]], Symbol]:

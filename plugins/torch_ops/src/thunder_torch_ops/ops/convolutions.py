@@ -84,7 +84,8 @@ def _convolutions(rank: int) -> tuple[Symbol, Symbol]:
     ) -> TensorProxy:  # fmt: skip
         return _convolve(input, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
-    forward.__name__, transposed.__name__ = f"conv{rank}d", f"conv_transpose{rank}d"
+    forward.__name__ = f"conv{rank}d"
+    transposed.__name__ = f"conv_transpose{rank}d"
     return torch_symbol(f"F.{forward.__name__}")(forward), torch_symbol(f"F.{transposed.__name__}")(transposed)
 
 

@@ -84,7 +84,9 @@ def _constants(name: str, value: int) -> tuple[Symbol, Symbol, Symbol]:
     def new(input: TensorProxy, *sizes: Any, size: Any = None, **options: Any) -> TensorProxy:
         return _filled(shape_argument(sizes, size), value, placement(input, None, **options))
 
-    plain.__name__, like.__name__, new.__name__ = name, f"{name}_like", f"new_{name}"
+    plain.__name__ = name
+    like.__name__ = f"{name}_like"
+    new.__name__ = f"new_{name}"
     return (
         torch_symbol(f"torch.{name}")(plain),
         torch_symbol(f"torch.{name}_like")(like),
@@ -151,7 +153,8 @@ def to(input: TensorProxy, *args: Any, dtype: Any = None, device: Any = None, **
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, then copy
     for arg in args:
         if isinstance(arg, TensorProxy):
-            dtype, device = arg.dtype, arg.device
+            dtype = arg.dtype
+            device = arg.device
         elif isinstance(arg, (torch.dtype, type)):
             dtype = arg
         elif arg is not None and not isinstance(arg, bool):

@@ -112,10 +112,14 @@ def cross(input: TensorProxy, other: TensorProxy, dim: int | None = None) -> Ten
 @torch_symbol()
 def tensordot(a: TensorProxy, b: TensorProxy, dims: Any = 2) -> TensorProxy:
     left, right = (range(a.ndim - dims, a.ndim), range(dims)) if isinstance(dims, int) else dims
-    left, right = clang.canonical_dims(list(left), a.ndim), clang.canonical_dims(list(right), b.ndim)
+    left = clang.canonical_dims(list(left), a.ndim)
+    right = clang.canonical_dims(list(right), b.ndim)
     unless(any(a.shape[i] != b.shape[j] for i, j in zip(left, right, strict=True)), "broadcasting")
-    a, b = clang.movedim(a, left, list(range(-len(left), 0))), clang.movedim(b, right, list(range(len(right))))
-    rows, inner, columns = a.shape[: a.ndim - len(left)], b.shape[: len(right)], b.shape[len(right) :]
+    a = clang.movedim(a, left, list(range(-len(left), 0)))
+    b = clang.movedim(b, right, list(range(len(right))))
+    rows = a.shape[: a.ndim - len(left)]
+    inner = b.shape[: len(right)]
+    columns = b.shape[len(right) :]
     m, k, n = (math.prod(sizes) for sizes in (rows, inner, columns))
     return clang.reshape(prims.matmul(clang.reshape(a, (m, k)), clang.reshape(b, (k, n))), (*rows, *columns))
 

@@ -113,7 +113,8 @@ def slice_scatter(
 ) -> TensorProxy:
     dim = _axis(input, dim)
     start, end = clang.slice_bounds(input.shape[dim], start, end)
-    starts, steps = clang.with_item([0] * input.ndim, dim, start), clang.with_item([1] * input.ndim, dim, step)
+    starts = clang.with_item([0] * input.ndim, dim, start)
+    steps = clang.with_item([1] * input.ndim, dim, step)
     return prims.slice_scatter(
         input, clang.convert(src, input.dtype), starts, clang.with_item(input.shape, dim, end), steps
     )

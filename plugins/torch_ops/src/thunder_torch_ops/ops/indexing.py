@@ -9,6 +9,7 @@ import torch
 from thunder_core import Size, Tag, TensorProxy
 from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import clang, prims
+from thunder_prims.tags import OperatorTag
 from thunder_torch_ops.definition import torch_symbol, unless, write
 
 
@@ -79,11 +80,15 @@ def _advanced(input: TensorProxy, tensors: list[TensorProxy | None]) -> TensorPr
     if len(axes) == 1:
         return prims.take(input, wrapped(used[axes[0]], input.shape[axes[0]]), axes[0])
     # The indexed axes merge into one. An index out of range on any of them must be out of range for that one too.
-    flat, valid, merged = 0, True, 1
+    flat = 0
+    valid = True
+    merged = 1
     for axis, index in used.items():
         size = input.shape[axis]
         index = wrapped(index, size)
-        flat, valid, merged = flat * size + index, valid & (index >= 0) & (index < size), merged * size
+        flat = flat * size + index
+        valid = valid & (index >= 0) & (index < size)
+        merged = merged * size
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     input = clang.movedim(input, axes, list(range(first, first + len(axes))))
     input = clang.reshape(input, (*input.shape[:first], merged, *input.shape[first + len(axes) :]))
@@ -96,7 +101,7 @@ def getitem(input: TensorProxy, index: Any) -> TensorProxy:
     return _advanced(view, tensors) if any(tensor is not None for tensor in tensors) else view
 
 
-@torch_symbol("Tensor.__setitem__", tags=[Tag.SELECTIVE])
+@torch_symbol("Tensor.__setitem__", tags=[OperatorTag.SELECTIVE])
 def setitem(input: TensorProxy, index: Any, value: Any) -> None:
     view, tensors = _basic(input, index)
     while tensors and tensors[-1] is None:

@@ -107,7 +107,8 @@ def repeat_interleave(
 ) -> TensorProxy:
     unless(isinstance(repeats, TensorProxy), "counts in a tensor")
     if dim is None:
-        input, dim = clang.reshape(input, (input.numel(),)), 0
+        input = clang.reshape(input, (input.numel(),))
+        dim = 0
     dim = clang.canonical_dim(dim, input.ndim)
     spread = (*input.shape[: dim + 1], repeats, *input.shape[dim + 1 :])
     axes = [axis for axis in range(len(spread)) if axis != dim + 1]
@@ -132,7 +133,8 @@ def _pad_from_edges(input: TensorProxy, pairs: list[tuple[Int, Int]], mode: str)
         unless(before < 0 or after < 0, "negative padding")
         if before == 0 and after == 0:
             continue
-        size, part = input.shape[dim], functools.partial(clang.slice_in_dim, input, dim=dim)
+        size = input.shape[dim]
+        part = functools.partial(clang.slice_in_dim, input, dim=dim)
         unless(mode != "replicate" and max(before, after) + (mode == "reflect") > size, "padding wider than the input")
         if mode == "reflect":
             edges = [prims.flip(edge, (dim,)) for edge in (part(1, before + 1), part(size - 1 - after, size - 1))]
@@ -166,7 +168,8 @@ def diff(input: TensorProxy, n: int = 1, dim: int = -1, prepend: Any = None, app
     if prepend is not None or append is not None:
         input = cat([part for part in (prepend, input, append) if part is not None], dim)
     for _ in range(n):
-        later, earlier = clang.slice_in_dim(input, 1, None, dim=dim), clang.slice_in_dim(input, None, -1, dim=dim)
+        later = clang.slice_in_dim(input, 1, None, dim=dim)
+        earlier = clang.slice_in_dim(input, None, -1, dim=dim)
         input = later ^ earlier if input.dtype is torch.bool else later - earlier
     return input
 
@@ -174,6 +177,7 @@ def diff(input: TensorProxy, n: int = 1, dim: int = -1, prepend: Any = None, app
 @torch_symbol("F.pixel_shuffle", "torch.pixel_shuffle")
 def pixel_shuffle(input: TensorProxy, upscale_factor: int) -> TensorProxy:
     *batch, channels, height, width = input.shape
-    n, channels = upscale_factor, channels // upscale_factor**2
+    n = upscale_factor
+    channels = channels // upscale_factor**2
     blocks = clang.reshape(input, (math.prod(batch), channels, n, n, height, width))
     return clang.reshape(clang.permute(blocks, (0, 1, 4, 2, 5, 3)), (*batch, channels, height * n, width * n))

@@ -161,6 +161,7 @@ def _contract(left: Labelled, right: Labelled, keep: str) -> Labelled:
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return clang.reshape(_arranged(operand, "".join(groups)), shape)
 
-    a, b = as_matrices(left, batch, rows, inner), as_matrices(right, batch, inner, columns)
+    a = as_matrices(left, batch, rows, inner)
+    b = as_matrices(right, batch, inner, columns)
     labels = batch + rows + columns
     return clang.reshape(prims.matmul(a, b) if inner else a * b, [sizes[label] for label in labels]), labels

@@ -62,7 +62,8 @@ def cross_entropy_with_statistics(
     input: TensorProxy, target: TensorProxy, weight: MaybeTensor, ignore_index: int, reduction: str
 ) -> tuple[TensorProxy, ...]:
     """The loss, and each row's maximum and log-sum, from which a fused backward rebuilds the softmax."""
-    x, axis = widened(input), class_axis(input)
+    x = widened(input)
+    axis = class_axis(input)
     index, counts, weights = target_weights(input, target, weight, ignore_index)
     largest = row_maximum(x, axis)
     log_total = (x - largest).exp().sum(axis, True).log()

@@ -149,9 +149,11 @@ def batch_norm_backward(
     rstd: TensorProxy,
     wanted: Sequence[bool],
 ) -> tuple[MaybeTensor, ...]:
-    dims, shape = _batch_axes(input), _per_channel(input)
+    dims = _batch_axes(input)
+    shape = _per_channel(input)
     normalized = (input - clang.reshape(mean, shape)) * clang.reshape(rstd, shape)
-    for_weight, for_bias = (grad * normalized).sum(dims), grad.sum(dims)
+    for_weight = (grad * normalized).sum(dims)
+    for_bias = grad.sum(dims)
     count = clang.reduced_count(input, dims)
     centred = grad - _affine(normalized, for_weight / count, for_bias / count, shape)
     for_input = _affine(centred, _affine(rstd, weight, None), None, shape)

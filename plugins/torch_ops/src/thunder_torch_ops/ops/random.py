@@ -24,7 +24,8 @@ def _factories(name: str, draw: Callable[..., TensorProxy]) -> tuple[Symbol, Sym
             draw(input.shape, **placement(input, None, **options)), strides_for(input, memory_format)
         )
 
-    plain.__name__, like.__name__ = name, f"{name}_like"
+    plain.__name__ = name
+    like.__name__ = f"{name}_like"
     return torch_symbol(f"torch.{name}")(plain), torch_symbol(f"torch.{name}_like")(like)
 
 

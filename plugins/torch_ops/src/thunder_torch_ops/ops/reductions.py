@@ -107,7 +107,8 @@ def _logical(reduce: Callable[..., TensorProxy], if_empty: bool, name: str) -> S
     return torch_symbol()(meta)
 
 
-all, any = _logical(clang.amin, True, "all"), _logical(clang.amax, False, "any")
+all = _logical(clang.amin, True, "all")
+any = _logical(clang.amax, False, "any")
 
 
 def _position(prim: Symbol, input: TensorProxy, dim: int | None, keepdim: bool) -> TensorProxy:
@@ -138,8 +139,10 @@ def _extreme(name: str, values: Symbol, positions: Symbol, pairwise: Symbol) -> 
     def along(input: TensorProxy, dim: int, keepdim: bool = False) -> Any:
         return named_results(name, values.meta(input, dim, keepdim), positions.meta(input, dim, keepdim))
 
-    of_all.__name__, along.__name__ = f"{name}_of_all", f"{name}_along"
-    whole, partial = composite(getattr(torch, name))(of_all), torch_symbol(name)(along)
+    of_all.__name__ = f"{name}_of_all"
+    along.__name__ = f"{name}_along"
+    whole = composite(getattr(torch, name))(of_all)
+    partial = torch_symbol(name)(along)
 
     def call(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, other: Any = None, **aliases: Any) -> Any:
         dim, keepdim = _axes(dim, keepdim, aliases)

@@ -213,7 +213,8 @@ def unfold(input: TensorProxy, dimension: int, size: Int, step: Int) -> TensorPr
 @view_symbol()
 def diagonal(input: TensorProxy, offset: int = 0, dim1: int = 0, dim2: int = 1) -> TensorProxy:
     rows, columns = clang.canonical_dims((dim1, dim2), input.ndim)
-    skip_rows, skip_columns = max(-offset, 0), max(offset, 0)
+    skip_rows = max(-offset, 0)
+    skip_columns = max(offset, 0)
     length = max(min(input.shape[rows] - skip_rows, input.shape[columns] - skip_columns), 0)
     kept = [axis for axis in range(input.ndim) if axis not in (rows, columns)]
     strides = (*(input.strides[axis] for axis in kept), input.strides[rows] + input.strides[columns])

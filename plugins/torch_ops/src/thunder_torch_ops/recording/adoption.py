@@ -39,7 +39,8 @@ def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs
 
     `inputs` pairs each real argument with its proxy. Raises `Undecomposed` if the two results cannot be reconciled.
     """
-    proxies, reals = tree_leaves(traced), tree_leaves(real)
+    proxies = tree_leaves(traced)
+    reals = tree_leaves(real)
     unless(len(proxies) != len(reals), "another number of results")
     with trace.recording() as repairs:
         adopted = [_adopt_one(proxy, tensor, inputs, lines) for proxy, tensor in zip(proxies, reals)]
@@ -58,7 +59,8 @@ def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
     if not isinstance(proxy, TensorProxy) or not isinstance(real, torch.Tensor):
         unless(proxy is not None or real is not None, "a result that is not a tensor")
         return None
-    shape, strides = tuple(map(example, proxy.shape)), tuple(map(example, proxy.strides))
+    shape = tuple(map(example, proxy.shape))
+    strides = tuple(map(example, proxy.strides))
     unless(
         (shape, proxy.dtype, proxy.device) != (real.shape, real.dtype, real.device), "another shape, dtype or device"
     )

@@ -21,6 +21,7 @@ from thunder_core import (
 from thunder_core.ir.sizes import variables_in
 from thunder_core.pytree import tree_leaves
 from thunder_prims import prims
+from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import autograd_symbols as symbols
 from thunder_torch_ops.recording.examples import with_history
 from thunder_torch_ops.recording.queries import query
@@ -75,7 +76,8 @@ def grad(
     if is_grads_batched or isinstance(inputs, dict):
         raise CannotCompile("it calls torch.autograd.grad on a batch of cotangents or a dict of inputs")
     examples = recorder.examples
-    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    outputs = _as_tuple(outputs)
+    inputs = _as_tuple(inputs)
     cotangents = (None,) * len(outputs) if grad_outputs is None else _as_tuple(grad_outputs)
     if recorder.has_hooks:
         raise CannotCompile("it takes a gradient after it has registered a hook, which would run in the middle of it")
@@ -90,7 +92,7 @@ def grad(
     line = symbols.autograd_grad.bind(*proxies, create_graph, output=described)
     line = line if create_graph else line.marked(Tag.NO_GRAD)
     is_retained = create_graph if retain_graph is None else retain_graph
-    recorder.trace.record(line if is_retained else line.marked(Tag.FREES_GRAPH))
+    recorder.trace.record(line if is_retained else line.marked(AutogradTag.FREES_GRAPH))
     results: list[torch.Tensor | None] = []
     for gradient, input, proxy in zip(found, real[1], described):
         if gradient is None or proxy is None:
@@ -137,7 +139,8 @@ def gradients(
 
 @query("Tensor.requires_grad_")
 def requires_grad_(recorder: Recorder, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-    real, proxy = recorder.examples.real(tensor), recorder.proxy_of(tensor)
+    real = recorder.examples.real(tensor)
+    proxy = recorder.proxy_of(tensor)
     if real.requires_grad == requires_grad:
         return tensor
     outside = recorder.examples.is_outside(tensor)
@@ -240,7 +243,8 @@ def _trace_backward(
     needs_grad: tuple[bool, ...],
     backward: Callable[..., Any],
 ) -> tuple[Trace, tuple[Any, ...]]:
-    trace, examples = recorder.trace, recorder.examples
+    trace = recorder.trace
+    examples = recorder.examples
     cotangents = {id(out): examples.run(torch.ones_like, examples.real(out).detach()) for out in outputs}
     for out in outputs:
         examples.bind(cotangents[id(out)], TensorProxy(like=recorder.proxy_of(out)))

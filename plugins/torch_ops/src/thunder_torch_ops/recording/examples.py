@@ -82,7 +82,8 @@ class Examples:
             shadow = tensor.data.requires_grad_(tensor.requires_grad)
             if not tensor.is_leaf:
                 (shadow,) = with_history([shadow], [shadow])
-        self._shadows[id(tensor)], self._originals[id(shadow)] = shadow, tensor
+        self._shadows[id(tensor)] = shadow
+        self._originals[id(shadow)] = tensor
         self._arguments[id(tensor)] = proxy
         self.bind(tensor, proxy)
 
@@ -99,7 +100,8 @@ class Examples:
 
     def bind(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
         # Weakly, so that tracing holds no more memory than the eager call would.
-        proxies, key = self._proxies, id(tensor)
+        proxies = self._proxies
+        key = id(tensor)
         proxies[key] = weakref.ref(tensor, lambda _: proxies.pop(key, None)), proxy
 
     def knows(self, tensor: Any) -> bool:

@@ -30,6 +30,7 @@ from thunder_core.ir.symbol import UNREPEATABLE
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
 from thunder_prims.dtypes import is_inexact
+from thunder_prims.tags import OperatorTag
 from thunder_torch_ops import private
 from thunder_torch_ops.autocast import autocast_state
 from thunder_torch_ops.dispatch.calls import AtenCall
@@ -73,7 +74,8 @@ class Observation:
         return result
 
     def _native(self, call: AtenCall) -> Any:
-        result, tags = call.run(), call.operator.tags
+        result = call.run()
+        tags = call.operator.tags
         self.reads_data |= torch.Tag.data_dependent_output in tags
         if call.schema.name == "_pack_padded_sequence" or torch.Tag.dynamic_output_shape in tags:
             self._note_sizes(call.arguments, result)
@@ -169,7 +171,9 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
                 prims.copy_(describer.copies[id(tensor)], examples.proxy(tensor))
         whole = Symbol(name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place")
         whole.python_impl = OpaqueCall(function, autocast_state()) if autocast_state() else function
-        whole.tags = frozenset(() if seen.is_custom or seen.tags or describer.has_other_results else {Tag.SELECTIVE})
+        whole.tags = frozenset(
+            () if seen.is_custom or seen.tags or describer.has_other_results else {OperatorTag.SELECTIVE}
+        )
         other_results = output if describer.has_other_results else None
         line = whole.bind(*proxy_args, output=other_results, subsymbols=(line, *stores), **proxy_kwargs)
         trace.record(line)

@@ -56,14 +56,16 @@ def _assume_range(trace: Trace, number: Size | FloatProxy, dtype: torch.dtype) -
         return
     is_integral = not (dtype.is_floating_point or dtype.is_complex)
     limits = torch.iinfo(dtype) if is_integral else torch.finfo(dtype)
-    low, high = limits.min, limits.max
+    low = limits.min
+    high = limits.max
     if isinstance(number, Size):
         if high < 2**63 - 1:
             _ = (number >= int(low) or number >= -int(high)) and number <= int(high)  # an unsigned type takes -high
         return
     # A check on a computed float would stand between the updates of an optimizer, for a bound that none comes near.
     if high < 1e38 or number.name in names_in(trace.args):
-        text, holds = f"{low} <= {number.name} <= {high}", low <= number.value <= high
+        text = f"{low} <= {number.name} <= {high}"
+        holds = low <= number.value <= high
         if not is_integral:
             text = f"not {high} < abs({number.name}) < 1e999"  # infinities and NaN convert
             holds = not high < abs(number.value) < math.inf

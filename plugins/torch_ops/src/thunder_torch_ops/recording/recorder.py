@@ -33,6 +33,7 @@ from thunder_core.ir.sizes import Int
 from thunder_core.pipeline.eager import call_eagerly
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
+from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
@@ -178,7 +179,7 @@ class Recorder:
     def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """It is recorded as `detach`. But the example must hide its writes from autograd's checks, as in eager."""
         detached = self.call(torch.detach, (tensor,), {})
-        self.trace.scope[-1] = self.trace.scope[-1].marked(Tag.UNCOUNTED).replace(spelling=_data)
+        self.trace.scope[-1] = self.trace.scope[-1].marked(AutogradTag.UNCOUNTED).replace(spelling=_data)
         data: torch.Tensor = detached.data
         self.examples.bind(data, self.proxy_of(detached))
         return data
@@ -363,7 +364,7 @@ class Recorder:
             lines + self._last_lines,
             proxies,
             grad_enabled=True,
-            in_order=self._backward_would_raise(lines, output),
+            is_imperative=self._backward_would_raise(lines, output),
             language="torch",
             parameters=self.examples.parameters(),
             weights=self.examples.weights(),
