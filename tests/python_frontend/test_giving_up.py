@@ -9,7 +9,7 @@ from torch import nn
 
 import thunder
 from thunder_core.runtime import budget
-from thunder_python_frontend.gains import PATIENCE
+from thunder_python_frontend.fallback.payoff import PATIENCE
 
 
 def rows(x):

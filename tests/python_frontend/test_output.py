@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from support import strict
 
 import thunder
-from thunder_python_frontend import operator_warnings, private
+from thunder_python_frontend import private
+from thunder_python_frontend.semantics import operator_warnings
 
 
 @dataclasses.dataclass

@@ -290,7 +290,7 @@ def test_a_write_through_a_long_chain_of_views():
 
 
 def test_past_the_limit_of_length_tracing_stops_and_says_why(monkeypatch):
-    monkeypatch.setattr("thunder_python_frontend.tracer.MAX_LINES", 50)
+    monkeypatch.setattr("thunder_python_frontend.semantics.tensors.MAX_LINES", 50)
 
     def endless(x):
         while True:

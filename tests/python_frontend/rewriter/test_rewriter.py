@@ -16,8 +16,8 @@ import types
 
 import pytest
 
-from thunder_python_frontend.rewriter import make_twin, rewrite_calls, rewrite_everything
-from thunder_python_frontend.sites import NULL
+from thunder_python_frontend.bytecode.rewriter import make_twin, rewrite_calls, rewrite_everything
+from thunder_python_frontend.bytecode.sites import NULL
 
 
 class PassThrough:

@@ -1,4 +1,4 @@
-"""What `sharp_edges` raises and warns."""
+"""The error and the warning that the option `sharp_edges` gives."""
 
 
 class SharpEdgeError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Whose code a file holds."""
+"""Tells the user's files from those of libraries."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def is_library_file(filename: str) -> bool:
 
 
 def is_installed_file(filename: str) -> bool:
+    """Whether it belongs to a library or to any installed package."""
     return "-packages" in filename or is_library_file(filename)
 
 

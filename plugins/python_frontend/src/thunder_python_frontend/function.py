@@ -1,4 +1,4 @@
-"""What `jit` makes of a function, a method or any other callable. It copies, pickles and binds as that did."""
+"""Wraps a jitted function, method or other callable, so that it copies, pickles and binds as the original did."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from thunder_core.runtime.jit import Compiler, jit
 
 
 class JittedCallable:
-    """Attributes that it lacks are the target's. A copy compiles on its first call."""
+    """A callable whose calls run compiled. It forwards attributes to the original, and a copy compiles anew."""
 
     __slots__ = ("__call__", "__dict__", "__weakref__")  # so a call goes straight to the compiled function
     __call__: Callable[..., Any]
@@ -60,7 +60,7 @@ class JittedCallable:
 
 
 class JittedFunction(JittedCallable):
-    """In a class it is a method."""
+    """A jitted function, which binds as a method when it is an attribute of a class."""
 
     __slots__ = ()
 
@@ -69,16 +69,18 @@ class JittedFunction(JittedCallable):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `inspect` takes it for what it stands for."""
+        """Claim to be a function, so that `inspect` treats this as one."""
         return types.FunctionType if isinstance(self.__wrapped__, types.FunctionType) else type(self)
 
 
 class JittedMethod(JittedCallable):
+    """A jitted bound method."""
+
     __slots__ = ()
 
     @functools.cached_property
     def __func__(self) -> Any:
-        """Code that binds it anew, as a scheduler does with an optimizer's `step`, still gets compiled calls."""
+        """The unbound function, jitted, for code that binds it anew as a scheduler does with `step`."""
         return jit(self.__wrapped__.__func__, **self._thunder_compiler.data.arguments)
 
     @property  # type: ignore[misc]
@@ -87,6 +89,7 @@ class JittedMethod(JittedCallable):
 
 
 def wrap_callable(target: Any, jitted: Callable[..., Any]) -> JittedCallable:
+    """Make what `jit` returns for anything but a module."""
     if isinstance(target, types.MethodType):
         return JittedMethod(jitted)
     binds = hasattr(type(target), "__get__") and not isinstance(target, (staticmethod, functools.partial))
@@ -94,7 +97,7 @@ def wrap_callable(target: Any, jitted: Callable[..., Any]) -> JittedCallable:
 
 
 def picklable_options(compiler: Compiler) -> dict[str, Any]:
-    """Executors go by their names."""
+    """Give the options of a jitted function, with each executor replaced by its name."""
     options = dict(compiler.data.arguments)
     if options.get("executors") is not None:
         options["executors"] = tuple(executor.name for executor in compiler.data.compile_options["executors"])
@@ -102,4 +105,5 @@ def picklable_options(compiler: Compiler) -> dict[str, Any]:
 
 
 def jit_again(target: Any, options: dict[str, Any]) -> Any:
+    """Jit a function or a module that has just been unpickled."""
     return jit(target, **options)

@@ -1,4 +1,4 @@
-"""What the frontend went through while it traced a call, for people to look at."""
+"""The log of one tracing: the lines that ran and the facts that were guarded."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ import types
 import attrs
 
 from thunder_core import SourceLocation
-from thunder_python_frontend.outside import Facts
-from thunder_python_frontend.rewriter import instructions_on_line
-
-STANDS_FOR = ", which stands for "  # between the example of a symbolic number and what is relied on
+from thunder_python_frontend.bytecode.rewriter import instructions_on_line
+from thunder_python_frontend.guards.prologue import STANDS_FOR, Facts
 
 
 @attrs.frozen
@@ -24,26 +22,32 @@ class Step:
 
     @property
     def location(self) -> SourceLocation:
+        """The file, line and function."""
         return SourceLocation(self.code.co_filename, self.lineno, self.code.co_qualname)
 
     @property
     def instructions(self) -> list[dis.Instruction]:
+        """The bytecode of the line."""
         return instructions_on_line(self.code, self.lineno)
 
 
 @attrs.frozen
 class InterpreterLog:
-    """`steps` has each line once, or with `record_history=True` as often as it ran."""
+    """What one tracing relied on and ran.
+
+    `steps` has each line once, or with `record_history=True` as often as it ran.
+    """
 
     facts: Facts
     steps: tuple[Step, ...] = ()
 
     @property
     def instructions(self) -> list[dis.Instruction]:
+        """The bytecode of all the steps."""
         return [instruction for step in self.steps for instruction in step.instructions]
 
     def first_difference(self, newer: InterpreterLog) -> str | None:
-        """The first thing that this trace relied on and that has changed in the newer one."""
+        """Describe the first fact that this tracing relied on and that differs in the newer one."""
         for path, (old, location) in self.facts.items():
             new = newer.facts.get(path, (old,))[0]
             if new.rpartition(STANDS_FOR)[2] != old.rpartition(STANDS_FOR)[2]:

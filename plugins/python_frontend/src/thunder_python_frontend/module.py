@@ -1,4 +1,4 @@
-"""`ThunderModule`: what `jit` makes of a module."""
+"""Wraps a jitted module in a `ThunderModule`."""
 
 from __future__ import annotations
 
@@ -106,12 +106,13 @@ _jit_again = jit_again  # the name under which stored modules know it
 
 
 def _hook_with_wrapper(hook: Callable[..., Any], wrapper: ThunderModule, module: Any, /, *args: Any) -> Any:
+    """Call a hook with the wrapper in place of the original, since it was registered on the wrapper."""
     return hook(wrapper if module is wrapper._model else module, *args)
 
 
 def _registering(name: str) -> Callable[..., Any]:
     def register(self: ThunderModule, hook: Any, *args: Any, **kwargs: Any) -> Any:
-        """The hook is given the module that it was registered on."""
+        """Register the hook on the original module."""
         # PyTorch finds its own hooks again by their classes, as `remove_weight_norm` does.
         if isinstance(hook, types.FunctionType) or not type(hook).__module__.startswith("torch."):
             hook = functools.partial(_hook_with_wrapper, hook, self)
@@ -127,7 +128,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 def _forward_of(cls: type) -> Any:
-    """TorchScript's classes have one that cannot be looked up without an instance."""
+    """Find a class's `forward` statically, because that of a TorchScript class needs an instance."""
     return inspect.getattr_static(cls, "forward")
 
 
@@ -163,6 +164,7 @@ def _jit_forward(wrapper: ThunderModule) -> None:
 
 
 def wrap_module(module: torch.nn.Module, jitted: Callable[..., Any], data: CompileData) -> torch.nn.Module:
+    """Make what `jit` returns for a module: a `ThunderModule`, or with `inplace=True` the module itself."""
     if data.flag("inplace"):
         private.install_call(module, InstalledCall(jitted))
         return module
@@ -176,7 +178,7 @@ def wrap_module(module: torch.nn.Module, jitted: Callable[..., Any], data: Compi
 
 
 class InstalledCall(JittedCallable):
-    """What `inplace=True` puts into a module. A copy has none, even if the module's class copies every attribute."""
+    """The compiled call that `inplace=True` puts into a module. Copying or pickling it gives `None`."""
 
     __slots__ = ()
 

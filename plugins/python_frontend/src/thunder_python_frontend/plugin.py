@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import CompileData, FallbackError, FallbackWarning, Frontend, Tracer, hookimpl
-from thunder_python_frontend.versions import SUPPORTED_VERSIONS
+from thunder_python_frontend.bytecode.versions import SUPPORTED_VERSIONS
 
 
 class UnknownPython(Frontend):
@@ -30,6 +30,7 @@ class UnknownPython(Frontend):
 
 @hookimpl
 def thunder_frontends() -> list[Frontend]:
+    """Offer the Python frontend, or its stand-in on a version of Python that it cannot trace."""
     if sys.version_info[:2] not in SUPPORTED_VERSIONS:
         return [UnknownPython()]
     from thunder_python_frontend.frontend import PythonFrontend  # `bytecode` may not even load on another version

@@ -1,6 +1,6 @@
-"""C functions that call back into the program or look inside its objects, written again in Python.
+"""Python versions of the C functions that call back into the program or look inside its objects.
 
-These are traced like the user's own code, so they are right for tensors, symbolic numbers and outside objects alike.
+These are traced like the user's own code, so they are right for tensors, symbolic numbers and external objects alike.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ _NOTHING: Any = object()
 
 
 def drive_iterator(iterator: Any) -> Iterator[Any]:
+    """Yield the items of an iterator whose `__next__` is written in Python."""
     while True:
         try:
             item = next(iterator)
@@ -25,6 +26,7 @@ def drive_iterator(iterator: Any) -> Iterator[Any]:
 
 
 def iterate_by_index(sequence: Any) -> Iterator[Any]:
+    """Iterate over an object that has `__getitem__` and no `__iter__`."""
     index = 0
     while True:
         try:
@@ -36,39 +38,48 @@ def iterate_by_index(sequence: Any) -> Iterator[Any]:
 
 
 def iterate_backwards(sequence: Any) -> Iterator[Any]:
+    """Do what `reversed` does for a sequence without `__reversed__`."""
     return (sequence[index] for index in range(len(sequence) - 1, -1, -1))
 
 
 def iterate_until(function: Callable[[], Any], sentinel: Any) -> Iterator[Any]:
+    """Do what `iter(function, sentinel)` does."""
     while (item := function()) != sentinel:
         yield item
 
 
 def map_(function: Callable[..., Any], *iterables: Any, strict: bool = False) -> Iterator[Any]:
+    """Do what `map` does."""
     return (function(*items) for items in zip(*iterables, strict=strict))
 
 
 def filter_(predicate: Callable[[Any], Any] | None, iterable: Any) -> Iterator[Any]:
+    """Do what `filter` does."""
     return (item for item in iterable if (item if predicate is None else predicate(item)))
 
 
 def filter_false(predicate: Callable[[Any], Any] | None, iterable: Any) -> Iterator[Any]:
+    """Do what `itertools.filterfalse` does."""
     return (item for item in iterable if not (item if predicate is None else predicate(item)))
 
 
 def star_map(function: Callable[..., Any], iterable: Any) -> Iterator[Any]:
+    """Do what `itertools.starmap` does."""
     return (function(*items) for items in iterable)
 
 
 def chain_from_iterable(iterables: Any) -> Iterator[Any]:
+    """Do what `itertools.chain.from_iterable` does."""
     return (item for iterable in iterables for item in iterable)
 
 
 def compress(data: Any, selectors: Any) -> Iterator[Any]:
+    """Do what `itertools.compress` does."""
     return (item for item, selected in zip(data, selectors) if selected)
 
 
 def take_while(predicate: Callable[[Any], Any], iterable: Any) -> Iterator[Any]:
+    """Do what `itertools.takewhile` does."""
     for item in iterable:
         if not predicate(item):
             return
@@ -76,6 +87,7 @@ def take_while(predicate: Callable[[Any], Any], iterable: Any) -> Iterator[Any]:
 
 
 def drop_while(predicate: Callable[[Any], Any], iterable: Any) -> Iterator[Any]:
+    """Do what `itertools.dropwhile` does."""
     dropping = True
     for item in iterable:
         dropping = dropping and bool(predicate(item))
@@ -84,15 +96,22 @@ def drop_while(predicate: Callable[[Any], Any], iterable: Any) -> Iterator[Any]:
 
 
 def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    """Do what `itertools.accumulate` does."""
     total = _NOTHING if initial is None else initial
     if initial is not None:
         yield total
     for item in iterable:
-        total = item if total is _NOTHING else total + item if func is None else func(total, item)
+        if total is _NOTHING:
+            total = item
+        elif func is None:
+            total = total + item
+        else:
+            total = func(total, item)
         yield total
 
 
 def group_by(iterable: Any, key: Any = None) -> Iterator[Any]:
+    """Do what `itertools.groupby` does."""
     label = _NOTHING
     group: list[Any] = []
     for item in iterable:
@@ -110,6 +129,7 @@ def group_by(iterable: Any, key: Any = None) -> Iterator[Any]:
 
 
 def all_(iterable: Any) -> bool:
+    """Do what `all` does."""
     for item in iterable:  # noqa: SIM110
         if not item:
             return False
@@ -117,6 +137,7 @@ def all_(iterable: Any) -> bool:
 
 
 def any_(iterable: Any) -> bool:
+    """Do what `any` does."""
     for item in iterable:  # noqa: SIM110
         if item:
             return True
@@ -124,6 +145,7 @@ def any_(iterable: Any) -> bool:
 
 
 def reduce(function: Callable[[Any, Any], Any], iterable: Any, initial: Any = _NOTHING) -> Any:
+    """Do what `functools.reduce` does."""
     total = initial
     for item in iterable:
         total = item if total is _NOTHING else function(total, item)
@@ -133,10 +155,12 @@ def reduce(function: Callable[[Any, Any], Any], iterable: Any, initial: Any = _N
 
 
 def product(iterable: Any, *, start: Any = 1) -> Any:
+    """Do what `math.prod` does."""
     return reduce(operator.mul, iterable, start)
 
 
 def extreme(is_better: Callable[[Any, Any], Any], items: list[Any], key: Any = None, default: Any = _NOTHING) -> Any:
+    """Do what `min` or `max` does, depending on the comparison `is_better`."""
     if not items:
         if default is _NOTHING:
             raise ValueError("arg is an empty sequence")
@@ -150,13 +174,14 @@ def extreme(is_better: Callable[[Any, Any], Any], items: list[Any], key: Any = N
 
 
 def sort(iterable: Any, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    """Do what `sorted` does."""
     items = list(iterable)
     scores = items if key is None else [key(item) for item in items]
     return [items[index] for index in sorted_indices(scores, bool(reverse))]
 
 
 def sorted_indices(scores: list[Any], reverse: bool) -> list[int]:
-    """Never traced: its model compares the scores through the tracer."""
+    """Give the positions of the scores in sorted order. While tracing, a handler compares them instead."""
     return sorted(range(len(scores)), key=scores.__getitem__, reverse=reverse)
 
 
@@ -164,10 +189,12 @@ def sorted_indices(scores: list[Any], reverse: bool) -> list[int]:
 
 
 def contains(iterable: Any, wanted: Any) -> bool:
+    """Do what `in` does for an iterable."""
     return any(item is wanted or item == wanted for item in iterable)
 
 
 def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    """Do what `list.index` does."""
     for index in range(len(items))[start:stop]:
         if items[index] is wanted or items[index] == wanted:
             return index
@@ -175,10 +202,12 @@ def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int | None = N
 
 
 def count_of(items: list[Any], wanted: Any) -> int:
+    """Do what `list.count` does."""
     return len([item for item in items if item is wanted or item == wanted])
 
 
 def compare_sequences(left: list[Any], right: list[Any], name: str) -> Any:
+    """Compare two sequences item by item. `name` is that of the special method."""
     is_equality = name == "__eq__" or name == "__ne__"
     if is_equality and len(left) != len(right):
         return name == "__ne__"
@@ -189,10 +218,12 @@ def compare_sequences(left: list[Any], right: list[Any], name: str) -> Any:
 
 
 def bisect_right(items: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> int:
+    """Do what `bisect.bisect_right` does."""
     return _bisect(items, lambda item: x < (item if key is None else key(item)), lo, hi)
 
 
 def bisect_left(items: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> int:
+    """Do what `bisect.bisect_left` does."""
     return _bisect(items, lambda item: not (item if key is None else key(item)) < x, lo, hi)
 
 
@@ -208,12 +239,14 @@ def _bisect(items: Any, is_past: Callable[[Any], Any], low: int, high: int | Non
 
 
 def unpack_mapping(mapping: Any) -> dict[Any, Any]:
+    """Do what `**mapping` does."""
     if not hasattr(mapping, "keys"):
         raise TypeError(f"{type(mapping).__name__!r} object is not a mapping")
     return {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118
 
 
 def dict_from_keys(cls: Any, keys: Iterable[Any], value: Any = None) -> Any:
+    """Do what `dict.fromkeys` does."""
     mapping = cls()
     for key in keys:
         mapping[key] = value
@@ -221,21 +254,25 @@ def dict_from_keys(cls: Any, keys: Iterable[Any], value: Any = None) -> Any:
 
 
 def dict_union(left: Any, right: Any) -> Any:
+    """Do what `|` does for dicts."""
     return dict_union_in_place(left.copy(), right) if isinstance(right, dict) else NotImplemented
 
 
 def dict_union_in_place(left: Any, right: Any) -> Any:
+    """Do what `|=` does for dicts."""
     left.update(right)
     return left
 
 
 def dicts_equal(left: dict[Any, Any], right: dict[Any, Any], ordered: bool) -> bool:
+    """Do what `==` does for dicts. With `ordered`, the order of the keys counts too."""
     if len(left) != len(right) or (ordered and list(left) != list(right)):
         return False
     return all(key in right and (value is right[key] or value == right[key]) for key, value in left.items())
 
 
 def default_dict_missing(mapping: Any, key: Any) -> Any:
+    """Do what `defaultdict.__missing__` does."""
     if mapping.default_factory is None:
         raise KeyError(key)
     value = mapping[key] = mapping.default_factory()
@@ -243,10 +280,12 @@ def default_dict_missing(mapping: Any, key: Any) -> Any:
 
 
 def default_dict_copy(mapping: Any) -> Any:
+    """Do what `defaultdict.copy` does."""
     return type(mapping)(mapping.default_factory, mapping)
 
 
 def count_elements(counts: Any, iterable: Any) -> None:
+    """Do the counting of `collections.Counter`."""
     for item in iterable:
         counts[item] = counts.get(item, 0) + 1
 
@@ -255,14 +294,18 @@ def count_elements(counts: Any, iterable: Any) -> None:
 
 
 def call_partial(partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Do what calling a `functools.partial` does."""
     return partial.func(*partial.args, *args, **{**partial.keywords, **kwargs})
 
 
 def call_on_none(function: Any, *args: Any) -> Any:
+    """Call a method of `None`, to which no method can be bound."""
     return function(None, *args)
 
 
 def attribute_getter(*paths: str) -> Callable[[Any], Any]:
+    """Do what `operator.attrgetter` does."""
+
     def get(owner: Any) -> Any:
         found = tuple(reduce(getattr, path.split("."), owner) for path in paths)
         return found if len(paths) > 1 else found[0]
@@ -271,32 +314,39 @@ def attribute_getter(*paths: str) -> Callable[[Any], Any]:
 
 
 def item_getter(*keys: Any) -> Callable[[Any], Any]:
+    """Do what `operator.itemgetter` does."""
     return lambda owner: tuple(owner[key] for key in keys) if len(keys) > 1 else owner[keys[0]]
 
 
 def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+    """Do what `operator.methodcaller` does."""
     return lambda owner: getattr(owner, name)(*args, **kwargs)
 
 
 def init_namespace(namespace: Any, mapping: Any = (), /, **attributes: Any) -> None:
+    """Do what `SimpleNamespace.__init__` does."""
     namespace.__dict__.update(mapping, **attributes)
 
 
 def namespaces_equal(left: Any, right: Any) -> Any:
+    """Do what `SimpleNamespace.__eq__` does."""
     return vars(left) == vars(right) if isinstance(right, type(left)) else NotImplemented
 
 
 def not_equal(left: Any, right: Any) -> Any:
+    """Do what `object.__ne__` does."""
     cls: Any = type(left)
     equal = cls.__eq__(left, right)
     return equal if equal is NotImplemented else not equal
 
 
 def new_object(cls: Any, *args: Any) -> Any:
+    """Do what `copyreg.__newobj__` does."""
     return cls.__new__(cls, *args)
 
 
 def default_state(instance: Any) -> Any:
+    """Do what `object.__getstate__` does."""
     names = [name for cls in type(instance).__mro__ for name in _slot_names(cls) if hasattr(instance, name)]
     attributes = dict(getattr(instance, "__dict__", {})) or None
     return (attributes, {name: getattr(instance, name) for name in names}) if names else attributes
@@ -308,6 +358,7 @@ def _slot_names(cls: type) -> list[str]:
 
 
 def reduce_object(instance: Any, protocol: int) -> Any:
+    """Do what `object.__reduce_ex__` does."""
     cls = type(instance)
     if cls.__reduce__ is not object.__reduce__:
         return instance.__reduce__()
@@ -318,16 +369,18 @@ def reduce_object(instance: Any, protocol: int) -> Any:
 
 
 def reduce_mapping(mapping: Any) -> Any:
+    """Do what `__reduce__` does for an `OrderedDict` or a `defaultdict`."""
     args = (mapping.default_factory,) if hasattr(mapping, "default_factory") else ()
     return type(mapping), args, mapping.__getstate__(), None, iter(mapping.items())
 
 
 def reduce_namespace(namespace: Any) -> Any:
+    """Do what `SimpleNamespace.__reduce__` does."""
     return type(namespace), (), dict(namespace.__dict__)
 
 
 def get_cached_property(descriptor: Any, instance: Any, owner: Any = None) -> Any:
-    """Without the lock that Python 3.11 takes. Later versions have dropped it."""
+    """Do what `cached_property.__get__` does, without the lock that only Python 3.11 takes."""
     if instance is None:
         return descriptor
     cache = instance.__dict__
@@ -353,6 +406,7 @@ def group_tensors(lists: list[list[Any]], with_indices: bool = False) -> dict[An
 
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Look up the keys of a mapping pattern, and give their values or `None`."""
     values = []
     for key in keys:
         values.append(subject.get(key, _NOTHING))
@@ -365,6 +419,7 @@ _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set
 
 
 def match_class(subject: Any, cls: Any, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+    """Test a class pattern, and give the attributes that it names or `None`."""
     if not isinstance(subject, cls):
         return None
     values = []

@@ -16,7 +16,7 @@ _C: Any = torch._C
 
 TABLES_OF_A_MODULE = ("_parameters", "_buffers", "_modules")  # where its `__getattr__` looks
 FORWARD_AD = forward_ad
-FORWARD_AD_LEVEL = "_current_level"
+FORWARD_AD_LEVEL = "_current_level"  # the attribute of `FORWARD_AD` that is negative while it is off
 
 has_function_mode = _C._is_torch_function_mode_enabled
 is_any_autocast_enabled = _C._is_any_autocast_enabled
@@ -49,7 +49,7 @@ CUDNN_ATTENTION_QUERIES = (
     _C._get_deterministic_algorithms_warn_only,
     _C._get_cudnn_enabled,
 )
-AMBIENT_QUERIES = (
+SETTING_QUERIES = (
     _C._get_privateuse1_backend_name,
     _C._is_autocast_available,
     *CUDNN_ATTENTION_QUERIES,
@@ -62,7 +62,7 @@ parse_to = _C._nn._parse_to
 
 
 def foreign_mode() -> str | None:
-    """Whatever is active that has to see each operator, and so rules out compiled code."""
+    """Name an active mode or transform that has to see each operator, and so rules out compiled code."""
     if _C._are_functorch_transforms_active():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
@@ -89,6 +89,13 @@ def tensor_matcher(tensors: Sequence[torch.Tensor], shapes: Sequence[Dims], stri
     sizes = [list(shape) for shape in shapes]
     steps = [list(stride) for stride in strides]
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=steps).check
+
+
+def dispatch_keys(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Give each tensor's dispatch keys as the calling thread has them, which is what `tensor_matcher` compares."""
+    included = _C._dispatch_tls_local_include_set()
+    excluded = _C._dispatch_tls_local_exclude_set()
+    return [((_C._dispatch_keys(tensor) | included) - excluded).raw_repr() for tensor in tensors]
 
 
 def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
@@ -118,15 +125,15 @@ def python_kernels(operator: Any) -> list[Callable[..., Any]]:
 def node_named(name: str) -> Any:
     """An identity whose results print with this name as their `grad_fn`."""
 
-    class Identity(torch.autograd.Function):
+    class Address(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, value: torch.Tensor) -> torch.Tensor:
             return value.clone()
 
-    Identity._backward_cls.__name__ = name
-    return Identity
+    Address._backward_cls.__name__ = name
+    return Address
 
 
 def forget_shown_warnings() -> None:
-    """What `warnings.catch_warnings` does to the record of the warnings that are shown only once."""
+    """Clear the record of the warnings that are shown only once, as `warnings.catch_warnings` does."""
     warnings._filters_mutated()  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Room for the tracer's own frames, which come between those of the program."""
+"""Raises the recursion limit while tracing, since the tracer's own frames come between those of the program."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ _outer_limits: dict[int, int] = {}  # by the id of each trace in progress, in an
 
 
 def recursion_limit() -> int:
-    """The limit that the user has set."""
+    """Give the limit that the user has set."""
     return next(iter(list(_outer_limits.values())), None) or sys.getrecursionlimit()
 
 
 def make_room(owner: object) -> None:
+    """Raise the limit for the tracing `owner`."""
     with _lock.held:
         limit = _outer_limits[id(owner)] = recursion_limit()
         sys.setrecursionlimit(max(limit, _LIMIT_WHILE_TRACING))
 
 
 def give_room_back(owner: object) -> None:
-    """The limit is one for all threads, so the last to finish tracing puts it back."""
+    """End the claim of `owner`. All threads share one limit, so the last to finish puts it back."""
     with _lock.held:
         if list(_outer_limits) == [id(owner)]:
             sys.setrecursionlimit(_outer_limits[id(owner)])

@@ -1,4 +1,4 @@
-"""The kinds of value that traced Python meets, and the stand-ins for those that are known only at run time."""
+"""Classifies the values that traced Python meets, and defines stand-ins for those known only at run time."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import torch
 
 from thunder_core import NumberProxy, Size
 from thunder_core.ir.proxies import pytype
-from thunder_python_frontend.sites import Marker
-from thunder_torch_ops import SymbolicShape as Shape
-from thunder_torch_ops import make_shape
+from thunder_python_frontend.bytecode.sites import Marker
+from thunder_torch_ops import SymbolicShape, make_shape
 
-ABSENT = Marker("ABSENT")
+ABSENT = Marker("ABSENT", __name__)
+"""Stands for a missing key, attribute or argument, where `None` would be a value."""
 
 SINGLETONS = frozenset(
     {type(None), bool, type(...), type(NotImplemented), torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
@@ -41,7 +41,7 @@ RUN_TIME_NUMBERS = (Size, NumberProxy)
 _IMMUTABLE_TYPE = 1 << 8
 
 
-class Text:
+class DeferredText:
     """A string that depends on run-time values: `function(*args, **kwargs)`, put off until the epilogue."""
 
     __slots__ = ("args", "function", "kwargs")
@@ -52,8 +52,8 @@ class Text:
         self.kwargs = kwargs
 
 
-class Identity(int):
-    """The result of `id()`. As a key it relies only on objects being distinct; any other use pins the object."""
+class Address(int):
+    """The result of `id()`. As a key it relies only on objects being distinct; any other use guards the number."""
 
     owner: Any
 
@@ -66,15 +66,16 @@ def type_of(value: Any) -> type:
     return pytype(value) if issubclass(kind, NumberProxy) else kind
 
 
-_STAND_INS: dict[type, type] = {Size: int, Identity: int, Text: str, Shape: torch.Size}
+_STAND_INS: dict[type, type] = {Size: int, Address: int, DeferredText: str, SymbolicShape: torch.Size}
 
 
 def has_type(value: Any, kinds: Any) -> bool:
-    """`isinstance`, without asking the object for its `__class__`, which could run the user's code."""
+    """Do what `isinstance` does, without asking the object for its `__class__`, which could run the user's code."""
     return issubclass(type(value), kinds)
 
 
 def is_atom(value: Any) -> bool:
+    """Whether it is immutable, holds no other object, and is wholly described by its type and value."""
     kind = type(value)
     return kind in ATOMS or (kind.__module__ == "numpy" and _is_numpy_atom(value))
 
@@ -85,6 +86,7 @@ def _is_numpy_atom(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
+    """Whether it is a NumPy array. This does not import NumPy."""
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 
 
@@ -94,6 +96,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_immutable_class(cls: type) -> bool:
+    """Whether its attributes cannot be set, as those of most classes that are written in C cannot."""
     return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
@@ -105,17 +108,18 @@ def container_base(kind: type) -> Any:
 def rebuild_tuple(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     """A tuple of the type of `like`, without running a constructor of the user's."""
     kind: Any = type(like)
-    if kind is torch.Size or kind is Shape:
+    if kind is torch.Size or kind is SymbolicShape:
         return make_shape(items)
     return kind(items) if is_struct_sequence(kind) else tuple.__new__(kind, items)
 
 
 def is_struct_sequence(kind: type) -> bool:
+    """Whether it is a named tuple written in C, such as the result type of `torch.max`."""
     return "n_sequence_fields" in vars(kind)
 
 
 def name_of(function: Any) -> str:
-    """What to call a callable in a message."""
+    """Name a callable for a message."""
     is_cython = type(function).__name__ == "cython_function_or_method"  # each version of Cython has its own class
     if not (is_cython or has_type(function, (*NAMED, types.FunctionType, types.BuiltinFunctionType))):
         return f"a {type(function).__name__}"
@@ -128,3 +132,10 @@ def name_of(function: Any) -> str:
     name = name.rpartition(".")[2] if name.startswith(("pybind11_", "_VariableFunctions", "PyCapsule")) else name
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module and module not in ("builtins", "__main__") else name
+
+
+def is_own_function(value: object) -> bool:
+    """Whether it is a module-level function of the frontend, which needs no guard and no rebuilding."""
+    if type(value) is not types.FunctionType or value.__closure__ is not None:
+        return False
+    return str(value.__globals__.get("__name__")).startswith("thunder_python_frontend.")

@@ -1,0 +1,78 @@
+"""Guards the NumPy arrays that the program reads, and makes tensors of them."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from thunder_python_frontend.codegen.operands import Constant
+from thunder_python_frontend.codegen.sources import Call, method_call
+from thunder_python_frontend.guards.conditions import Equals
+from thunder_python_frontend.state.cursor import Cursor
+from thunder_python_frontend.state.externals import Externals
+from thunder_torch_ops import Recorder
+
+MAX_GUARDED_BYTES = 1 << 16
+
+
+def fingerprint(array: Any) -> tuple[Any, ...]:
+    """Give the dtype, shape and bytes of an array, which a guard compares."""
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+class Arrays:
+    """The arrays of one tracing."""
+
+    def __init__(self, cursor: Cursor, externals: Externals, recorder: Recorder) -> None:
+        self._cursor = cursor
+        self._externals = externals
+        self._recorder = recorder
+        self._copies: dict[int, Any] = {}
+        self._shared_with_tensors: list[Any] = []
+
+    def readable(self, array: Any) -> Any:
+        """Give an array that NumPy may read. An external one is guarded by its contents, and copied read-only."""
+        external = self._externals.find(array)
+        if array.dtype.hasobject:
+            self._cursor.fall_back("it reads a NumPy array of objects")
+        is_shared = any(sys.modules["numpy"].may_share_memory(array, other) for other in self._shared_with_tensors)
+        if is_shared and (external is None or any(line.written for line in self._recorder.trace.bound_symbols)):
+            self._cursor.fall_back("it uses a NumPy array that shares its memory with a tensor")
+        if external is None:
+            return array
+        if id(array) not in self._copies:
+            if array.nbytes > MAX_GUARDED_BYTES:
+                self._cursor.fall_back(f"NumPy reads {external.path}, which is too large to compare on every call")
+            prologue = self._externals.prologue
+            prologue.note(f"the contents of {external.path}", str(hash(fingerprint(array))))
+            prologue.check(Equals(Call(fingerprint, (external.source,)), Constant(fingerprint(array), "contents")))
+            self._copies[id(array)] = array.copy(order="K")
+            self._copies[id(array)].flags.writeable = False
+        return self._copies[id(array)]
+
+    def original_of(self, result: Any, args: tuple[Any, ...]) -> Any:
+        """Give the external array among `args` of which `result` is the readable copy, or else `result`."""
+        for arg in args:
+            if self._copies.get(id(arg), arg) is result and self._externals.find(arg) is not None:
+                return arg
+        return result
+
+    def snapshot(self, array: Any) -> Any:
+        """Copy the array as it is now, for the epilogue to show."""
+        return self.readable(array).copy(order="K")
+
+    def as_tensor(self, array: Any, *, shares_memory: bool) -> torch.Tensor:
+        """Give an external tensor with the array's elements, which the prologue makes."""
+        external = self._externals.find(array)
+        if shares_memory:
+            if external is None and not array.flags.writeable:
+                self._cursor.fall_back("it makes a tensor of a view of a NumPy array from outside")
+            self._shared_with_tensors.append(array)
+        if external is not None and array.flags.writeable and min(array.strides, default=0) >= 0:
+            source = Call(torch.from_numpy, (external.source,))
+            return self._externals.read(torch.from_numpy(array), f"{external.path}.tensor", source)
+        constant = torch.from_numpy((self.readable(array) if external else array).copy())
+        path = f"array {len(self._externals.prologue.facts)}"
+        return self._externals.read(constant.clone(), path, method_call(Constant(constant, "array"), "clone"))

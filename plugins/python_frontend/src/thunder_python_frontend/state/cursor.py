@@ -1,0 +1,96 @@
+"""Follows the traced program from line to line, and stops it where it cannot be traced."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+import weakref
+from collections.abc import Container
+from typing import Any, NoReturn
+
+import attrs
+
+from thunder_core import SourceLocation, tracectx
+from thunder_python_frontend import polyfills
+from thunder_python_frontend.bytecode.sites import Site
+from thunder_python_frontend.bytecode.twins import original_code, program_frames
+from thunder_python_frontend.files import is_installed_file, is_library_file
+from thunder_python_frontend.values import name_of
+
+UNSTABLE = "the data takes another path through it on nearly every call"
+
+
+class StopTracing(BaseException):
+    """Unwinds a program that cannot be traced. It is no `Exception`, so that the program does not catch it."""
+
+
+@attrs.frozen
+class FallbackCause:
+    """Why tracing stopped. `callers` is the code that was running, all of which has to run as Python."""
+
+    reason: str
+    location: SourceLocation | None
+    callers: tuple[types.CodeType, ...] = ()
+
+
+class Cursor:
+    """Where the traced program is. `location` is the user's line, also while library code runs beneath it."""
+
+    def __init__(self, unstable_lines: Container[SourceLocation | None], logs_every_step: bool) -> None:
+        self.site: Site | None = None
+        self.location: SourceLocation | None = None
+        self.visited: list[tuple[Site, int]] = []  # with the depth of each
+        self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # those that the program has started
+        self.callers_exception = sys.exception()
+        self.cause: FallbackCause | None = None
+        self.cause_if_caught: FallbackCause | None = None
+        self._unstable_lines = unstable_lines
+        self._logged: set[tuple[int, int]] | None = None if logs_every_step else set()
+        self._user_has_run = False
+
+    def enter_line(self, site: Site) -> None:
+        """Note that the program has reached another line."""
+        code = site.code
+        if self._logged is None or (id(code), site.lineno) not in self._logged:
+            self.visited.append((site, len(program_frames())))
+            if self._logged is not None:
+                self._logged.add((id(code), site.lineno))
+        is_library = is_library_file(code.co_filename)
+        if not (is_library and self._user_has_run) and code.co_filename != polyfills.__file__:
+            self._user_has_run = not is_library
+            self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
+            if self.location in self._unstable_lines:
+                self.fall_back(UNSTABLE)
+
+    @property
+    def is_in_users_code(self) -> bool:
+        """Whether the running code is the user's own, and not that of an installed package."""
+        return self.site is not None and not is_installed_file(self.site.code.co_filename)
+
+    def fall_back(self, reason: str) -> NoReturn:
+        """Stop tracing, so that the function runs as Python. The cause is kept even if a bare `except:` goes on."""
+        self.cause = self.cause or self._cause(reason)
+        raise StopTracing
+
+    def fall_back_on_call(self, function: Any) -> NoReturn:
+        """Stop tracing at a call that has no handler."""
+        self.fall_back(f"{name_of(function)}() cannot be replayed")
+
+    def fall_back_if_caught(self, reason: str) -> None:
+        """Have the function run as Python if it survives the exception that is being raised."""
+        self.cause_if_caught = self.cause_if_caught or self._cause(reason)
+
+    def close_generators(self) -> None:
+        """Close the generators that the program has left unfinished."""
+        for generator in list(self.generators):
+            with contextlib.suppress(Exception, StopTracing):
+                generator.close()
+
+    def _cause(self, reason: str) -> FallbackCause:
+        return FallbackCause(reason, self.location, tuple(original_code(frame.f_code) for frame in program_frames()))
+
+
+def not_tracing() -> contextlib.AbstractContextManager[None]:
+    """Run a block for real, once, as no part of the trace."""
+    return tracectx(None)

@@ -1,0 +1,72 @@
+"""Decides which numbers and sizes are symbolic, from what earlier calls of a function looked like."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from thunder_core.options import CACHE_OPTIONS
+
+_ARGUMENTS = "argument "
+
+
+def argument_path(name: str) -> str:
+    """Give the path of the argument with this name."""
+    return _ARGUMENTS + name
+
+
+class History:
+    """Remembers the numbers and sizes of earlier calls, each under its *path*: the words for how it was reached."""
+
+    def __init__(self, cache: CACHE_OPTIONS) -> None:
+        self.cache = cache
+        self._is_suspended = False
+        self._last: dict[Hashable, object] = {}
+        self._changed: set[Hashable] = set()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Keep every number and size constant within the block."""
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
+
+    def is_symbolic(self, path: str, value: int | float) -> bool:
+        """Record a number, and say whether it is to be symbolic."""
+        return self._observe((path, type(value).__name__), repr(value), path.startswith(_ARGUMENTS))
+
+    def symbolic_dims(self, path: str, tensor: torch.Tensor) -> dict[int, Hashable]:
+        """Record a shape, and give a label for each dimension that is to be symbolic.
+
+        Dimensions with equal labels have changed together, so they may share a variable.
+        """
+        is_data = path.startswith(_ARGUMENTS) and not isinstance(tensor, torch.nn.Parameter)
+        keys = [(path, tensor.ndim, dim) for dim in range(tensor.ndim)]
+        labels = [(self._last.get(key), size) for key, size in zip(keys, tensor.shape)]
+        symbolic = [self._observe(key, size, is_data) for key, size in zip(keys, tensor.shape)]
+        if any(symbolic) and tensor.ndim == 2 and not tensor.is_floating_point():
+            # Token ids and masks: once the batch or the length has changed, the other is about to.
+            self._changed.update(keys)
+            symbolic = [True, True]
+        return {dim: labels[dim] for dim, size in enumerate(tensor.shape) if symbolic[dim] and size > 1}
+
+    def has_changed(self, path: str, what: str, value: Hashable) -> bool:
+        """Record a property of the value at `path`, and say whether it has ever changed."""
+        return self._observe((path, what), value, False)
+
+    def _observe(self, key: Hashable, value: object, is_data: bool) -> bool:
+        if self._is_suspended or self.cache not in (CACHE_OPTIONS.AUTO, CACHE_OPTIONS.SYMBOLIC_VALUES):
+            return False
+        if self._last.setdefault(key, value) != value:
+            self._last[key] = value
+            self._changed.add(key)
+        return key in self._changed or (is_data and self.cache is CACHE_OPTIONS.SYMBOLIC_VALUES)
+
+
+def short_name(path: str) -> str:
+    """Name the computation's argument that comes from `path`."""
+    return path.removeprefix(_ARGUMENTS).removeprefix("self.")

@@ -1,0 +1,106 @@
+"""A long prologue skips the guards on what has not been written to, and still sees every change."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from conformance.judging import strict
+from torch import nn
+
+import thunder
+from thunder_python_frontend.guards import cache, watch
+
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no version that a watch could read")
+
+
+def make_model():
+    mode = "add"
+
+    def shift(x, amount=1.0, *, gain=1.0):
+        return (x + amount if mode == "add" else x - amount) * gain
+
+    class Block(nn.Module):
+        scale = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.linear, self.flip, self.options, self.steps = nn.Linear(2, 2), False, {"bias": 0.0}, [torch.sin]
+
+        def forward(self, x):
+            x = shift(self.steps[0](self.linear(x))) * self.scale + self.options["bias"]
+            return -x if self.flip else x
+
+    return nn.Sequential(*(Block() for _ in range(6))).requires_grad_(False), shift
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+CHANGES = {
+    "attribute": lambda block, shift: setattr(block, "flip", True),
+    "through __dict__": lambda block, shift: vars(block).update(scale=2.0),
+    "__dict__": lambda block, shift: setattr(block, "__dict__", vars(block) | {"flip": True}),
+    "class attribute": lambda block, shift: setattr(type(block), "scale", 2.0),
+    "class": lambda block, shift: setattr(block.linear, "__class__", Negated),
+    "dict": lambda block, shift: block.options.update(bias=1.0),
+    "list": lambda block, shift: block.steps.insert(0, torch.cos),
+    "submodule": lambda block, shift: setattr(block, "linear", nn.Identity()),
+    "parameter": lambda block, shift: setattr(block.linear, "bias", nn.Parameter(torch.ones(2), False)),
+    "data": lambda block, shift: setattr(block.linear.weight, "data", torch.randn(2, 2).T),
+    "hook": lambda block, shift: block.register_forward_hook(lambda module, args, output: output * 2),
+    "defaults": lambda block, shift: setattr(shift, "__defaults__", (2.0,)),
+    "keyword defaults": lambda block, shift: shift.__kwdefaults__.update(gain=2.0),
+    "cell": lambda block, shift: setattr(shift.__closure__[0], "cell_contents", "subtract"),
+}
+
+
+@pytest.fixture
+def watches(monkeypatch):
+    """What each look at a watch found."""
+    assert watch.is_available()
+    answers, is_unchanged = [], watch.Watch.is_unchanged
+    monkeypatch.setattr(watch.Watch, "is_unchanged", lambda self: answers.append(is_unchanged(self)) or answers[-1])
+    return answers
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_seen(change, watches):
+    (model, shift), x = make_model(), torch.randn(2)
+    f = strict(model, executors=())
+    before = [f(x) for _ in range(3)]
+    assert watches == [True, True]
+    CHANGES[change](model[5], shift)
+    assert not torch.equal(model(x), before[0])
+    torch.testing.assert_close(f(x), model(x))
+
+
+def test_another_module_as_the_argument():
+    (first, _), x = make_model(), torch.randn(2)
+    second = nn.Sequential(*(type(first[0])() for _ in first)).requires_grad_(False)
+    f = strict(lambda model, x: model(x), executors=())
+    for model in (first, first, second, second, first):
+        torch.testing.assert_close(f(model, x), model(x))
+    assert thunder.cache_misses(f) == 1
+
+
+def test_a_removed_layer_is_freed(watches):
+    model, _ = make_model()
+    f = strict(model, executors=())
+    f(torch.ones(2)), f(torch.ones(2))
+    weight = weakref.ref(model[5].linear.weight)
+    del model[5]
+    gc.collect()
+    assert watches == [True] and weight() is None
+
+
+def test_constant_writes_stop_the_watching(monkeypatch):
+    model, _ = make_model()
+    f, made, remember = strict(model, executors=()), [], cache.CachedGuards._remember
+    monkeypatch.setattr(cache.CachedGuards, "_remember", lambda *args: made.append(remember(*args)))
+    for model.step in range(100):
+        f(torch.ones(2))
+    assert len(made) < 12 and thunder.cache_misses(f) == 1
