@@ -1,4 +1,4 @@
-"""Makes a faster stage of a long prologue, which does not repeat the guards on what has not changed.
+"""Lets a long prologue skip the guards on what has not changed.
 
 Most of a model's guards read its modules' dicts, classes and library globals, and nothing of the call. Those lines
 are cached: they run once, and again only when a watch sees a write to something that they read.
@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 
 from thunder_core import Trace
@@ -20,7 +19,6 @@ from thunder_python_frontend.codegen.script import CHECK, UNPACK, Line, Script, 
 from thunder_python_frontend.codegen.sources import Call, Item
 from thunder_python_frontend.guards import watch
 from thunder_python_frontend.guards.conditions import IsNot
-from thunder_python_frontend.guards.prologue import Prologue
 
 _WORTHWHILE_LINES = 100
 _LONGEST_PAUSE = 64
@@ -73,19 +71,16 @@ class CachedGuards:
             self._memo = watching, tuple(map(id, modules)), wanted
 
 
-def with_cached_guards(prologue: Prologue, output: Operand, names: Names, written: set[int]) -> Trace | None:
-    """Make a trace that does what the prologue does, or give `None` if caching would gain little.
-
-    `names` are those of the prologue's own trace, and `written` are the ids of the objects that the epilogue changes.
-    """
-    if len(prologue.lines) < _WORTHWHILE_LINES or not watch.is_available():
-        return None
-    cached, modules = _cacheable_lines(prologue.lines, written)
+def with_cached_guards(plain: list[Line], output: Operand, names: Names, written: set[int]) -> list[Line]:
+    """Move the lines that a watch can stand in for into one cached call. Gives `plain` if they are few."""
+    if len(plain) < _WORTHWHILE_LINES or not watch.is_available():
+        return plain
+    cached, modules = _cacheable_lines(plain, written)
     if len(cached) < _WORTHWHILE_LINES:
-        return None
-    makers = {line.output: line for line in prologue.lines if line.output is not None}
+        return plain
+    makers = {line.output: line for line in plain if line.output is not None}
     first = _lines_that_make(modules, makers, lambda variable: True)
-    others = [line for line in prologue.lines if line not in cached and line not in first]
+    others = [line for line in plain if line not in cached and line not in first]
 
     # Only dicts are remembered. What else is needed is fetched from them again, so that no tensor is kept alive.
     from_cached = {line.output for line in cached}
@@ -98,13 +93,12 @@ def with_cached_guards(prologue: Prologue, output: Operand, names: Names, writte
     guards = Script("cached_guards", cached).finish(modules, (tuple(read.values()), wanted), names)
     call = Call(Constant(CachedGuards(guards), "cached_guards"), tuple(modules))
     dicts = Variable("dicts")
-    lines = [line for line in prologue.lines if line in first]
+    lines = [line for line in plain if line in first]
     lines.append(Line(UNPACK, call, dicts, inner=tuple(guards.body)))
     lines.append(Line(CHECK, IsNot(dicts, None)))
     lines += (Line(UNPACK, Item(dicts, index), variable) for index, variable in enumerate(wanted))
-    lines += (line for line in prologue.lines if line in repeated or (line not in cached and line not in first))
-    trace = Script("prologue", lines).finish((prologue.args, prologue.kwargs), output, names)
-    return attrs.evolve(trace, provenance="the guard cache")
+    lines += (line for line in plain if line in repeated or (line not in cached and line not in first))
+    return lines
 
 
 def _can_watch(target: Any) -> bool:

@@ -9,6 +9,9 @@ from thunder_python_frontend.codegen.script import Script
 Facts = dict[str, tuple[str, SourceLocation | None]]
 """What the guards say about each path, in words, with the line that first relied on it."""
 
+Output = tuple[tuple[Operand, ...], tuple[Operand, ...]]
+"""What a prologue returns: the arguments of the computation, and those of the epilogue."""
+
 STANDS_FOR = ", which stands for "  # in a fact, between the example of a symbolic number and what is relied on
 
 
@@ -25,6 +28,6 @@ class Prologue(Script):
         """Record in words what a guard says about the value at `path`."""
         self.facts[path] = fact, self.location
 
-    def trace(self, output: Operand = ((), ())) -> Trace:
-        """Make the trace. `output` pairs the arguments of the computation with those of the epilogue."""
+    def trace(self, output: Output = ((), ())) -> Trace:
+        """Make the trace."""
         return self.finish((self.args, self.kwargs), output)

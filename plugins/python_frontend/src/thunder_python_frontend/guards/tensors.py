@@ -11,6 +11,7 @@ import torch
 from thunder_core.ir.proxies import dtype_name
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.operands import ExternalObject, Operand, Pinned, Show
+from thunder_python_frontend.codegen.sources import Call
 
 Dims = tuple[int | None, ...]
 """Sizes or strides. `None` stands for a symbolic one, and matches any."""
@@ -71,7 +72,7 @@ class LazyMatcher:
 class TensorsMatch(NamedTuple):
     """The tensors are distinct objects, and each is as its spec says. `matcher` is the function that checks that."""
 
-    sources: tuple[Operand, ...]
+    sources: Operand  # a tuple of them, or a variable that holds one
     specs: tuple[TensorSpec, ...]
     matcher: Pinned
 
@@ -91,7 +92,7 @@ class TensorsMatch(NamedTuple):
         return TensorsMatch(tuple(example.source for example in examples), specs, matcher)
 
     def failure(self, show: Show) -> str:
-        return f"not {show(self.matcher)}({', '.join(map(show, self.sources))})"
+        return f"not {show(Call(self.matcher, self.sources))}"
 
     def notes(self) -> list[str]:
         """Describe each tensor, for the comments above the line."""

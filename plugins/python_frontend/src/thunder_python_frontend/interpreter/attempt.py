@@ -12,12 +12,13 @@ import torch
 
 from thunder_core import CannotCompile, CompileData, Program, SourceLocation, Tag, Trace, tensors_among
 from thunder_core.options import CACHE_OPTIONS
-from thunder_python_frontend.codegen.operands import Operand, Variable
+from thunder_python_frontend.codegen.operands import Variable
 from thunder_python_frontend.codegen.script import CHECK
 from thunder_python_frontend.codegen.sources import Item
-from thunder_python_frontend.guards.cache import with_cached_guards
 from thunder_python_frontend.guards.conditions import ArgumentsAre, IsSame
 from thunder_python_frontend.guards.modes import ask_torch, describe_modes, guard_modes
+from thunder_python_frontend.guards.optimizing import optimize
+from thunder_python_frontend.guards.prologue import Output
 from thunder_python_frontend.interpreter.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.interpreter.setup import Activation, new_state
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
@@ -145,10 +146,11 @@ class Attempt:
         self.state.prologue.check(IsSame(ask_torch(torch.is_grad_enabled), torch.is_grad_enabled()))
         return self._with_prologue(((), ()))
 
-    def _with_prologue(self, output: Operand) -> Program:
+    def _with_prologue(self, output: Output) -> Program:
         prologue = self.state.prologue
         trace = prologue.trace(output)
-        optimized = with_cached_guards(prologue, output, trace.names, self.state.shadows.written())
+        shadows = self.state.shadows
+        optimized = optimize(prologue, output, trace.names, shadows.written(), shadows.unwritten_classes())
         steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.cursor.visited)
         return Program(
             trace,
