@@ -77,6 +77,12 @@ def foreign_mode() -> str | None:
     return None
 
 
+def is_in_checkpoint() -> bool:
+    """Whether a checkpoint that is not reentrant is running its function, for the first or the second time."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+
+
 Dims = Sequence[int | None]
 
 

@@ -108,7 +108,9 @@ def apply_function(state: TracingState, cls: Any, *args: Any, **kwargs: Any) -> 
                 torch.set_autocast_enabled(device_type, True)
 
     with _recording(state):
-        return state.recorder.custom_function(args, run_forward, run_backward)
+        result = state.recorder.custom_function(args, run_forward, run_backward)
+    state.effects.note_result(result)
+    return result
 
 
 def _used(state: TracingState, result: Any) -> Any:

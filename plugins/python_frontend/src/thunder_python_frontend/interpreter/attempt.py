@@ -12,10 +12,11 @@ import torch
 
 from thunder_core import CannotCompile, CompileData, Program, SourceLocation, Tag, Trace, tensors_among
 from thunder_core.options import CACHE_OPTIONS
+from thunder_python_frontend import private
 from thunder_python_frontend.codegen.operands import Variable
 from thunder_python_frontend.codegen.script import CHECK
-from thunder_python_frontend.codegen.sources import Item
-from thunder_python_frontend.guards.conditions import ArgumentsAre, IsSame
+from thunder_python_frontend.codegen.sources import Call, Item
+from thunder_python_frontend.guards.conditions import ArgumentsAre, IsFalse, IsSame, IsTrue
 from thunder_python_frontend.guards.modes import ask_torch, describe_modes, guard_modes
 from thunder_python_frontend.guards.optimizing import optimize
 from thunder_python_frontend.guards.prologue import Output
@@ -42,6 +43,7 @@ class Attempt:
         self.computation: Trace | None = None
         self._epilogue: Trace | None = None
         self._records_gradients = False
+        self._is_in_checkpoint = private.is_in_checkpoint()  # read now, since tracing installs hooks of its own
         self._passed: tuple[Variable, ...] = ()  # from the prologue to the epilogue
 
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -123,6 +125,10 @@ class Attempt:
         self._records_gradients = any(out.requires_grad for out in outs)
         if self._records_gradients:
             state.inputs.require_plain_gradients()
+            # A checkpoint stops its second run at the last saved tensor, and so before the epilogue.
+            if state.effects.precede_autograd and self._is_in_checkpoint:
+                state.prologue.check(IsTrue(Call(private.is_in_checkpoint)))
+                state.fall_back("a checkpoint around it repeats only part of the call, with a side effect in that part")
 
     def program(self) -> Program:
         """Add the last guards, and give the program of a run that has succeeded."""
@@ -135,6 +141,8 @@ class Attempt:
             prologue.drop(line for line in prologue.lines if line.symbol is CHECK)
         has_tensors = state.inputs.guard_tensors(state.externals.type_guards)
         guard_modes(prologue, has_checked_tensors=has_tensors, records_gradients=self._records_gradients)
+        if self._records_gradients and state.effects.precede_autograd:
+            prologue.check(IsFalse(Call(private.is_in_checkpoint)))
         guarded = self._with_prologue((tuple(state.inputs.sources), self._passed))
         return attrs.evolve(guarded, computation=self.computation, epilogue=self._epilogue)
 

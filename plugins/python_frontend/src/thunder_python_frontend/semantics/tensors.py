@@ -119,6 +119,7 @@ def call(state: TracingState, function: Callable[..., Any], args: tuple[Any, ...
     if len(state.recorder.trace.bound_symbols) > MAX_LINES:
         state.fall_back(f"its trace is longer than {MAX_LINES} lines")
     state.modes.note_results(args, result)
+    state.effects.note_result(result)
     return _presented(state, result)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from thunder_core import SourceLocation
+from thunder_core.pytree import tree_leaves
 from thunder_python_frontend.codegen.operands import ExternalObject
 from thunder_python_frontend.codegen.statements import Statement
 from thunder_python_frontend.state.cursor import Cursor
@@ -25,6 +26,8 @@ class Effects:
         self.sharp_edges: dict[str, SourceLocation | None] = {}
         self.has_changed_warning_filters = False
         self.generator_copies: dict[ExternalObject, random.Random] = {}  # tracing draws from these
+        self.precede_autograd = False  # whether autograd has recorded an operator after a write
+        self._has_written = False
         self._draws = 0
 
     @property
@@ -37,6 +40,13 @@ class Effects:
         self._scopes.note_store(None)
         self._note_sharp_edge(f"changes {target}")
         self.log.append((statement, self._cursor.location))
+        self._has_written = True
+
+    def note_result(self, result: Any) -> None:
+        """Note the result of an operator or a custom function."""
+        if self._has_written and not self.precede_autograd and torch.is_grad_enabled():
+            tensors = (leaf for leaf in tree_leaves(result) if has_type(leaf, torch.Tensor))
+            self.precede_autograd = any(tensor.requires_grad for tensor in tensors)
 
     def note_draw(self, generator: ExternalObject) -> None:
         """Note a draw from a `random.Random`, which is a line of the computation and not of the epilogue."""
