@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -57,5 +58,5 @@ def _on_args(line: Line, prologue: Prologue, inputs: tuple[Operand, ...]) -> Lin
     return attrs.evolve(line, operation=line.operation._replace(sources=prologue.args))
 
 
-def _are_same(first: Sequence[Operand], second: Sequence[Operand]) -> bool:
+def _are_same(first: Any, second: tuple[Operand, ...]) -> bool:
     return list(map(id, first)) == list(map(id, second))
