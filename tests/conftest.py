@@ -1,7 +1,10 @@
 import logging
+import os
 
 import pytest
 import torch
+
+os.environ.setdefault("THUNDER_VERIFY", "1")
 
 
 def pytest_addoption(parser):

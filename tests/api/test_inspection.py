@@ -15,8 +15,8 @@ from support import leaf, names, strict
 
 import thunder
 from thunder_core import FusionExecutor, Trace
-from thunder_core.pipeline.eager import run_in_order
-from thunder_core.runtime.progress import progress
+from thunder_core.pipeline.eager import imperative_callable
+from thunder_core.runtime import progress
 from thunder_core.testing import check_executor
 
 SCALE = 2.0
@@ -179,7 +179,7 @@ class WrongCosine(FusionExecutor):
 
     def compile_region(self, region):
         lines = [line.replace(sym=thunder.prims.sin) if line.sym.name == "cos" else line for line in region.primitives]
-        return run_in_order(Trace().with_body(lines, region.outputs, args=region.inputs))
+        return imperative_callable(Trace().with_body(lines, region.outputs, args=region.inputs))
 
 
 def chain(x):

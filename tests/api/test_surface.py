@@ -16,6 +16,8 @@ def test_the_recorded_names_and_signatures_hold():
 
 @pytest.mark.parametrize("module", MODULES)
 def test_every_name_is_documented(module):
-    pages = "".join((MANUAL / page).read_text() for page in ("api.md", "distributed.md", "migrating.md"))
+    pages = "".join(
+        (MANUAL / page).read_text() for page in ("api.md", "distributed.md", "migrating.md", "plugin-api.md")
+    )
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
     assert set(public_names(importlib.import_module(module))) - documented == set()

@@ -6,6 +6,7 @@ import torch
 from support import runners, strict
 
 import thunder
+from thunder import catalog
 from thunder_core import ConfigError, GradRule, OperatorExecutor, PluginWarning, hookimpl
 from thunder_core.plugins import Registry
 
@@ -118,6 +119,7 @@ def test_bad_plugins_are_named_and_the_rest_work(monkeypatch):
         assert [executor.name for executor in registry.all("thunder_executors")] == ["x"]
     assert sorted(registry.failures) == ["a_crashes", "b_future", "d_copycat", "e_raises", "f_misspelt"]
     assert len(caught) == 5
+    registry.register(catalog, "catalog")
     with pytest.raises(ImportError, match="thunder-prims, which is not installed"):
         registry.require_essentials()
 

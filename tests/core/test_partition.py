@@ -8,7 +8,7 @@ from support import assert_like_eager, names
 
 import thunder
 from thunder_core import FUEL_LEVEL, Decline, FallbackWarning, FusionExecutor, Trace
-from thunder_core.pipeline.eager import run_in_order
+from thunder_core.pipeline.eager import imperative_callable
 
 
 class Interpreter(FusionExecutor):
@@ -23,7 +23,7 @@ class Interpreter(FusionExecutor):
 
     def compile_region(self, region):
         self.regions.append(region)
-        return run_in_order(Trace().with_body(region.primitives, region.outputs, args=region.inputs))
+        return imperative_callable(Trace().with_body(region.primitives, region.outputs, args=region.inputs))
 
 
 def regions_of(program, *args, **options):

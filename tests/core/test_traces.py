@@ -5,7 +5,7 @@ from support import leaf, names, strict
 import thunder
 from thunder import prims
 from thunder.core.trace import TraceCtx, from_trace, is_tracing, tracectx
-from thunder_core import TensorProxy, transform
+from thunder_core import PluginWarning, TensorProxy, transform
 from thunder_core.pipeline.transforms import schedule
 
 
@@ -84,7 +84,13 @@ def named(name, **order):
 
 def test_transforms_are_ordered_by_their_constraints():
     members = [named("c", after=["b", "absent"]), named("b"), named("a", before=["b"])]
-    assert [member.name for member in schedule(members)["passes"]] == ["a", "b", "c"]
+    with pytest.warns(PluginWarning, match="c is ordered against 'absent', which is not in the stage"):
+        assert [member.name for member in schedule(members)["passes"]] == ["a", "b", "c"]
+
+
+def test_a_position_orders_transforms_that_do_not_know_each_other():
+    members = [named("z", position="last"), named("m"), named("a", position="first"), named("l", before=["m"])]
+    assert [member.name for member in schedule(members)["passes"]] == ["a", "l", "m", "z"]
 
 
 def test_a_cycle_of_transforms_names_its_members():

@@ -14,10 +14,11 @@ from sdpa_executor import eager_on_cuda
 from triton_executor import without_a_gpu
 
 import thunder
-from thunder_core import Tag, Trace, tensors_among, transform
+from thunder_core import Compilation, Frame, Tag, Trace, tensors_among, transform
 from thunder_core.executors.ranking import installed_executors
+from thunder_core.ir.trace import with_own_proxies
 from thunder_core.options import compiling
-from thunder_core.pipeline.compilation import Pipeline
+from thunder_core.pipeline.lowering import lower
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.runtime.jit import compiler_of
 
@@ -34,6 +35,7 @@ def _relabelled(line):
 
 @transform(stage="early")
 def move_to_cuda(prologue, computation, epilogue):
+    computation = with_own_proxies(computation)
     for tensor in tensors_among(tree_leaves(computation.args)):
         tensor.device = CUDA
     return prologue, computation.with_body(map(_relabelled, computation.body)), epilogue
@@ -91,16 +93,10 @@ def compile_for_cuda(program, *args, capability=(9, 0), fallback="error", **opti
         with compiling(compiler.data):
             acquired = compiler.tracer.acquire(args, {})
             assert acquired.fallback is None, acquired.fallback
-            pipeline = Pipeline(compiler.data)
-            forward = pipeline.compile(acquired).computation[-1]
-        backward = []
-        if forward.runner is not None:
-            forward.runner.wrap(forward.python_callable(), pipeline.finish)
-            stages = forward.runner.backward_traces()
-            backward = [
-                now for now, then in zip(stages, [*stages[1:], None]) if not then or then.provenance == "autodiff"
-            ]
-    return Compiled(forward, backward, pipeline.declines)
+            lowered = lower(acquired, Compilation(compiler.data))
+        forward = lowered.computation[-1]
+        backward = [stages[-1] for stages in lowered.backward]
+    return Compiled(forward, backward, lowered.compilation.declines)
 
 
 def on_cpu(compiled, args, cotangent):
@@ -110,7 +106,8 @@ def on_cpu(compiled, args, cotangent):
         args, kwargs = tree_map(lambda x: "cpu" if isinstance(x, torch.device) else x, (line.args, line.kwargs))
         return line.replace(args=args, kwargs=kwargs)
 
-    forward, backward = (trace.with_body(map(moved, trace.body)) for trace in (compiled.forward, *compiled.backward))
+    traces = (compiled.forward, *compiled.backward)
+    forward, backward = (trace.with_body(map(moved, trace.body), frame=Frame()) for trace in traces)
     with torch.no_grad():
         results, saved, _ = forward.python_callable()(*args)
         by_name = {proxy.name: value for proxy, value in zip(forward.output[1], saved)}

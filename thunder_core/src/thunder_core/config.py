@@ -19,6 +19,7 @@ __all__ = [
     "cache_directory", "jit_is_off", "load_config",
 ]  # fmt: skip
 
+_OFF = ("0", "false", "no", "off")
 _KEYS = ("disable", "enable", "priority", "options")
 
 
@@ -37,7 +38,12 @@ class Config:
 
 
 def jit_is_off() -> bool:
-    return os.environ.get("THUNDER_JIT", "").strip().lower() in ("0", "false", "no", "off")
+    """Whether `THUNDER_JIT` turns compilation off."""
+    return os.environ.get("THUNDER_JIT", "").strip().lower() in _OFF
+
+
+def verifies_traces() -> bool:
+    return os.environ.get("THUNDER_VERIFY", "").strip().lower() not in ("", *_OFF)
 
 
 def cache_directory() -> Path:

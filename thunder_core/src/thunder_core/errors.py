@@ -49,6 +49,10 @@ class CheckFailed(Exception):
     """A computation met data that takes another path than the one it was traced on. The call can start again."""
 
 
+class InvalidTrace(RuntimeError):
+    """A transform has broken a promise of its stage. Only the verifier raises it."""
+
+
 class FallbackError(RuntimeError):
     """Part of the program cannot be compiled, and `fallback="error"` forbids running it eagerly."""
 

@@ -21,6 +21,9 @@ class ForkSafeLock:
         self.held = threading.RLock()
         _locks.add(self)
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ForkSafeLock, ()
+
 
 _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
+import itertools
+import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -19,7 +23,7 @@ from thunder_core.executors.ranking import get_always_executors, get_default_exe
 from thunder_core.plugins import registry
 
 __all__ = [
-    "CACHE_OPTIONS", "FALLBACK_OPTIONS", "INTERPRETATION_OPTIONS", "SHARP_EDGES_OPTIONS", "compiling",
+    "CACHE_OPTIONS", "FALLBACK_OPTIONS", "compiling",
 ]  # fmt: skip
 
 
@@ -29,18 +33,6 @@ class CACHE_OPTIONS(enum.StrEnum):
     SYMBOLIC_VALUES = "symbolic values"
     SAME_INPUT = "same input"
     NO_CACHING = "no caching"
-
-
-class SHARP_EDGES_OPTIONS(enum.StrEnum):
-    ALLOW = "allow"
-    WARN = "warn"
-    ERROR = "error"
-
-
-class INTERPRETATION_OPTIONS(enum.StrEnum):
-    TRANSLATE_PYTHON = "translate python"
-    TRANSLATE_FUNCTIONS = "translate functions"
-    PYTHON_INTERPRETER = "python interpreter"
 
 
 class FALLBACK_OPTIONS(enum.StrEnum):
@@ -56,35 +48,39 @@ class FUSION_OPTIONS(enum.StrEnum):
 
 @attrs.frozen
 class Option:
-    """A compile option that a plugin reads. With a `type`, its values are checked against that."""
+    """A compile option that a plugin reads.
+
+    Its values are checked against `type`. For a string enum they are its members, of which the first is the default.
+    With `changes_results`, a function that is given the option is compiled even where that does not pay.
+    """
 
     name: str
     description: str = ""
     type: Any = None
+    changes_results: bool = False
+
+    @property
+    def has_choices(self) -> bool:
+        return isinstance(self.type, type) and issubclass(self.type, enum.StrEnum)
 
 
-_CHOICES: dict[str, type[enum.StrEnum]] = {
-    "cache": CACHE_OPTIONS,
-    "sharp_edges": SHARP_EDGES_OPTIONS,
-    "interpretation": INTERPRETATION_OPTIONS,
-    "fallback": FALLBACK_OPTIONS,
-    "fusion_type": FUSION_OPTIONS,
+_OWN = {
+    option.name: option
+    for option in (
+        Option("cache", "which calls an entry serves", CACHE_OPTIONS),
+        Option("fallback", "what to do about code that must run as Python", FALLBACK_OPTIONS),
+        Option("fusion_type", "which lines may share a region", FUSION_OPTIONS),
+        Option("langctx", "whose methods a proxy has", str, changes_results=True),
+        Option("executors", "who may claim lines, in order", list, changes_results=True),
+        Option("transforms", "each runs at the stage that it names", list, changes_results=True),
+        Option("early_transforms", "they run first", list, changes_results=True),
+        Option("additional_transforms", "they run on the pure computation", list, changes_results=True),
+        Option("post_optimization_transforms", "they run last", list, changes_results=True),
+    )
 }
-_FLAGS = ("disable_torch_autograd", "record_history", "use_cudagraphs", "disable_inplace_copy_check", "inplace")
-_TRANSFORMS = ("early_transforms", "additional_transforms", "transforms", "post_optimization_transforms")
-_OWN = {name: Option(name, type=str) for name in (*_CHOICES, "langctx")}
-_OWN |= {name: Option(name, type=bool) for name in (*_FLAGS, "lossy_casts")}
-_OWN |= {name: Option(name, type=list) for name in (*_TRANSFORMS, "executors")}
+_TAKING_OBJECTS = ("langctx", "executors")  # in Python, where a file has only names
 
-_CHECKED_APART = (*_CHOICES, "langctx", "executors")  # in Python they also take objects
-_OF_TORCH_COMPILE = {
-    "fullgraph": 'For fullgraph=True, pass fallback="error".',
-    "dynamic": 'For dynamic=True, pass cache="symbolic values", and for dynamic=False, cache="constant values".',
-    "mode": 'For mode="reduce-overhead", pass use_cudagraphs=True, and for mode="max-autotune", autotune=True.',
-    "backend": "To choose what runs the program, pass executors=.",
-    "options": "Pass each option as a keyword of its own.",
-    "disable": "To turn compilation off, set THUNDER_JIT=0.",
-}
+_OUR_MODULE = re.compile(r"thunder(_core)?(\.|$)")
 
 Choice = TypeVar("Choice", bound=enum.StrEnum)
 
@@ -98,38 +94,44 @@ class CompileData:
     config: Config = attrs.Factory(load_config)
     compile_options: dict[str, Any] = attrs.field(init=False)
     option_readers: dict[str, dict[str, str]] = attrs.field(init=False, factory=dict)
+    failed_executors: set[str] = attrs.field(init=False, factory=set)  # each has been warned about
 
     def __attrs_post_init__(self) -> None:
-        if "executors_list" in self.arguments:
-            warnings.warn("executors_list= is an older name for executors=", FutureWarning, stacklevel=5)
-            self.arguments = dict(self.arguments)
-            self.arguments["executors"] = self.arguments.pop("executors_list")
         given = {name: value for name, value in self.arguments.items() if value is not None}
         self.compile_options = {name: setting.value for name, setting in self.config.options.items()} | given
         self._validate()
+
+    def without_function(self) -> CompileData:
+        """The same settings, for what may outlive the function."""
+        settings = copy.copy(self)
+        settings.fn = None
+        return settings
 
     def _validate(self) -> None:
         declared = declared_options()
         for name in self.compile_options.keys() - declared.keys():
             origin = "jit" if name in self.arguments else self.config.options[name].origin
-            advice = f" {_OF_TORCH_COMPILE[name]}" if name in _OF_TORCH_COMPILE else suggestion(name, declared)
-            warnings.warn(f"No installed plugin reads the option {name!r} given to {origin}.{advice}", stacklevel=6)
+            known = (catalog.foreign_options.get(name) for catalog in registry().all("thunder_catalogs"))
+            advice = next((f" {text}" for text in known if text), None) or suggestion(name, declared)
+            message = f"No installed plugin reads the option {name!r} given to {origin}.{advice}"
+            warnings.warn(message, stacklevel=_level_of_caller())
         for name, setting in self.config.options.items():
             if name in declared and (kind := _missed_type(declared[name], setting.value)):
                 raise ConfigError(f"{setting.origin}: 'options.{name}' must be a {kind}, not {setting.value!r}")
-        for name, value in self.arguments.items():
-            value = bool(value) if name in declared and declared[name].type is bool and _is_bit(value) else value
-            is_checked = name in declared and value is not None and name not in _CHECKED_APART
-            if is_checked and (kind := _missed_type(declared[name], value)):
-                raise TypeError(f"The option {name} must be a {kind}, not {value!r}")
-        for name, choices in _CHOICES.items():
-            self._choice(name, choices)
+        for option in declared.values():
+            if option.has_choices:
+                self.choice(option.name, option.type)
+            elif option.name not in _TAKING_OBJECTS and (value := self.arguments.get(option.name)) is not None:
+                value = bool(value) if option.type is bool and _is_bit(value) else value
+                if kind := _missed_type(option, value):
+                    raise TypeError(f"The option {option.name} must be a {kind}, not {value!r}")
         if "executors" in self.compile_options:
             self.compile_options["executors"] = resolve_executors(self.compile_options["executors"])
         if "langctx" in self.compile_options:
             registry().language(self.langctx)
 
-    def _choice(self, name: str, choices: type[Choice]) -> Choice:
+    def choice(self, name: str, choices: type[Choice]) -> Choice:
+        """The value of an option that has choices."""
         value = self.compile_options.get(name, next(iter(choices)))
         try:
             return choices(str(value).lower())
@@ -142,27 +144,19 @@ class CompileData:
 
     @property
     def cache_option(self) -> CACHE_OPTIONS:
-        return self._choice("cache", CACHE_OPTIONS)
-
-    @property
-    def sharp_edges(self) -> SHARP_EDGES_OPTIONS:
-        return self._choice("sharp_edges", SHARP_EDGES_OPTIONS)
-
-    @property
-    def interpretation(self) -> INTERPRETATION_OPTIONS:
-        return self._choice("interpretation", INTERPRETATION_OPTIONS)
+        return self.choice("cache", CACHE_OPTIONS)
 
     @property
     def fallback(self) -> FALLBACK_OPTIONS:
-        return self._choice("fallback", FALLBACK_OPTIONS)
+        return self.choice("fallback", FALLBACK_OPTIONS)
 
     @property
     def fusion_type(self) -> FUSION_OPTIONS:
-        return self._choice("fusion_type", FUSION_OPTIONS)
+        return self.choice("fusion_type", FUSION_OPTIONS)
 
     @property
     def langctx(self) -> str:
-        language = self.compile_options.get("langctx", "torch")
+        language = self.compile_options.get("langctx") or registry().language(None)
         return str(getattr(language, "name", language)).lower()
 
     @property
@@ -175,10 +169,8 @@ class CompileData:
     @property
     def may_skip_compiling(self) -> bool:
         """Whether running as Python is the same to the caller, but for speed."""
-        changes_results = any(
-            value and (name.endswith("transforms") or name in ("langctx", "disable_torch_autograd", "executors"))
-            for name, value in self.compile_options.items()
-        )
+        options = declared_options().values()
+        changes_results = any(option.changes_results and self.flag(option.name) for option in options)
         is_usual = self.fallback is not FALLBACK_OPTIONS.ERROR and self.cache_option is CACHE_OPTIONS.AUTO
         return is_usual and not changes_results
 
@@ -195,16 +187,25 @@ class CompileData:
         return bool(self.compile_options.get(name))
 
 
+_ALSO_ACCEPTED = {list: tuple, float: int}
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` at which a warning points at the code that called Thunder."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in itertools.takewhile(_OUR_MODULE.match, modules))
+
+
 def _is_bit(value: Any) -> bool:
     return type(value) is int and value in (0, 1)
 
 
 def _missed_type(option: Option, value: Any) -> str | None:
     """The name of the option's type, if the value is not of it."""
-    kinds = option.type if isinstance(option.type, tuple) else (option.type,)
     if option.type is None:
         return None
-    accepted = (*kinds, *[tuple] * (list in kinds), *[int] * (float in kinds))
+    kinds = option.type if isinstance(option.type, tuple) else (str if option.has_choices else option.type,)
+    accepted = (*kinds, *(_ALSO_ACCEPTED[kind] for kind in kinds if kind in _ALSO_ACCEPTED))
     is_flag_for_number = type(value) is bool and option.type in (int, float)
     if isinstance(value, accepted) and not is_flag_for_number:
         return None
@@ -212,7 +213,7 @@ def _missed_type(option: Option, value: Any) -> str | None:
 
 
 def declared_options() -> dict[str, Option]:
-    found = registry().contributions("thunder_options", key=lambda option: getattr(option, "name", option))
+    found = registry().contributions("thunder_options")
     return {name: Option(name) if isinstance(item, str) else item for name, (_, item) in found.items()} | _OWN
 
 
@@ -239,5 +240,10 @@ def get_compile_option(name: str, description: str = "") -> Any:
     if data is None:
         return None
     reader = sys._getframe(1).f_globals.get("__name__", "?")
-    data.option_readers.setdefault(name, {})[reader] = description
+    data.option_readers.setdefault(name, {})[reader] = description or _description_of(name)
     return data.compile_options.get(name)
+
+
+def _description_of(name: str) -> str:
+    declared = registry().contributions("thunder_options").get(name)
+    return "" if declared is None else getattr(declared[1], "description", "")

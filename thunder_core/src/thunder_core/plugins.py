@@ -14,9 +14,11 @@ from thunder_core.errors import PluginWarning
 from thunder_core.locks import ForkSafeLock
 
 if TYPE_CHECKING:
+    from thunder_core.catalog import Catalog
     from thunder_core.executors.base import Executor
     from thunder_core.ir.languages import Language
-    from thunder_core.ir.rules import GradRule
+    from thunder_core.ir.rules import Rule
+    from thunder_core.ir.symbol import Symbol
     from thunder_core.options import Option
     from thunder_core.pipeline.frontends import Frontend
     from thunder_core.pipeline.transforms import Transform
@@ -29,15 +31,6 @@ HOOK_VERSION = 1
 hookimpl = pluggy.HookimplMarker("thunder")
 _hookspec = pluggy.HookspecMarker("thunder")
 
-_ESSENTIALS = {
-    "prims": "thunder-prims",
-    "torch_ops": "thunder-torch-ops",
-    "passes": "thunder-passes",
-    "autodiff": "thunder-autodiff",
-    "python_frontend": "thunder-python-frontend",
-    "torch_executor": "thunder-torch",
-}
-
 
 class HookSpecs:
     """Each hook returns a list. It is called once, when its contributions are first needed."""
@@ -47,8 +40,8 @@ class HookSpecs:
         """Op sets."""
 
     @_hookspec
-    def thunder_grad_rules(self) -> list[GradRule]:  # type: ignore[empty-body]
-        """Rules for differentiating symbols."""
+    def thunder_grad_rules(self) -> list[Rule]:  # type: ignore[empty-body]
+        """Rules for differentiating symbols, and for any other transform of functions that has a kind of `Rule`."""
 
     @_hookspec
     def thunder_transforms(self) -> list[Transform]:  # type: ignore[empty-body]
@@ -65,6 +58,19 @@ class HookSpecs:
     @_hookspec
     def thunder_options(self) -> list[Option | str]:  # type: ignore[empty-body]
         """The compile options that the plugin reads."""
+
+    @_hookspec
+    def thunder_evaluators(self) -> list[Callable[..., Any]]:  # type: ignore[empty-body]
+        """What runs a symbol that is called outside any trace. It takes the symbol, `args` and `kwargs`."""
+
+    @_hookspec
+    def thunder_catalogs(self) -> list[Catalog]:  # type: ignore[empty-body]
+        """The names of packages that may be missing, for error messages."""
+
+
+def _key_of(item: Any) -> Any:
+    """What two contributions to one hook must differ in."""
+    return getattr(item, "key", None) or getattr(item, "name", item)
 
 
 class Registry:
@@ -113,20 +119,20 @@ class Registry:
             self.failures[plugin] = problem
             warnings.warn(f"The Thunder plugin {plugin!r} is skipped: {problem}", PluginWarning, stacklevel=2)
 
-    def contributions(self, hook: str, key: Callable[[Any], Any] = lambda item: item.name) -> dict[Any, Any]:
+    def contributions(self, hook: str) -> dict[Any, Any]:
         """A hook's results by key, each with the name of its plugin."""
         if hook not in self._contributions:
             with _lock.held:
-                self._contributions[hook] = self._collect(hook, key)
+                self._contributions[hook] = self._collect(hook)
         return self._contributions[hook]
 
-    def _collect(self, hook: str, key: Callable[[Any], Any]) -> dict[Any, tuple[str, Any]]:
+    def _collect(self, hook: str) -> dict[Any, tuple[str, Any]]:
         found: dict[Any, tuple[str, Any]] = {}
         implementations = getattr(self.manager.hook, hook).get_hookimpls()
         for implementation in sorted(implementations, key=lambda each: each.trylast - each.tryfirst):
             plugin = implementation.plugin_name
             try:
-                items = {key(item): item for item in implementation.function()}
+                items = {_key_of(item): item for item in implementation.function()}
             except Exception as error:
                 self._report(plugin, f"{hook} raised {type(error).__name__}: {error}")
                 continue
@@ -134,9 +140,7 @@ class Registry:
                 if name not in found or hook == "thunder_options":
                     found[name] = plugin, item
                 elif hook == "thunder_grad_rules":
-                    raise RuntimeError(
-                        f"The plugins {found[name][0]!r} and {plugin!r} both have a grad rule for {name}"
-                    )
+                    raise RuntimeError(f"The plugins {found[name][0]!r} and {plugin!r} both have a rule for {name[1]}")
                 else:
                     self._report(plugin, f"its {name!r} in {hook} has a name that the plugin {found[name][0]!r} uses")
         return found
@@ -150,13 +154,29 @@ class Registry:
         origin = f" of the plugin {self.distributions.get(plugin, plugin)!r}" if found is executor else ""
         return f"the executor {executor.name!r}{origin}"
 
-    def language(self, name: str) -> Language:
+    def language(self, name: str | None) -> Language:
+        """The language of this name, or for `None` the default one."""
         languages = self.contributions("thunder_languages")
+        if name is None:
+            name = next((key for key, (_, language) in languages.items() if language.is_default), None)
         if name not in languages:
             self.require_essentials()
-            raise ValueError(f"There is no language {name!r}. The installed ones are: {', '.join(languages)}")
+            wanted = "default language" if name is None else f"language {name!r}"
+            raise ValueError(f"There is no {wanted}. The installed ones are: {', '.join(languages)}")
         language: Language = languages[name][1]
         return language
+
+    def rule(self, kind: type[Rule], id: Any) -> Callable[..., Any] | None:
+        """The rule of this kind that a plugin has contributed for the symbol with this id."""
+        found = self.contributions("thunder_grad_rules").get((kind, id))
+        return None if found is None else found[1].rule
+
+    def evaluate(self, symbol: Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a symbol on real tensors."""
+        for evaluator in self.all("thunder_evaluators"):
+            return evaluator(symbol, args, kwargs)
+        self.require_essentials()
+        raise RuntimeError(f"No installed plugin can run {symbol.name} outside a trace")
 
     def symbol_for(self, function: Any) -> Callable[..., Any]:
         """What records a call of an outside function, such as `torch.sin`."""
@@ -174,7 +194,9 @@ class Registry:
         raise LookupError(f"No installed language has a symbol with the id {id!r}")
 
     def require_essentials(self) -> None:
-        for plugin, distribution in _ESSENTIALS.items():
+        """Raise if a plugin is missing that a catalog requires."""
+        required = (pair for catalog in self.all("thunder_catalogs") for pair in catalog.required.items())
+        for plugin, distribution in required:
             if not self.manager.has_plugin(plugin):
                 cause = f"failed to load ({self.failures[plugin]})" if plugin in self.failures else "is not installed"
                 raise ImportError(f"Thunder needs the package {distribution}, which {cause}")

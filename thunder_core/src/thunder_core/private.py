@@ -26,6 +26,7 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
 top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # called with True
 
 

@@ -6,9 +6,9 @@ This package holds no compiler logic. It names what the core and the plugins def
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from thunder.compiling import compile, trace
+from thunder.compiling import compile, jit, trace
 from thunder.inspection import (
     cache_hits,
     cache_misses,
@@ -26,8 +26,66 @@ from thunder.inspection import (
     print_last_interpreter_log,
 )
 from thunder_core import ConfigError, Decline, FallbackError, FallbackWarning, __version__
-from thunder_core.runtime.entries import set_execution_callback_file
-from thunder_core.runtime.jit import jit
+from thunder_core.runtime.executable import set_execution_callback_file
+
+if TYPE_CHECKING:  # what `__getattr__` loads, for editors
+    # ruff: noqa: F401, F403
+    from thunder import clang, common, core, distributed, examine, executors, extend, functional, numpy, prims, torch
+    from thunder.bisection import bisect
+    from thunder.clang import *
+    from thunder.core.dtypes import (
+        bfloat16,
+        bool8,
+        complex32,
+        complex64,
+        complex128,
+        float8_e4m3fn,
+        float8_e4m3fnuz,
+        float8_e5m2,
+        float8_e5m2fnuz,
+        float16,
+        float32,
+        float64,
+        int8,
+        int16,
+        int32,
+        int64,
+        uint8,
+    )
+    from thunder.core.options import CACHE_OPTIONS, INTERPRETATION_OPTIONS, SHARP_EDGES_OPTIONS
+    from thunder.core.proxies import (
+        AnyProxy,
+        ComplexProxy,
+        DictProxy,
+        FloatProxy,
+        IntegerProxy,
+        ListProxy,
+        NumberProxy,
+        Proxy,
+        StringProxy,
+        TensorProxy,
+        TupleProxy,
+        pytype,
+    )
+    from thunder.core.transforms import grad
+    from thunder.explanation import explain
+    from thunder.extend import Executor as _Executor
+    from thunder.extend import (
+        add_executor_lists,
+        get_all_executors,
+        get_always_executors,
+        get_default_executors,
+        get_executor,
+        resolve_executors,
+    )
+    from thunder_python_frontend import SharpEdgeError, SharpEdgeWarning, ThunderModule
+
+    pytorch_executor: _Executor
+    cpu_executor: _Executor | None
+    cudnn_executor: _Executor | None
+    nvfuser_executor: _Executor | None
+    sdpa_executor: _Executor | None
+    triton_executor: _Executor | None
 
 __all__ = [
     "ConfigError", "Decline", "FallbackError", "FallbackWarning", "__version__", "cache_hits", "cache_misses",

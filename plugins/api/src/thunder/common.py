@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from thunder_core import CompileData, Executor, Trace
+from thunder_core import Compilation, CompileData, Executor, Trace, get_compile_data
 from thunder_core.executors.ranking import add_executor_lists, get_always_executors
-from thunder_core.pipeline import claiming
 from thunder_core.runtime.jit import CompileStats
 
 __all__ = ["CompileData", "CompileStats", "transform_for_execution"]
@@ -12,4 +11,5 @@ __all__ = ["CompileData", "CompileStats", "transform_for_execution"]
 
 def transform_for_execution(trace: Trace, executors_list: Iterable[Executor | str] = ()) -> list[Trace]:
     """The stages from `trace` to one in which these executors, or the always-on ones, run every line."""
-    return [trace, claiming.transform_for_execution(trace, add_executor_lists(executors_list, get_always_executors()))]
+    compilation = Compilation(get_compile_data() or CompileData(None))
+    return [trace, compilation.claim(trace, add_executor_lists(executors_list, get_always_executors()))]

@@ -1,16 +1,58 @@
-"""The other ways into the compiler than `jit`."""
+"""The ways into the compiler."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from thunder_core import AnyProxy, FallbackError, Trace, names_in
+from thunder_core import AnyProxy, Executor, FallbackError, Trace, Transform, names_in
 from thunder_core.ir.proxies import proxy_like
-from thunder_core.options import compiling
-from thunder_core.runtime.jit import compiler_of, jit
+from thunder_core.options import CACHE_OPTIONS, compiling
+from thunder_core.runtime.jit import compiler_of
+from thunder_core.runtime.jit import jit as jit_with_plugins
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+Cache = Literal["auto", "constant values", "symbolic values", "same input", "no caching"] | CACHE_OPTIONS
+
+
+@overload
+def jit(
+    target: Target,
+    /,
+    *,
+    executors: Sequence[Executor | str | None] | None = None,
+    cache: Cache | None = None,
+    fallback: Literal["eager", "warn", "error"] | None = None,
+    transforms: Sequence[Transform | Callable[[Trace], Trace]] | None = None,
+    inplace: bool | None = None,
+    **options: Any,
+) -> Target: ...
+
+
+@overload
+def jit(
+    *,
+    executors: Sequence[Executor | str | None] | None = None,
+    cache: Cache | None = None,
+    fallback: Literal["eager", "warn", "error"] | None = None,
+    transforms: Sequence[Transform | Callable[[Trace], Trace]] | None = None,
+    inplace: bool | None = None,
+    **options: Any,
+) -> Callable[[Target], Target]: ...
+
+
+def jit(target: Any = None, /, **options: Any) -> Any:
+    """Compile a function or a module. It is also a decorator, with or without options.
+
+    The result is called as the original is, and compiles on its first call. The manual's API page has the options.
+    """
+    if "executors_list" in options:
+        warnings.warn("executors_list= is an older name for executors=", FutureWarning, stacklevel=2)
+        options["executors"] = options.pop("executors_list")
+    return jit_with_plugins(target, **options)
 
 
 def compile(

@@ -41,7 +41,11 @@ class Explanation:
     fallbacks: tuple[str, ...]
     recompilations: tuple[str, ...]
     traces: tuple[Trace, ...]
-    backward_traces: tuple[Trace, ...]
+    backward_stages: tuple[tuple[Trace, ...], ...]  # of each autograd node
+
+    @property
+    def backward_traces(self) -> tuple[Trace, ...]:
+        return tuple(stage for stages in self.backward_stages for stage in stages)
 
     def summary(self) -> list[str]:
         counts = f"{self.hits + self.misses} calls, {self.misses} compiled in {self.compile_seconds:.2f} s"
@@ -101,27 +105,16 @@ def _operations(trace: Trace, declines: Any) -> tuple[Operation, ...]:
     return tuple(describe(line) for line in trace.body if line.sym.executor is not None)
 
 
-def finished(stages: tuple[Trace, ...] | list[Trace]) -> list[Trace]:
-    """The last stage of each trace. A backward pass has one for each of its autograd nodes."""
-    following = [*stages[1:], None]
-    return [
-        stage
-        for stage, after in zip(stages, following)
-        if after is None or (after.provenance == "autodiff" and stage.name == after.name == "backward")
-    ]
-
-
 def explain(fn: Any) -> Explanation:
     """What happened to a jitted function. Print the result, or `save` it as a page."""
     compiler = inspection.compiler(fn, called=True)
     stats = compiler.stats
     data = compiler.data
-    entry = stats.last_entry
-    pipeline = None if entry is None else entry.pipeline
+    lowered = stats.last_lowered
     traces = tuple(stats.last_traces or ())
-    backward_traces = tuple(stats.last_backward_traces or ())
-    used = data.executors_list if pipeline is None else pipeline.executors
-    declines = {} if pipeline is None else pipeline.declines
+    backward = [] if lowered is None else lowered.backward
+    used = data.executors_list if lowered is None else lowered.compilation.executors
+    declines = {} if lowered is None else lowered.compilation.declines
     absent = {
         name: why_off(executor, data.config) or "not among the executors given to jit"
         for name, executor in installed_executors().items()
@@ -134,10 +127,10 @@ def explain(fn: Any) -> Explanation:
         stats.compile_seconds,
         tuple(executor.name for executor in used),
         absent,
-        tuple(operation for trace in finished(traces) for operation in _operations(trace, declines)),
-        tuple(operation for trace in finished(backward_traces) for operation in _operations(trace, declines)),
+        tuple(operation for trace in traces[-1:] for operation in _operations(trace, declines)),
+        tuple(operation for stages in backward for operation in _operations(stages[-1], declines)),
         tuple(map(str, stats.fallbacks)),
         tuple(stats.recompilations),
         traces,
-        backward_traces,
+        tuple(map(tuple, backward)),
     )

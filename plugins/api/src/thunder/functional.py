@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from thunder_core.runtime.jit import jit as _jit
+from thunder.compiling import jit as _jit
 
 
 def jit(fn: Any = None, /, **options: Any) -> Any:
-    return _jit(fn, **{"interpretation": "translate functions"} | options)
+    """Compile a pure function of its arguments."""
+    options.setdefault("interpretation", "translate functions")
+    return _jit(fn, **options)

@@ -9,7 +9,7 @@ from typing import Any
 
 from thunder_core import CompileData, Trace, Transform
 from thunder_core.options import CACHE_OPTIONS
-from thunder_core.pipeline.compilation import own_transforms
+from thunder_core.pipeline.transforms import own_transforms
 from thunder_core.runtime.jit import Compiler, CompileStats, compiler_of
 
 

@@ -10,7 +10,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from thunder.explanation import Explanation, Operation, finished
+from thunder.explanation import Explanation, Operation
 from thunder_core import BoundSymbol, Trace
 from thunder_core.ir.printing import Printer
 
@@ -37,15 +37,17 @@ def page(explanation: Explanation) -> str:
     for title, problems in (("Runs as Python", explanation.fallbacks), ("Compiled again", explanation.recompilations)):
         parts += [f"<h2>{title}</h2>", *map(_pre, problems)] if problems else []
     directions = (
-        ("Forward", explanation.traces, explanation.forward),
-        ("Backward", explanation.backward_traces, explanation.backward),
+        ("Forward", [explanation.traces] if explanation.traces else [], explanation.forward),
+        ("Backward", explanation.backward_stages, explanation.backward),
     )
-    for title, stages, operations in directions:
-        if stages:
-            calls = [(trace, line) for trace in finished(stages) for line in trace.body if line.sym.executor]
+    for title, functions, operations in directions:
+        if functions:
+            calls = [(stages[-1], line) for stages in functions for line in stages[-1].body if line.sym.executor]
             parts += [f"<h2>{title}</h2>", _table(calls, operations, colours)]
             parts += ["<h3>Dataflow</h3>", _graph([line for _, line in calls], operations, colours)]
-            parts += ["<h3>Stages</h3>", *map(_stage, (None, *stages), stages)]
+            parts.append("<h3>Stages</h3>")
+            for stages in functions:
+                parts += map(_stage, (None, *stages), stages)
     style = _STYLE + HtmlFormatter().get_style_defs(".code")
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
@@ -80,7 +82,7 @@ def _table(calls: list[tuple[Trace, BoundSymbol]], operations: tuple[Operation, 
 
 
 def _stage(before: Trace | None, after: Trace) -> str:
-    if before is None or before.name != after.name or (after.provenance == "autodiff" and after.name == "backward"):
+    if before is None:
         body = _code(after.python())
     else:
         changes = difflib.unified_diff(before.python().splitlines(), after.python().splitlines(), lineterm="", n=2)

@@ -20,7 +20,6 @@ from thunder_core import (
     Tag,
     TensorProxy,
     Trace,
-    get_compile_data,
     names_in,
     prune,
     swap_proxies,
@@ -28,10 +27,9 @@ from thunder_core import (
 )
 from thunder_core.ir.printing import Printer
 from thunder_core.ir.symbol import UNDROPPABLE
-from thunder_core.options import compiling
-from thunder_core.pipeline.compilation import current_pipeline
-from thunder_core.pipeline.eager import run_in_order
+from thunder_core.pipeline.eager import imperative_callable
 from thunder_prims import clang
+from thunder_prims.annotations import BackwardFunction
 from thunder_torch_ops.autograd_symbols import register_hook
 
 Pattern = tuple[tuple[int, ...] | None, ...]
@@ -55,7 +53,6 @@ class BackwardPass:
         self.trace = trace
         self.tape = tape
         self.node = node
-        self.data = get_compile_data()
         self.inputs = node.inputs
         self.is_symbolic = any(isinstance(size, Size) for out in node.outputs for size in out.shape)
         self.is_transformed = False
@@ -66,10 +63,9 @@ class BackwardPass:
         self.saved: list[Proxy] = []
         self.saved_tensor_count = 0
         self.saving_steps = frozenset(tape.saving.intersection(node.steps))
-        self.finish: Callable[[Trace], list[Trace]]
         self.compiled: dict[tuple[Pattern, Wanted], Callable[..., Any]] = {}
         self._walks: dict[tuple[tuple[bool, ...], Wanted], Walk] = {}
-        self.stages: list[Trace] = []
+        self._stages: dict[tuple[Pattern, Wanted], list[Trace]] = {}
         self._finished: dict[Callable[..., Any], Trace] = {}
         self._profiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -94,7 +90,7 @@ class BackwardPass:
         args = (*self.trace.args, *self.cotangents)
         joint = self.trace.with_body([*forward, *self.lines], (tuple(results), self.grads), name="joint", args=args)
         original = joint
-        joint = [joint, *current_pipeline().run_stage("joint", joint)][-1]
+        joint = [joint, *self.tape.compilation.run_stage("joint", joint)][-1]
         if joint.body == original.body and str(joint.output) == str(original.output):
             return None
         if [value.name for value in joint.output[0]] != [value.name for value in results]:
@@ -115,6 +111,8 @@ class BackwardPass:
         self.chosen = chosen
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
         self.saved = free_values(self.complete, self.grads, self.cotangents)
+        self.saved.sort(key=lambda value: not isinstance(value, TensorProxy))
+        self.saved_tensor_count = len(tensors_among(self.saved))
 
     def function_for(self, pattern: Pattern, wanted: Wanted = None) -> Callable[..., Any]:
         """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
@@ -124,14 +122,32 @@ class BackwardPass:
                     return self.function_for(tuple(None if strides is None else () for strides in pattern), wanted)
                 if len(self.compiled) >= _MAX_VARIANTS and wanted is not None:
                     return self.function_for(pattern)
-                assert self.data is not None
-                with compiling(self.data), self.trace.recording():
-                    trace = self._trace_for(pattern, wanted)
-                self.stages = [trace, *self.finish(trace)]
-                function = self.stages[-1].python_callable()
-                self._finished[function] = self.stages[-1]
+                if (pattern, wanted) not in self._stages:
+                    work = functools.partial(self._lower, pattern, wanted)
+                    self._stages[pattern, wanted] = self.tape.compilation.resume("backward", work)
+                finished = self._stages[pattern, wanted][-1]
+                function = finished.python_callable()
+                self._finished[function] = finished
                 self.compiled[pattern, wanted] = function  # last, because a hit takes no lock
         return self.compiled[pattern, wanted]
+
+    def _lower(self, pattern: Pattern, wanted: Wanted) -> list[Trace]:
+        with self.trace.recording():
+            trace = self._trace_for(pattern, wanted)
+        self.tape.compilation.verify("autodiff", trace)
+        return [trace, *self.tape.compilation.finish(trace)]
+
+    def latest_stages(self) -> list[Trace]:
+        """The stages of the trace that was compiled last, or else of the usual one."""
+        if not self._stages:
+            self.function_for(self.usual_pattern())
+        return next(reversed(self._stages.values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Functions are not saved, but printed again from their traces."""
+        state: dict[str, Any] = vars(self) | {"compiled": {}, "_finished": {}, "_profiled": {}}
+        state.pop("replay_function", None)
+        return state
 
     @functools.cached_property
     def deciding_inputs(self) -> tuple[int, ...] | None:
@@ -175,8 +191,9 @@ class BackwardPass:
             if wanted is not None:
                 grads = tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted))
             lines = self.rematerializer.with_recomputation(needed_by(lines, grads), grads, self.chosen)
+        annotations = (*self.trace.annotations, BackwardFunction())
         trace = self.trace.with_body(
-            lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff", is_backward=True
+            lines, grads, name="backward", args=(self.saved, cotangents), provenance="autodiff", annotations=annotations
         )
         trace.lint()
         return trace
@@ -224,4 +241,4 @@ class BackwardPass:
 
     @functools.cached_property
     def replay_function(self) -> Callable[..., Any]:
-        return run_in_order(self.replay)
+        return imperative_callable(self.replay)

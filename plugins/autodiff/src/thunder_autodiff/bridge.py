@@ -1,10 +1,11 @@
-"""Runs a forward trace without grad, and then attaches its backward passes to PyTorch's autograd."""
+"""The lines that connect a compiled forward pass to PyTorch's autograd.
+
+Forward runs without grad, and gives `(results, saved, held)`. Its tail then gives the results their autograd nodes.
+"""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -14,148 +15,116 @@ from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass
 from thunder_autodiff.functions import CompiledBackward, DeadEnd
 from thunder_autodiff.opaque import WithHistory
-from thunder_core import BoundSymbol, Proxy, TensorProxy, Trace
+from thunder_core import (
+    BoundSymbol,
+    Compilation,
+    DeferredTraces,
+    Frame,
+    Proxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    swap_proxies,
+)
+from thunder_core.ir.statements import set_grad_mode
+from thunder_prims import prims
 
-Finish = Callable[[Trace], list[Trace]]
+_new_node = private.direct_apply(CompiledBackward)
+_new_dead_end = private.direct_apply(DeadEnd)
 
 
-@attrs.frozen
-class GradMode:
+@attrs.frozen(eq=False)
+class ForwardFunction(DeferredTraces):
+    """Marks a forward pass, and holds the backward pass of each of its autograd nodes."""
+
+    passes: Sequence[BackwardPass]
+
+    def stages(self) -> list[list[Trace]]:
+        """The largest backward pass comes last."""
+        return [each.latest_stages() for each in sorted(self.passes, key=lambda each: len(each.lines))]
+
+
+def _attach_node(
+    backward: BackwardPass,
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor] = (),
+    saved: Sequence[torch.Tensor] = (),
+    saved_objects: Sequence[Any] = (),
+    held: Sequence[Any] = (),
+) -> tuple[torch.Tensor, ...]:
+    """The outputs, as results of one autograd node. `held` is what a replay of its forward takes beside the inputs."""
+    state = backward, [private.without_base(output) for output in outputs], saved, saved_objects, (*inputs, *held)
+    if inputs:
+        return _new_node(state, *inputs)
+    # A result may depend only on leaves that the program made and dropped. It requires grad all the same.
+    return _new_dead_end(state, torch.empty(0, device="cpu", requires_grad=True))
+
+
+def _with_history(value: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+    return WithHistory.apply(value, history)
+
+
+attach_node = Symbol("attach_node", _attach_node, "autodiff.attach_node", tags={Tag.EFFECT}, python_impl=_attach_node)
+with_history = Symbol("with_history", _with_history, "autodiff.with_history", python_impl=_with_history)
+
+
+def grad_mode_frame(enabled: bool, compilation: Compilation) -> Frame:
     """Runs a trace with grad mode on or off, whatever the caller's is."""
-
-    enabled: bool
-
-    def wrap(self, function: Callable[..., Any], finish: Finish) -> Callable[..., Any]:
-        def computation(*args: Any) -> Any:
-            with torch.set_grad_enabled(self.enabled):
-                return function(*args)
-
-        return computation
-
-    def backward_traces(self) -> list[Trace]:
-        return []
-
-    def results_in(self, output: Any) -> Any:
-        return output
+    if enabled == compilation.grad_enabled:
+        return Frame()
+    return Frame(setup=(_set_grad_mode(enabled),), cleanup=(_set_grad_mode(compilation.grad_enabled),))
 
 
-Positions = dict[str, int]
-
-
-def _positions(proxies: Sequence[Proxy]) -> Positions:
-    return {proxy.name: position for position, proxy in enumerate(proxies)}
-
-
-def _picker(wanted: Sequence[Proxy], positions: Positions) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    chosen = [positions[proxy.name] for proxy in wanted]
-    return operator.itemgetter(*chosen) if len(chosen) > 1 else lambda values: [values[i] for i in chosen]
+def _set_grad_mode(enabled: bool) -> BoundSymbol:
+    return BoundSymbol(set_grad_mode, (enabled,), {}, None)
 
 
 @attrs.define
-class Bridge:
-    """The runner of a forward trace, which returns `(results, saved, held)`. `tail` makes the call's result.
+class Tail:
+    """Builds the end of a forward pass.
 
-    `overwritten` are the arguments whose old values `held` has a copy of. Each line of `histories` gives an argument
-    the history of the value that was written to it. Later nodes then take the argument in that value's place.
+    `copies` has, by name, what is saved or held in the place of a value whose memory may be overwritten.
     """
 
-    passes: list[BackwardPass]
-    tail: Trace
-    saved: Sequence[Proxy]
-    held: Sequence[Proxy]
-    grad_was_enabled: bool
-    overwritten: Sequence[Proxy] = ()
-    histories: Sequence[BoundSymbol] = ()
+    trace: Trace
+    copies: dict[str, TensorProxy]
+    _lines: list[BoundSymbol] = attrs.Factory(lambda: [_set_grad_mode(True)])
+    _tracked: dict[str, Proxy] = attrs.Factory(dict)  # each value that has got its history, under its new name
+    _stand_ins: dict[str, Proxy] = attrs.Factory(dict)
 
-    def wrap(self, function: Callable[..., Any], finish: Finish) -> Callable[..., Any]:
-        tail = (finish(self.tail)[-1] if self.tail.body else self.tail).python_callable()
-        places = [_positions(proxies) for proxies in (self.tail.args, self.saved, self.held)]
-        # An overwritten argument goes to the nodes as a stand-in with its old values and history, after the results.
-        in_results = places[0]
-        count = len(self.tail.args)
-        places[0] = in_results | {value.name: count + index for index, value in enumerate(self.overwritten)}
-        attachers = [_stand_in(in_results[value.name], places[2][value.name]) for value in self.overwritten]
-        makers = {out.name: each for each in self.passes for out in each.node.outputs}
-        for backward_pass in (None, *self.passes):
-            attachers += [self._attacher(backward_pass, finish, *places)] if backward_pass else []
-            for line in self.histories:
-                if makers.get(line.args[1].name) is backward_pass:
-                    attachers.append(self._history_giver(line, finish, in_results))
-        if self.overwritten:
-            tail = functools.partial(_on_the_first, count, tail)
-        set_grad_enabled = private.set_grad_enabled
-        grad_was_enabled = self.grad_was_enabled
+    def keep_old_value(self, argument: TensorProxy) -> None:
+        """Have the nodes take a stand-in for an argument that the call overwrites: its old values, with its history."""
+        stand_in = self._stand_ins[argument.name] = self._renamed(argument, "before")
+        self._lines.append(BoundSymbol(with_history, (self.copies[argument.name], argument), {}, stand_in))
 
-        def computation(*args: Any) -> Any:
-            set_grad_enabled(False)
-            try:
-                results, saved, held = function(*args)
-                set_grad_enabled(True)
-                results = list(results)
-                for attach in attachers:
-                    attach(results, saved, held)
-                return tail(*results)
-            finally:
-                set_grad_enabled(grad_was_enabled)
+    def attach(self, backward: BackwardPass) -> None:
+        count = backward.saved_tensor_count
+        saved = swap_proxies(tuple(backward.saved), self.copies)
+        arguments = {
+            "inputs": swap_proxies(tuple(backward.inputs), self._tracked | self._stand_ins),
+            "saved": saved[:count],
+            "saved_objects": saved[count:],
+            "held": swap_proxies(backward.replay.args[len(backward.inputs) :], self.copies),
+        }
+        untracked = swap_proxies(tuple(backward.node.outputs), self._tracked)
+        outputs = tuple(self._renamed(output, "tracked") for output in backward.node.outputs)
+        self._tracked.update((old.name, new) for old, new in zip(backward.node.outputs, outputs))
+        keywords = {name: values for name, values in arguments.items() if values}
+        self._lines.append(BoundSymbol(attach_node, (backward, untracked), keywords, outputs))
 
-        return computation
+    def give_history(self, line: BoundSymbol) -> None:
+        """Give an argument the history of the value that was written to it. Later nodes take it in its place."""
+        assert line.sym is prims.take_history
+        self._lines.append(line.swap(self._tracked))
+        self._tracked[line.args[1].name] = self._lines[-1].args[0]
 
-    def _history_giver(self, line: BoundSymbol, finish: Finish, in_results: Positions) -> Callable[..., None]:
-        take_history = finish(self.tail.with_body([line], None, args=line.args))[-1].python_callable()
-        argument, value = (in_results[proxy.name] for proxy in line.args)
+    def frame(self, ending: Sequence[BoundSymbol], output: Any, compilation: Compilation) -> Frame:
+        """The frame of a forward pass that gives `output`. The `ending` lines run under PyTorch's own autograd."""
+        lines = [*self._lines, *(line.swap(self._tracked) for line in ending)]
+        result = swap_proxies(self.trace.output, self._tracked)
+        tail = self.trace.with_body(lines, result, name="tail", args=output, is_imperative=True)
+        return Frame((_set_grad_mode(False),), compilation.claim(tail), (_set_grad_mode(compilation.grad_enabled),))
 
-        def attach(results: list[Any], saved: Sequence[Any], held: Sequence[Any]) -> None:
-            take_history(results[argument], results[value])
-            results[value] = results[argument]
-
-        return attach
-
-    def _attacher(
-        self,
-        backward_pass: BackwardPass,
-        finish: Finish,
-        in_results: Positions,
-        in_saved: Positions,
-        in_held: Positions,
-    ) -> Callable[..., None]:
-        backward_pass.finish = finish
-        backward_pass.saved.sort(key=lambda value: not isinstance(value, TensorProxy))
-        positions = [in_results[out.name] for out in backward_pass.node.outputs]
-        count = sum(isinstance(value, TensorProxy) for value in backward_pass.saved)
-        backward_pass.saved_tensor_count = count
-        tensors = _picker(backward_pass.saved[:count], in_saved)
-        others = _picker(backward_pass.saved[count:], in_saved)
-        inputs = _picker(backward_pass.inputs, in_results)
-        constants = _picker(backward_pass.replay.args[len(backward_pass.inputs) :], in_held)
-        # A result may depend only on leaves that the program made and dropped. It requires grad all the same.
-        anchor = () if backward_pass.inputs else (torch.empty(0, device="cpu", requires_grad=True),)
-        apply = private.direct_apply(DeadEnd if anchor else CompiledBackward)
-        without_base = private.without_base
-
-        def attach(results: list[Any], saved: Sequence[Any], held: Sequence[Any]) -> None:
-            arguments = inputs(results)
-            outputs = [without_base(results[position]) for position in positions]
-            state = backward_pass, outputs, tensors(saved), others(saved), (*arguments, *constants(held))
-            for position, output in zip(positions, apply(state, *arguments, *anchor)):
-                results[position] = output
-
-        return attach
-
-    def backward_traces(self) -> list[Trace]:
-        """The stages of every node's backward. The largest comes last."""
-        for backward_pass in self.passes:
-            if not backward_pass.stages:
-                backward_pass.function_for(backward_pass.usual_pattern())
-        ordered = sorted(self.passes, key=lambda backward_pass: len(backward_pass.lines))
-        return [stage for backward_pass in ordered for stage in backward_pass.stages]
-
-    def results_in(self, output: Any) -> Any:
-        return output[0]
-
-
-def _stand_in(argument: int, copy: int) -> Callable[..., None]:
-    return lambda results, saved, held: results.append(WithHistory.apply(held[copy], results[argument]))
-
-
-def _on_the_first(count: int, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args[:count])
+    def _renamed(self, value: TensorProxy, suffix: str) -> TensorProxy:
+        return value.replace(name=self.trace.names.claim(f"{value.name}_{suffix}"))

@@ -5,20 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from thunder_autodiff.tape import Grads, Tape, accumulate, needed_by
-from thunder_core import BoundSymbol, Executor, TensorProxy, Trace, names_in, prune, tensors_among
+from thunder_core import (
+    BoundSymbol,
+    Compilation,
+    TensorProxy,
+    Trace,
+    current_builder,
+    names_in,
+    prune,
+    tensors_among,
+)
 from thunder_core.ir.symbol import propagate_requires_grad
-from thunder_core.ir.trace import redirect
+from thunder_core.ir.trace import redirect, with_own_proxies
 from thunder_prims import clang, prims
 from thunder_torch_ops.autograd_symbols import autograd_grad, register_hook
 
 
-def expand_gradients(trace: Trace, executors: Sequence[Executor]) -> Trace:
+def expand_gradients(trace: Trace, compilation: Compilation) -> Trace:
     if not any(line.sym is autograd_grad for line in trace.body):
         return trace
+    trace = with_own_proxies(trace)
     lines: list[BoundSymbol] = []
     for line in trace.body:
         if line.sym is autograd_grad:
-            lines = _expand(trace, executors, lines, line)
+            lines = _expand(trace, compilation, lines, line)
         else:
             propagate_requires_grad(line)
             lines.append(line)
@@ -36,17 +46,15 @@ def _between(lines: list[BoundSymbol], inputs: set[str], outputs: Sequence[Tenso
     return set(prune(downstream, outputs, keep=lambda line: line.sym is register_hook))
 
 
-def _expand(
-    trace: Trace, executors: Sequence[Executor], earlier: list[BoundSymbol], call: BoundSymbol
-) -> list[BoundSymbol]:
+def _expand(trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], call: BoundSymbol) -> list[BoundSymbol]:
     outputs, inputs, cotangents, create_graph = call.args
-    tape = Tape(trace, executors, nested=True)
+    tape = Tape(trace, compilation, nested=True)
     relevant = _between(earlier, names_in(inputs), outputs)
     forward = []
     for line in earlier:
         forward += [new for step in tape.add(line) for new in step.forward] if line in relevant else [line]
     with trace.recording(like=call) as lines:
-        trace.grad_enabled = create_graph
+        current_builder().grad_enabled = create_graph
         seeds: Grads = {}
         for output, cotangent in zip(outputs, cotangents):
             accumulate(seeds, output, clang.full_like(output, 1) if cotangent is None else cotangent)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,16 @@ import attrs
 import torch
 
 from thunder_autodiff import private
-from thunder_core import AnyProxy, BoundSymbol, CannotCompile, Symbol, Tag, TensorProxy, current_trace, put_grad
+from thunder_core import (
+    AnyProxy,
+    BoundSymbol,
+    CannotCompile,
+    Symbol,
+    Tag,
+    TensorProxy,
+    current_builder,
+    put_grad,
+)
 from thunder_core.pytree import tree_leaves, tree_map
 
 
@@ -146,7 +156,7 @@ def _symbol(name: str, function: Callable[..., Any], tags: frozenset[Any] = froz
 
 def _put_grads(symbol: Symbol, inputs: list[TensorProxy], *args: Any, **kwargs: Any) -> None:
     grads = [TensorProxy(like=input) for input in inputs]
-    current_trace().record(symbol.bind(*args, output=grads, **kwargs))
+    current_builder().record(symbol.bind(*args, output=grads, **kwargs))
     for input, grad in zip(inputs, grads):
         may_be_none = symbol.python_impl is _Graph.backward
         put_grad(input, or_zeros(grad, input.shape, input.dtype, input.device) if may_be_none else grad)
@@ -159,7 +169,7 @@ def keeping_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]],
     forward = _symbol(f"{line.sym.name}_with_graph", call.with_graph, line.tags - line.marks)
     backward = _symbol(f"{line.sym.name}_backward", _Graph.backward)
     new = line.replace(sym=forward, output=(line.output, graph), subsymbols=(), spelling=None)
-    return new, lambda cotangents: _put_grads(backward, inputs, graph, cotangents)
+    return new, functools.partial(_put_grads, backward, inputs, graph)
 
 
 def recomputing(line: BoundSymbol) -> Callable[[list[Any]], None]:

@@ -18,4 +18,7 @@ def thunder_grad_rules() -> list[GradRule]:
 
 @hookimpl
 def thunder_options() -> list[Option]:
-    return [Option("use_rematerialization", "whether backward recomputes what fuses cheaply", bool)]
+    return [
+        Option("use_rematerialization", "whether backward recomputes what fuses cheaply", bool),
+        Option("disable_torch_autograd", "whether to compile only the forward pass", bool, changes_results=True),
+    ]

@@ -29,6 +29,7 @@ from thunder_core.ir.sizes import variables_in
 from thunder_core.ir.symbol import UNDROPPABLE
 from thunder_core.pipeline.claiming import can_fuse
 from thunder_prims import prims
+from thunder_prims.annotations import argument_facts
 from thunder_prims.tags import AutogradTag
 from thunder_torch_ops.autograd_symbols import Checkpoint
 
@@ -70,7 +71,7 @@ class Rematerializer:
     def __init__(
         self, trace: Trace, forward: Sequence[BoundSymbol], results: Any, cuts: set[str], executors: Sequence[Executor]
     ) -> None:
-        enabled = get_compile_option("use_rematerialization", "whether backward recomputes what fuses cheaply")
+        enabled = get_compile_option("use_rematerialization")
         fusers = [executor for executor in executors if isinstance(executor, FusionExecutor) and enabled is not False]
         self.lines: list[BoundSymbol] = []
         self.fused: set[BoundSymbol] = set()
@@ -110,7 +111,7 @@ class Rematerializer:
         twins: dict[str, Any] = {}
         for arg in tensors_among(trace.args):
             is_small = arg.requires_grad and size_in_bytes(arg) <= _SMALL and not variables_in(arg.shape)
-            if (arg.name in trace.weights or is_small) and arg.storage not in self.written:
+            if (arg.name in argument_facts(trace).weights or is_small) and arg.storage not in self.written:
                 twins[arg.name] = TensorProxy(f"{arg.name}_copy", like=arg)
                 self.originals[twins[arg.name].name] = arg
         lines = []

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from thunder_core import BoundSymbol, Executor, Symbol, get_grad, put_grad
+from thunder_core import BoundSymbol, Executor, GradRule, Symbol, get_grad, put_grad
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 
@@ -40,6 +40,19 @@ class Derivative:
         out = self.symbol(*args, **kwargs)
         self.backward(tree_map(get_grad, out), out, *args, **kwargs)
         return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return contributed_rule, (self.symbol.id,)
+
+
+@attrs.frozen
+class NeedsCompilation:
+    """A rule whose first parameter is the compilation, because it takes a trace of its own through a stage."""
+
+    rule: Rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.rule(*args, **kwargs)
 
 
 def _id(symbol: Any) -> Any:
@@ -98,8 +111,11 @@ def rule_for(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
     rule = executor_rule(line, executors) or _registered.get(line.sym.id)
     if rule is not None or _has_override_inside(line, executors):
         return rule
-    contributed = registry().contributions("thunder_grad_rules").get(line.sym.id)
-    return None if contributed is None else contributed[1].rule
+    return contributed_rule(line.sym.id)
+
+
+def contributed_rule(id: Any) -> Rule | None:
+    return registry().rule(GradRule, id)
 
 
 def _has_override_inside(line: BoundSymbol, executors: Sequence[Executor]) -> bool:

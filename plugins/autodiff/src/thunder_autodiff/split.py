@@ -1,14 +1,13 @@
-"""The autodiff transform: from a computation to a forward trace, whose runner attaches the backward."""
+"""The autodiff transform: from a computation to a forward trace, whose tail attaches the backward."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
-
-import torch
 
 from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass
-from thunder_autodiff.bridge import Bridge, GradMode
+from thunder_autodiff.bridge import ForwardFunction, Tail, grad_mode_frame
 from thunder_autodiff.nested import expand_gradients
 from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
@@ -16,7 +15,7 @@ from thunder_autodiff.rematerialization import Rematerializer, free_values
 from thunder_autodiff.tape import Step, Tape
 from thunder_core import (
     BoundSymbol,
-    Executor,
+    Compilation,
     Symbol,
     Tag,
     TensorProxy,
@@ -29,45 +28,51 @@ from thunder_core import (
     tensors_among,
     transform,
 )
-from thunder_core.ir.symbol import propagate_requires_grad
-from thunder_core.pipeline.compilation import current_pipeline
+from thunder_core.ir.symbol import with_requires_grad
 from thunder_prims import clang, prims
 from thunder_prims.tags import AutogradTag
 from thunder_torch_ops.autograd_symbols import new_leaf, register_hook
 
 
 @transform(stage="autodiff")
-def inner_gradients(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
-    return trace if trace.is_imperative else expand_gradients(trace, executors_list)
+def inner_gradients(trace: Trace, compilation: Compilation) -> Trace:
+    """Expand the gradients that the program takes itself into ordinary lines."""
+    return trace if trace.is_imperative else expand_gradients(trace, compilation)
 
 
-@transform(stage="autodiff", after=["inner_gradients"])
-def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
-    body = trace.body
-    if not any(arg.requires_grad for arg in tensors_among(trace.args)) and not any(
-        Tag.LEAF in line.tags for line in body
-    ):
+@transform(stage="autodiff", after=["inner_gradients"], inner_stages=["joint"])
+def autodiff(trace: Trace, compilation: Compilation) -> Trace:
+    """Make the forward pass: it also gives what backward needs, and its tail attaches the backward passes."""
+    has_leaves = any(Tag.LEAF in line.tags for line in trace.body)
+    if not has_leaves and not any(arg.requires_grad for arg in tensors_among(trace.args)):
         return trace
-    if get_compile_option("disable_torch_autograd", "whether to compile only the forward pass"):
-        return trace.with_body(_without_leaves(body), runner=GradMode(False))
+    if get_compile_option("disable_torch_autograd"):
+        return trace.with_body(_without_leaves(trace.body), frame=grad_mode_frame(False, compilation))
     if trace.is_imperative:
-        return trace.with_body(body, runner=GradMode(True))
-    for line in body:
-        propagate_requires_grad(line)
-    if not torch.is_grad_enabled() and all(Tag.NO_GRAD in line.marks or not line.flat_proxy_outs for line in body):
+        return trace.with_body(trace.body, frame=grad_mode_frame(True, compilation))
+    tracks_nothing = all(Tag.NO_GRAD in line.marks or not line.flat_proxy_outs for line in trace.body)
+    if tracks_nothing and not compilation.grad_enabled:
         return trace
-    core, tail = _core_and_tail(trace)
+    changed: dict[str, TensorProxy] = {}
+    body = [with_requires_grad(line, changed) for line in trace.body]
+    return _split(trace.with_body(body, swap_proxies(trace.output, changed)), compilation)
+
+
+def _split(trace: Trace, compilation: Compilation) -> Trace:
+    executors_list = compilation.executors
+    has_joint_transforms = bool(compilation.transforms["joint"])
+    core, tail = _core_and_tail(trace, has_joint_transforms)
     results = free_values(tail, trace.output)
     arguments = names_in(trace.args)
     differentiable = [value for value in tensors_among(results) if value.requires_grad and value.name not in arguments]
 
-    tape = Tape(trace, executors_list)
+    tape = Tape(trace, compilation)
     relevant = set(prune(core, differentiable, keep=lambda line: not line.flat_proxy_outs))
     steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in core}
     forward = [new for some in steps.values() for step in some for new in step.forward]
     primal = Primal(core)
     passes = []
-    if current_pipeline().stages["joint"] and differentiable:
+    if has_joint_transforms and differentiable:
         whole = BackwardPass(trace, tape, single_node(tape.steps, differentiable)[0], primal)
         if (transformed := whole.transform_jointly(forward, results)) is not None:
             forward = transformed
@@ -101,19 +106,24 @@ def autodiff(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
         copies |= _copied_together(weights)
     lines = _before_stores(lines, [*checks, *copying])
 
-    histories = [line for line in tail if line.sym is prims.take_history]
-    ending = [line for line in tail if line.sym is not prims.take_history]
-    bridge = Bridge(
-        passes,
-        trace.with_body(ending, name="tail", args=tuple(results), is_imperative=True),
-        saved,
-        held,
-        torch.is_grad_enabled(),
-        overwritten,
-        histories,
-    )
     output = tuple(results), swap_proxies(saved, copies), swap_proxies(held, copies)
-    return trace.with_body(_without_leaves(lines), output, runner=bridge)
+    end = Tail(trace, copies)
+    for argument in overwritten:
+        end.keep_old_value(argument)
+    makers = {out.name: each for each in passes for out in each.node.outputs}
+    histories = collections.defaultdict(list)
+    for line in tail:
+        if line.sym is prims.take_history:
+            histories[makers.get(line.args[1].name)].append(line)
+    for line in histories[None]:
+        end.give_history(line)
+    for each in passes:
+        end.attach(each)
+        for line in histories[each]:
+            end.give_history(line)
+    frame = end.frame([line for line in tail if line.sym is not prims.take_history], output, compilation)
+    annotations = (*trace.annotations, ForwardFunction(passes))
+    return trace.with_body(_without_leaves(lines), output, frame=frame, annotations=annotations)
 
 
 _copy_all = Symbol(
@@ -137,9 +147,9 @@ def _is_one_node(lines: Sequence[BoundSymbol]) -> bool:
     return any(AutogradTag.RECOMPUTE in line.tags for line in lines)
 
 
-def _core_and_tail(trace: Trace) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+def _core_and_tail(trace: Trace, has_joint_transforms: bool) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
     """A hook on a result goes to the tail: autograd runs it, also for a gradient with respect to that result."""
-    has_many_nodes = not current_pipeline().stages["joint"] and not _is_one_node(trace.body)
+    has_many_nodes = not has_joint_transforms and not _is_one_node(trace.body)
     results = names_in(trace.output) if has_many_nodes else set()
     core: list[BoundSymbol] = []
     tail: list[BoundSymbol] = []

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 
 from thunder_autodiff import opaque
-from thunder_autodiff.rulebook import Derivative, Rule, UseDecomposition, UsePyTorch, rule_for
+from thunder_autodiff.rulebook import Derivative, NeedsCompilation, Rule, UseDecomposition, UsePyTorch, rule_for
 from thunder_core import (
     BoundSymbol,
-    Executor,
+    Compilation,
     NumberProxy,
     Symbol,
     Tag,
     TensorProxy,
     Trace,
+    current_builder,
     get_grad,
     names_in,
     prune,
@@ -49,6 +51,39 @@ class Step:
         return [arg for arg in tensors_among(tree_leaves(args)) if arg.requires_grad]
 
 
+@attrs.frozen(eq=False)
+class _Template:
+    """The backward half of a traced rule. Calling it records those lines for the given gradients."""
+
+    lines: list[BoundSymbol]
+    positions: dict[str, int]  # of each of the rule's results, among the gradients
+    forward: Sequence[BoundSymbol] = ()  # recorded first, if the program's own forward does not have them
+    aliases: dict[str, Any] = attrs.Factory(dict)
+
+    def __call__(self, grads: list[Any]) -> None:
+        builder = current_builder()
+        builder.extend(self.forward)
+        known = dict(self.aliases)
+        for line in self.lines:
+            if line.sym is not get_grad:
+                line = line.swap(known)
+                builder.record(line if builder.grad_enabled else line.marked(Tag.NO_GRAD))
+                continue
+            position = self.positions.get(line.args[0].name)
+            grad = None if position is None else grads[position]
+            is_filled = grad is None and not line.kwargs.get("optional")
+            known[line.output.name] = clang.zeros_like(line.output) if is_filled else grad
+
+
+def _pass_on(line: BoundSymbol, grads: list[Any]) -> None:
+    put_grad(line.args[0], grads[0])
+
+
+def _apply(rule: Derivative, line: BoundSymbol, grads: list[Any]) -> None:
+    remaining = iter(grads)
+    rule.backward(tree_map(lambda _: next(remaining), line.output), line.output, *line.args, **line.kwargs)
+
+
 def _hook_meta(hook: Any, grad: TensorProxy) -> TensorProxy:
     return TensorProxy(like=grad)
 
@@ -68,11 +103,11 @@ class Tape:
     step's forward then stays as it is, and a rule's own forward comes in addition.
     """
 
-    def __init__(self, trace: Trace, executors: Sequence[Executor], *, nested: bool = False) -> None:
+    def __init__(self, trace: Trace, compilation: Compilation, *, nested: bool = False) -> None:
         self.trace = trace
-        self.executors = executors
+        self.compilation = compilation
         self.nested = nested
-        self.lock = ForkSafeLock()  # for a backward pass that is compiled later: all record through the one trace
+        self.lock = ForkSafeLock()  # for a backward pass that is compiled later: all take names from the one trace
         self.steps: list[Step] = []
         self.hooks: dict[str, list[Any]] = {}
         self.saving: set[Step] = set()  # those whose backward has been seen to read a tensor of the forward pass
@@ -89,12 +124,14 @@ class Tape:
     def _steps(self, line: BoundSymbol) -> list[Step]:
         if Tag.LEAF in line.tags or not any(out.requires_grad for out in tensors_among(line.flat_proxy_outs)):
             if line.sym is autograd_symbols.require_grad:
-                return [Step(line, [line], lambda grads: put_grad(line.args[0], grads[0]))]
+                return [Step(line, [line], functools.partial(_pass_on, line))]
             return [Step(line, [line])]
         # An executor's forward would come in addition to the line, and draw other random numbers.
-        rule = rule_for(line, () if self.nested and Tag.RANDOM in line.tags else self.executors)
+        rule = rule_for(line, () if self.nested and Tag.RANDOM in line.tags else self.compilation.executors)
         if isinstance(rule, Derivative):
-            return [Step(line, [line], lambda grads: self._apply(rule, line, grads))]
+            return [Step(line, [line], functools.partial(_apply, rule, line))]
+        if isinstance(rule, NeedsCompilation):
+            rule = functools.partial(rule, self.compilation)
         try:
             if rule is not None:
                 return [self._traced(rule, line)]
@@ -109,10 +146,6 @@ class Tape:
             return [Step(line, [line], opaque.recomputing(line))]
         forward, backward = opaque.keeping_graph(line)
         return [Step(line, [forward], backward)]
-
-    def _apply(self, rule: Derivative, line: BoundSymbol, grads: list[Any]) -> None:
-        remaining = iter(grads)
-        rule.backward(tree_map(lambda _: next(remaining), line.output), line.output, *line.args, **line.kwargs)
 
     def _traced(self, rule: Rule, line: BoundSymbol) -> Step:
         """Trace a whole rule now, and keep its backward half as a template."""
@@ -136,29 +169,18 @@ class Tape:
         late_forward = prune(lines[start:], results, keep=lambda new: False)
         template = [new for new in lines[start:] if new not in late_forward]
         forward = lines[:start] + late_forward
-
-        def backward(grads: list[Any]) -> None:
-            if self.nested:
-                self.trace.scope += forward
-            known: dict[str, Any] = {}
-            if self.nested and line.sym is autograd_symbols.with_backward:  # only the line's results have a history
-                known = {new.name: old for new, old in zip(results, line.flat_outs)}
-            for new in template:
-                if new.sym is not get_grad:
-                    new = new.swap(known)
-                    self.trace.record(new if self.trace.grad_enabled else new.marked(Tag.NO_GRAD))
-                    continue
-                grad = grads[positions[new.args[0].name]] if new.args[0].name in positions else None
-                is_filled = grad is None and not new.kwargs.get("optional")
-                known[new.output.name] = clang.zeros_like(new.output) if is_filled else grad
-
-        return Step(line, [line] if self.nested else forward, backward)
+        if not self.nested:
+            return Step(line, forward, _Template(template, positions))
+        aliases = {}
+        if line.sym is autograd_symbols.with_backward:  # only the line's results have a history
+            aliases = {new.name: old for new, old in zip(results, line.flat_outs)}
+        return Step(line, [line], _Template(template, positions, forward, aliases))
 
     def backward(self, steps: Iterable[Step], seeds: Grads) -> tuple[list[BoundSymbol], Grads]:
         """The lines that take gradients back through `steps`, and each value's gradient by name."""
         trace = self.trace
         grads = dict(seeds)
-        tracked = trace.grad_enabled
+        tracked = current_builder().grad_enabled
         lines: list[BoundSymbol] = []
         unfilled: Grads = {}  # what `or_zeros` was given for each of its results
         for step in reversed(list(steps)):
@@ -166,7 +188,10 @@ class Tape:
             if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
                 continue
             with trace.recording(like=step.line) as recorded:
-                trace.grad_enabled, trace.marks = tracked, step.line.marks & {OperatorTag.HALF_PRECISION}
+                current_builder().grad_enabled, current_builder().marks = (
+                    tracked,
+                    step.line.marks & {OperatorTag.HALF_PRECISION},
+                )
                 for out in tensors_among(step.line.flat_proxy_outs):
                     for hook in self.hooks.get(out.name, ()) if out.name in grads else ():
                         grads[out.name] = call_hook(hook, grads[out.name])
@@ -176,7 +201,7 @@ class Tape:
                     if new.sym is put_grad:
                         self._accumulate(grads, unfilled, *new.args)
                     else:
-                        trace.record(new)
+                        current_builder().record(new)
                     if new.sym is opaque.or_zeros:
                         unfilled[new.output.name] = new.args[0]
             if _reads_forward(step, raw):

@@ -9,11 +9,20 @@ from typing import Any
 import torch
 
 from thunder_autodiff import private
-from thunder_autodiff.bridge import Bridge
+from thunder_autodiff.bridge import ForwardFunction
 from thunder_autodiff.rematerialization import free_values
 from thunder_autodiff.tape import Tape, needed_by
-from thunder_core import BoundSymbol, TensorProxy, Trace, current_trace, get_compile_data, proxies_in, tensors_among
-from thunder_core.pipeline.eager import run_in_order
+from thunder_core import (
+    BoundSymbol,
+    Compilation,
+    CompileData,
+    TensorProxy,
+    Trace,
+    get_compile_data,
+    proxies_in,
+    tensors_among,
+)
+from thunder_core.pipeline.eager import imperative_callable
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.runtime.jit import compiler_of, jit
 
@@ -133,7 +142,7 @@ def make_aug_forward_and_backward(line: BoundSymbol) -> tuple[Callable[..., Any]
     gives a gradient for each tensor among the arguments.
     """
     trace = Trace()
-    data = get_compile_data()
+    compilation = Compilation(get_compile_data() or CompileData(None))
     with trace.recording() as lines:
         fresh = {
             arg.name: TensorProxy(
@@ -143,27 +152,29 @@ def make_aug_forward_and_backward(line: BoundSymbol) -> tuple[Callable[..., Any]
         }
         args, kwargs = tree_map(lambda x: fresh[x.name] if isinstance(x, TensorProxy) else x, (line.args, line.kwargs))
         result = line.sym(*args, **kwargs)
-        tape = Tape(current_trace(), data.executors_list if data else ())
+        tape = Tape(trace, compilation)
         forward = [new for each in list(lines) for step in tape.add(each) for new in step.forward]
         seeds = {out.name: TensorProxy(like=out) for out in tensors_among(proxies_in(result))}
         backward, grads = tape.backward(tape.steps, seeds)
     output = tuple(grads.get(arg.name) for arg in fresh.values())
     backward = needed_by(backward, output)
     saved = tuple(free_values(backward, output, seeds.values()))
-    run_forward = run_in_order(trace.with_body(forward, (result, saved), name="forward", args=tuple(fresh.values())))
+    run_forward = imperative_callable(
+        trace.with_body(forward, (result, saved), name="forward", args=tuple(fresh.values()))
+    )
 
     def augmented_forward(*args: Any, **kwargs: Any) -> Any:
         pairs = zip(line.flat_args, tree_leaves((args, kwargs)))
         tensors = {proxy.name: value for proxy, value in pairs if isinstance(proxy, TensorProxy)}
         return run_forward(*tensors.values())
 
-    return augmented_forward, run_in_order(
+    return augmented_forward, imperative_callable(
         trace.with_body(backward, output, name="backward", args=(*saved, *seeds.values()))
     )
 
 
 def get_saved_for_backward_tensors(trace: Trace) -> tuple[TensorProxy, ...]:
     """The tensors that a forward trace saves."""
-    if not isinstance(trace.runner, Bridge):
+    if trace.annotation(ForwardFunction) is None:
         raise RuntimeError("This trace was not made by autodiff, so it saves nothing for a backward pass")
     return tuple(tensors_among(trace.output[1]))

@@ -10,6 +10,7 @@ import torch
 
 from thunder_core import FusionSpec, KernelExecutor, Region
 from thunder_core.ir.layout import may_overlap_itself
+from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.lowering import lower, name_of
 from thunder_cpu.outgrowing import without_products
@@ -112,8 +113,12 @@ class _Recovery:
         if (variant := self._variants.get(key)) is None:
             if len(self._variants) >= MAX_VARIANTS:
                 self._variants.clear()
-            variant = self._variants[key] = self._executor.compile_spec(lower(self._region, arguments), self._region)
+            work = functools.partial(self._compile_for, arguments)
+            variant = self._variants[key] = compilation_of(self._region).resume("other strides", work)
         return variant(*arguments)
+
+    def _compile_for(self, arguments: Sequence[Any]) -> Fusion:
+        return self._executor.compile_spec(lower(self._region, arguments), self._region)
 
     def _check(self, position: int, given: Any, shape: tuple[int, ...]) -> None:
         proxy: Any = self._region.inputs[position]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import BoundSymbol, Decline, Region, Trace
+from thunder_core import BoundSymbol, Decline, Region
 from thunder_core.executors.ranking import get_always_executors
-from thunder_core.pipeline.handover import function_of
+from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu.claims import MAX_PRODUCT_DEPTH, MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
 from thunder_cpu.executor import CpuExecutor
 from thunder_loops import Plan, Product
@@ -33,12 +33,4 @@ class _WithoutProducts(CpuExecutor):
 
 def without_products(region: Region) -> Callable[..., Any]:
     """The region as several fusions, with PyTorch's products and attention between them."""
-    trace = Trace(region.name, region.inputs, grad_enabled=False).with_body(region.lines, region.outputs)
-    pending = list(trace.bound_symbols)
-    while pending:  # new lines must not take the old ones' names
-        line = pending.pop()
-        pending += line.subsymbols
-        for proxy in line.flat_proxy_outs:
-            if proxy.name not in trace.names:
-                trace.names.claim(proxy.name)
-    return function_of(trace, [_WithoutProducts(), *get_always_executors()])
+    return compilation_of(region).recompile("larger products", region, [_WithoutProducts(), *get_always_executors()])

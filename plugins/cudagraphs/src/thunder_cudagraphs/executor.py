@@ -15,6 +15,6 @@ cudagraphs_executor = CudaGraphsExecutor("cudagraphs", priority=20)
 
 
 def wants_graphs(trace: Trace) -> bool:
-    is_asked = get_compile_option("use_cudagraphs", "whether finished traces are replayed as graphs")
+    is_asked = get_compile_option("use_cudagraphs")
     data = get_compile_data()
     return bool(is_asked) and not trace.is_imperative and data is not None and not data.is_disabled(cudagraphs_executor)

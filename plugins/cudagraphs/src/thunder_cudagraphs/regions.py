@@ -11,6 +11,7 @@ import torch
 
 from thunder_core import (
     BoundSymbol,
+    Frame,
     NumberProxy,
     Proxy,
     Storage,
@@ -64,9 +65,8 @@ def cudagraphs(trace: Trace) -> Trace:
 
 def _visible(trace: Trace, body: Sequence[BoundSymbol]) -> set[Storage]:
     """The memory that the caller, or any code but ours, may get hold of."""
-    results = trace.output if trace.runner is None else trace.runner.results_in(trace.output)
     handed_on = [line.flat_proxy_args for line in body if not _RUNS_OTHER_CODE.isdisjoint(line.tags)]
-    return {tensor.storage for tensor in tensors_among(proxies_in([results, handed_on]))}
+    return {tensor.storage for tensor in tensors_among(proxies_in([trace.results, handed_on]))}
 
 
 def _runs(lines: Sequence[BoundSymbol], known: set[str]) -> list[tuple[torch.device | None, list[BoundSymbol]]]:
@@ -119,7 +119,7 @@ def _as_graph(
     defined = names_in([line.flat_proxy_outs for line in working])
     read = proxies_in([line.flat_proxy_args for line in working])
     inputs = tuple(proxy for proxy in read if proxy.name not in defined)
-    inner = trace.with_body(working, outputs, name=name, args=inputs, runner=None, provenance="cudagraphs")
+    inner = trace.with_body(working, outputs, name=name, args=inputs, frame=Frame(), provenance="cudagraphs")
     inner = inner.with_body(_with_deletions(inner, working))
     data = get_compile_data()
     assert data is not None

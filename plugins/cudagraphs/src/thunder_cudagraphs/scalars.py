@@ -44,7 +44,7 @@ device_scalar = Symbol(
 )
 
 
-@transform(stage="passes", after=["dce", "reinplace"])
+@transform(stage="passes", position="last")
 def device_scalars(trace: Trace) -> Trace:
     if not wants_graphs(trace):
         return trace

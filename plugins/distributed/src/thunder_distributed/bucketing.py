@@ -20,9 +20,9 @@ _ENDING_BACKWARD = (symbols.reduce_gradients, symbols.keep_gradients)
 _WHOLE = (*symbols.UNSHARDING, *_ENDING_BACKWARD)
 
 
-@transform(stage="passes", before=["decompose", "remove_casts", "cse", "dce"])
+@transform(stage="passes", position="first")
 def bucket_collectives(trace: Trace) -> Trace:
-    if trace.is_imperative or not any(line.sym in _WHOLE for line in trace.bound_symbols):
+    if not any(line.sym in _WHOLE for line in trace.bound_symbols):
         return trace
     spreader = _Spreader(trace, _with_gathers_in_place(trace.body))
     for position, line in enumerate(spreader.lines):

@@ -27,7 +27,7 @@ def _opened(lines: list[BoundSymbol]) -> list[BoundSymbol]:
     return result
 
 
-@transform(stage="autodiff", before=["inner_gradients"])
+@transform(stage="autodiff", position="first")
 def join_futures(trace: Trace) -> Trace:
     """Where a transform has started a collective and waits later, wait at once."""
     if not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
@@ -45,10 +45,10 @@ def join_futures(trace: Trace) -> Trace:
     return trace.with_body(lines) if lines != trace.body else trace
 
 
-@transform(stage="passes", after=["reinplace", "dce"])
+@transform(stage="passes", position="last")
 def split_collectives(trace: Trace) -> Trace:
     """Give each collective a `wait` of its own."""
-    if trace.is_imperative or not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
+    if not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
         return trace
     lines = []
     for line in _opened(trace.body):
@@ -60,7 +60,7 @@ def split_collectives(trace: Trace) -> Trace:
     return trace.with_body(lines) if lines != trace.body else trace
 
 
-@transform(stage="finishing", before=["free_dead_tensors"])
+@transform(stage="finishing", position="first")
 def sink_waits(trace: Trace) -> Trace:
     """Move each `wait` down to the line that needs its result, or that overwrites what its collective is sending."""
     if not any(line.sym.id == prims.wait.id for line in trace.bound_symbols):

@@ -11,7 +11,7 @@ from thunder_prims import prims
 from thunder_torch_ops.autograd_symbols import autograd_grad
 
 
-@transform(stage="functionalize", before=["functionalize"])
+@transform(stage="functionalize", position="first")
 def check_parameter_uses(trace: Trace) -> Trace:
     gathered: dict[Any, tuple[Any, int]] = {}
     managed: set[str] = set()
@@ -28,7 +28,7 @@ def check_parameter_uses(trace: Trace) -> Trace:
     return trace
 
 
-@transform(stage="autodiff", before=["inner_gradients"])
+@transform(stage="autodiff", position="first")
 def replicate_parameters(trace: Trace) -> Trace:
     """Lead each use of a tracked parameter through `replicate`, however the program got hold of it."""
     if not any(line.sym is track for line in trace.bound_symbols):
@@ -47,7 +47,7 @@ def replicate_parameters(trace: Trace) -> Trace:
     return trace.with_body(lines)
 
 
-@transform(stage="autodiff", before=["inner_gradients"])
+@transform(stage="autodiff", position="first")
 def separate_calls(trace: Trace) -> Trace:
     """Under ZeRO-3, keep backward from gathering for a call before it is done with the collectives that follow it."""
     if not any(line.sym is end_of_call for line in trace.bound_symbols):

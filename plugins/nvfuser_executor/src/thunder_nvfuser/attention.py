@@ -16,7 +16,7 @@ from thunder_core import (
     Tag,
     TensorProxy,
     Trace,
-    current_trace,
+    current_builder,
     get_grad,
     proxies_in,
     put_grad,
@@ -90,7 +90,7 @@ def _attend(call: Attention, with_backward: bool) -> TensorProxy:
     options = float(call.dropout_p), bool(call.is_causal), None if call.scale is None else float(call.scale)
     out, *saved = forward(*call.inputs, *options)
     if call.dropout_p:
-        lines = current_trace().scope
+        lines = current_builder().lines
         lines[-1] = lines[-1].marked(Tag.RANDOM)
     attended = clang.with_strides(out, call.result.strides)
     if with_backward:
@@ -100,10 +100,10 @@ def _attend(call: Attention, with_backward: bool) -> TensorProxy:
     return attended
 
 
-@transform(stage="passes", after=["cse"], before=["dce"])
+@transform(stage="passes", position="last")
 def nvfuser_attention(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     """Attention that needs no gradient has met no grad rule, so it becomes nvFuser's primitive here."""
-    if trace.is_imperative or all(executor.name != "nvfuser" for executor in executors_list):
+    if all(executor.name != "nvfuser" for executor in executors_list):
         return trace
 
     def taker(line: BoundSymbol) -> str | None:

@@ -42,8 +42,8 @@ class NvFuserExecutor(FusionExecutor):
             return Decline("its region writes to a tensor that it makes itself")
         if all(Tag.WRITE in line.tags or line.is_view for line in region.primitives):
             return Decline("its region only copies")
-        lossy = get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped")
-        trusting = get_compile_option("disable_inplace_copy_check", "whether kernels store into any input directly")
+        lossy = get_compile_option("lossy_casts")
+        trusting = get_compile_option("disable_inplace_copy_check")
         translation = Translation(region, lossy_casts=bool(lossy))
         options = execution_options()
         if any(line.sym.name in ("add", "sub") for line in translation.exact_lines):

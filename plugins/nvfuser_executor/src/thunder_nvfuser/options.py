@@ -18,7 +18,7 @@ OPTIONS = [
 
 
 def option(name: str) -> Any:
-    return get_compile_option(name, next(each.description for each in OPTIONS if each.name == name))
+    return get_compile_option(name)
 
 
 def execution_options() -> dict[str, list[str]]:

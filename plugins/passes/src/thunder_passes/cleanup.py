@@ -29,7 +29,7 @@ from thunder_prims.tags import OperatorTag
 _UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.LEAF}) - {Tag.MAY_RAISE}
 
 
-@transform(stage="passes", after=["cse", "remove_casts"])
+@transform(stage="passes", after=["cse", "remove_casts"], takes_imperative=True)
 def dce(trace: Trace) -> Trace:
     """Drop the lines that neither the result nor an effect needs."""
     body = trace.body
@@ -75,7 +75,7 @@ def _observable(trace: Trace) -> set[Any]:
 @transform(stage="passes")
 def cse(trace: Trace) -> Trace:
     """Compute equal values once."""
-    if trace.is_imperative:
+    if trace.is_imperative:  # the pipeline skips it then, but a user's transform may call it
         return trace
     observable = _observable(trace)
     results = names_in(trace.output)
@@ -112,9 +112,7 @@ def _on(line: BoundSymbol, replacements: dict[str, Any]) -> BoundSymbol:
 @transform(stage="passes", before=["cse"])
 def remove_casts(trace: Trace) -> Trace:
     """Shorten chains of casts. One that rounds stays, unless `lossy_casts` is set."""
-    if trace.is_imperative:
-        return trace
-    lossy = bool(get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped"))
+    lossy = bool(get_compile_option("lossy_casts"))
     observable = _observable(trace)
     sources: dict[str, TensorProxy] = {}
     replacements: dict[str, Any] = {}
@@ -139,9 +137,10 @@ def remove_casts(trace: Trace) -> Trace:
     return trace.with_body(lines) if changed else trace
 
 
-@transform(stage="passes", before=["remove_casts"])
+@transform(stage="passes", before=["remove_casts"], takes_imperative=True)
 def decompose(trace: Trace) -> Trace:
-    if not get_compile_option("only_execute_prims", "whether executors see only primitives"):
+    """Replace each line by its primitives, if `only_execute_prims` is set."""
+    if not get_compile_option("only_execute_prims"):
         return trace
     return trace.with_body(leaf for line in trace.body for leaf in line.leaves())
 

@@ -22,6 +22,7 @@ from thunder_core.ir.sizes import example
 from thunder_passes.stores import require_valid_indexes
 from thunder_passes.views import storages_in
 from thunder_prims import prims
+from thunder_prims.annotations import is_backward
 
 _GATHERS = (prims.take, prims.take_along_axis)
 _READING_A_PART = (prims.slice, prims.as_strided, prims.slice_scatter, prims.as_strided_scatter, *_GATHERS)
@@ -32,7 +33,7 @@ _FEW_NUMBERS = 4096
 def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
     """Check the indexes or the divisors of a line that is read only in part: a fusion computes only that part."""
     has_fusers = any(isinstance(executor, FusionExecutor) for executor in executors_list)
-    if trace.is_imperative or not has_fusers or trace.is_backward:
+    if not has_fusers or is_backward(trace):
         return trace
     read_whole = names_in(trace.output)
     lines: list[BoundSymbol] = []
@@ -70,11 +71,11 @@ def _checks_for(trace: Trace, line: BoundSymbol, gather: BoundSymbol) -> list[Bo
     return lines
 
 
-@transform(stage="passes", after=["reinplace"], before=["dce"])
+@transform(stage="passes", after=["reinplace"], before=["dce"], takes_imperative=True)
 def journal_effects(trace: Trace) -> Trace:
     """Have the journal record the draws and the effects that come before a line at which the call may start again."""
     body = trace.body
-    if trace.is_backward or not any(line.tags & {Tag.RANDOM, Tag.EFFECT, Tag.WRITE} for line in body):
+    if is_backward(trace) or not any(line.tags & {Tag.RANDOM, Tag.EFFECT, Tag.WRITE} for line in body):
         return trace
     checks = Tag.BARRIER if trace.assumptions.on_data else Tag.CHECK
     last_check = max((index for index, line in enumerate(body) if checks in line.tags), default=-1)

@@ -21,6 +21,7 @@ from thunder_core import (
     Tag,
     TensorProxy,
     Trace,
+    current_builder,
     get_compile_option,
     names_in,
     proxies_in,
@@ -30,6 +31,7 @@ from thunder_core import (
 from thunder_core.ir import layout
 from thunder_core.ir.sizes import known_equal, known_same_shape
 from thunder_core.ir.symbol import propagate_requires_grad
+from thunder_core.ir.trace import with_own_proxies
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_passes.regions import Box, Region, box_of
 from thunder_passes.shortcuts import Shortcuts
@@ -37,6 +39,7 @@ from thunder_passes.stores import Store, accumulates, after_store, record_in_pla
 from thunder_passes.uncounted import changes_what_autograd_saved
 from thunder_passes.views import base_of, rebase, storages_in
 from thunder_prims import clang, prims
+from thunder_prims.annotations import argument_facts
 from thunder_prims.tags import AutogradTag, OperatorTag
 
 
@@ -46,6 +49,7 @@ class _NeedsOrder(Exception):
 
 @transform(stage="functionalize")
 def functionalize(trace: Trace) -> Trace:
+    """Turn writes into pure values, and store to the arguments at the end."""
     written = {tensor.storage for line in trace.body for tensor in line.written}
     arguments = tensors_among(tree_leaves(trace.args))
     results = tensors_among(proxies_in(trace.output))
@@ -54,18 +58,21 @@ def functionalize(trace: Trace) -> Trace:
     shared |= storages_in(views) & storages_in(arguments)
     if not written and not shared:
         return trace
+    if written and any(tensor.requires_grad for line in trace.body for tensor in tensors_among(line.flat_proxy_args)):
+        trace = with_own_proxies(trace)  # a write may give a tensor a history, and so change `requires_grad` downstream
+        arguments = tensors_among(tree_leaves(trace.args))
     targets = [argument for argument in arguments if argument.storage in written]
-    overlapping = any(target.name in trace.overlapping for target in targets)
+    overlapping = any(target.name in argument_facts(trace).overlapping for target in targets)
     with trace.recording() as guard:
-        unchecked = get_compile_option("disable_inplace_copy_check", "whether to trust that arguments never overlap")
+        unchecked = get_compile_option("disable_inplace_copy_check")
         if targets and len(arguments) > 1 and not unchecked:
             others = [argument for argument in arguments if argument.storage not in written]
-            trace.check(prims.overlaps(targets, others), overlapping)
+            current_builder().check(prims.overlaps(targets, others), overlapping)
         # Autograd takes the gradient of a write to a view straight to its base, past the view's own hooks.
         histories = _with_history_rewritten(trace, targets)
-        is_hooked = any(target.name in trace.hooked_views for target in histories)
+        is_hooked = any(target.name in argument_facts(trace).hooked_views for target in histories)
         if histories:
-            trace.check(prims.has_hooked_view(histories), is_hooked)
+            current_builder().check(prims.has_hooked_view(histories), is_hooked)
     try:
         if overlapping or is_hooked or trace.is_imperative or changes_what_autograd_saved(trace):
             raise _NeedsOrder
@@ -133,7 +140,7 @@ class _Functionalizer:
             inner = storages_in([leaf.flat_proxy_outs for leaf in line.leaves()]) if Tag.WRITE in line.tags else set()
             self.visit(line, private=inner - storages_in(line.flat_proxy_args + line.flat_proxy_outs))
         output = self.finish(arguments)
-        self.trace.scope += [line for line in self.trace.body if Tag.RESTORES_ALIASING in line.marks]
+        current_builder().extend([line for line in self.trace.body if Tag.RESTORES_ALIASING in line.marks])
         return output
 
     def note_root(self, tensor: TensorProxy) -> None:
@@ -147,7 +154,7 @@ class _Functionalizer:
     def emit(self, line: BoundSymbol) -> None:
         if self.written:  # a write may have given an argument a history
             propagate_requires_grad(line)
-        self.trace.record(line)
+        current_builder().record(line)
 
     def visit(self, line: BoundSymbol, private: set[Storage]) -> None:
         if line.sym is prims.copy_:
@@ -287,7 +294,7 @@ class _Functionalizer:
         rest = tree_map(lambda arg: self.lasting(arg, update), update.args[1:])
         with self.trace.recording(like=update) as checks:
             require_valid_indexes(update.replace(args=(update.args[0], *rest)))
-        self.trace.scope += [check.marked(store) for check in checks]
+        current_builder().extend([check.marked(store) for check in checks])
         with self.storing(store, update.args[0], update) as target:
             prims.IN_PLACE_TWINS[update.sym](target, *rest)
 
@@ -295,7 +302,7 @@ class _Functionalizer:
         call = tree_map(lambda arg: arg if arg is written else self.lasting(arg, line), (line.args, line.kwargs))
         with self.storing(store, written, line) as target:
             args, kwargs = tree_map(lambda arg: target if arg is written else arg, call)
-            self.trace.record(record_in_place(line, [target], args, kwargs))
+            current_builder().record(record_in_place(line, [target], args, kwargs))
 
     def new_store(self, targets: Sequence[TensorProxy]) -> Store:
         store = Store(len(self.stores))
@@ -324,7 +331,7 @@ class _Functionalizer:
         memory = self.memories[view.storage]
         chain = self.chain_to_root(view)
         with self.trace.recording(like=line) as lines:
-            self.trace.grad_enabled, self.trace.marks = False, frozenset({store})
+            current_builder().grad_enabled, current_builder().marks = False, frozenset({store})
             target = memory.root
             if all(_is_invertible(step) for step, _ in chain):
                 for step, _ in reversed(chain):
@@ -348,16 +355,16 @@ class _Functionalizer:
             is_shared = new.storage is source.storage and source.storage not in private
             if is_shared or not layout.same_layout(root.shape, new.strides, root.strides):
                 new = prims.restride(new, root.strides)
-            if detached and self.trace.grad_enabled and source.requires_grad:
+            if detached and current_builder().grad_enabled and source.requires_grad:
                 raise _NeedsOrder  # the detached alias gets a history of its own
-            tracked = self.trace.grad_enabled and not detached
+            tracked = current_builder().grad_enabled and not detached
             if tracked and memory.has_hook:
                 raise _NeedsOrder  # its gradient skips the hook on a view, and some results are views only in PyTorch
             if store is not None and not (tracked and (source.requires_grad or old.requires_grad)):
-                self.trace.grad_enabled = False
+                current_builder().grad_enabled = False
                 new = after_store(new, store.number, next(i for i, each in enumerate(store.roots) if each is root))
             if not tracked and old.requires_grad:
-                self.trace.grad_enabled = True
+                current_builder().grad_enabled = True
                 new = prims.with_history(new, old)
             elif old.requires_grad and (is_shared or not new.requires_grad):
                 new = prims.overwriting(new, old)
@@ -418,18 +425,18 @@ class _Functionalizer:
                 store.is_repeatable = is_repeatable
                 store.can_move &= not memory.is_overwritten and not memory.has_new_history
             with self.trace.recording(like=memory.last_write) as lines:
-                self.trace.grad_enabled, self.trace.marks = False, frozenset()
+                current_builder().grad_enabled, current_builder().marks = False, frozenset()
                 if memory.is_overwritten:
                     prims.copy_(memory.values[memory.root.name], memory.root)
             stores += [(memory, line) for line in lines]
-        self.trace.scope += [
-            line if memory.is_counted else line.marked(AutogradTag.UNCOUNTED) for memory, line in stores
-        ]
+        current_builder().extend(
+            [line if memory.is_counted else line.marked(AutogradTag.UNCOUNTED) for memory, line in stores]
+        )
         for memory in (memory for memory in changed if memory.has_new_history):
             assert memory.last_write is not None
             args = (memory.root, memory.values[memory.root.name])
             location = memory.last_write.location
-            self.trace.record(
+            current_builder().record(
                 BoundSymbol(prims.take_history, args, {}, None, (), location, frozenset({Tag.RESTORES_ALIASING}))
             )
         made = {

@@ -17,4 +17,9 @@ def thunder_transforms() -> list[Transform]:
 
 @hookimpl
 def thunder_options() -> list[Option]:
-    return [Option("only_execute_prims", "whether executors see only primitives", bool)]
+    return [
+        Option("only_execute_prims", "whether executors see only primitives", bool),
+        Option(
+            "disable_inplace_copy_check", "whether to skip the check that a write to an input is safe to fuse", bool
+        ),
+    ]

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from thunder_core import BoundSymbol, Storage, Tag, TensorProxy, Trace, prune, swap_proxies, tensors_among, transform
+from thunder_core import (
+    BoundSymbol,
+    Storage,
+    Tag,
+    TensorProxy,
+    Trace,
+    current_builder,
+    prune,
+    swap_proxies,
+    tensors_among,
+    transform,
+)
 from thunder_core.ir import layout
 from thunder_passes.hoisting import hoist_stores
 from thunder_passes.views import rebase, storages_in
@@ -14,7 +25,7 @@ from thunder_prims import prims
 @transform(stage="passes", after=["cse", "remove_casts"], before=["dce"])
 def reinplace(trace: Trace) -> Trace:
     """Turn a changed copy into a write to the original, where nothing reads the original's old values any more."""
-    return trace if trace.is_imperative else _update_temporaries(hoist_stores(trace))
+    return _update_temporaries(hoist_stores(trace))
 
 
 def _update_temporaries(trace: Trace) -> Trace:
@@ -30,7 +41,7 @@ def _update_temporaries(trace: Trace) -> Trace:
             if index in chosen:
                 replacements[line.output.name] = _write(trace, line)
             else:
-                trace.record(line)
+                current_builder().record(line)
     return trace.with_body(lines, swap_proxies(trace.output, replacements)) if chosen else trace
 
 
@@ -64,9 +75,9 @@ def _choose(trace: Trace, body: list[BoundSymbol]) -> set[int]:
 
 def _write(trace: Trace, line: BoundSymbol) -> TensorProxy:
     *preparations, update = line.leaves()
-    trace.scope += preparations
+    current_builder().extend(preparations)
     with trace.recording(like=update) as lines:
         prims.IN_PLACE_TWINS[update.sym](*update.args)
-    trace.scope += [line.marked(Tag.REPEATABLE) for line in lines]
+    current_builder().extend([line.marked(Tag.REPEATABLE) for line in lines])
     destination: TensorProxy = update.args[0]
     return destination

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from thunder_core import BoundSymbol, Symbol, Tag, TensorProxy
-from thunder_core.ir.journal import current_journal
+from thunder_core.ir.journal import Journal
 from thunder_prims import prims
 from thunder_prims.prims.views import view_of
 from thunder_prims.tags import OperatorTag
@@ -48,8 +48,8 @@ after_store = Symbol(
 """(value, store, position): `value`, which that root of the store with that number holds once the store is made."""
 
 
-def _note_writes(tensor: Any, count: int, is_seen: bool) -> None:
-    if (journal := current_journal.get()) is not None:
+def _note_writes(tensor: Any, count: int, is_seen: bool, journal: Journal | None = None) -> None:
+    if journal is not None:
         journal.note_writes(tensor, count, [tensor] if is_seen else None)
 
 

@@ -55,7 +55,7 @@ data = Symbol(
 def keep_versions(trace: Trace) -> Trace:
     """Have the lines use `.data` of an argument that the program writes to only in that way."""
     hidden = storages_in([line.written for line in trace.body if AutogradTag.UNCOUNTED in line.marks])
-    if not hidden or trace.is_imperative:
+    if not hidden:
         return trace
     with trace.recording() as lines:
         aliases: dict[str, Any] = {arg.name: data(arg) for arg in tensors_among(trace.args) if arg.storage in hidden}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from thunder_core import BoundSymbol, Storage, TensorProxy, proxies_in, tensors_among
+from thunder_core import BoundSymbol, Storage, TensorProxy, current_trace, proxies_in, tensors_among
 
 
 def base_of(view: TensorProxy, line: BoundSymbol) -> TensorProxy | None:
@@ -27,16 +27,9 @@ def rebase(
             base = base_of(view, leaf)
             if base is not None and base.name in swaps:
                 new_base = swaps[base.name]
-                swaps[view.name] = views[view.name] = TensorProxy(
-                    view.name,
-                    like=view,
-                    strides=view.strides,
-                    requires_grad=view.requires_grad,
-                    storage=new_base.storage,
-                    offset=view.offset - base.offset + new_base.offset,
-                )
-                if keep_names:
-                    views[view.name].name = view.name
+                name = view.name if keep_names else current_trace().names.claim(view.name)
+                offset = view.offset - base.offset + new_base.offset
+                swaps[view.name] = views[view.name] = view.replace(name=name, storage=new_base.storage, offset=offset)
     return line.swap(swaps), views
 
 

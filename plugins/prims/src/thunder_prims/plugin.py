@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from thunder_core import Language, hookimpl
+from thunder_core import Language, Option, hookimpl
 from thunder_prims import clang, prims
 
 _OPERATORS = {
@@ -35,3 +35,8 @@ def thunder_languages() -> list[Language]:
     primitives = _language("prims", prims, truediv=prims.div)
     primitives.symbols = dict(prims.PRIMITIVES)
     return [primitives, _language("clang", clang, truediv=clang.true_divide, floordiv=clang.floor_divide)]
+
+
+@hookimpl
+def thunder_options() -> list[Option]:
+    return [Option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped", bool)]

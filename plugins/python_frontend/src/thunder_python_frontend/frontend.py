@@ -16,7 +16,8 @@ import torch
 from thunder_core import BoundSymbol, CompileData, Fallback, Frontend, Program, Proxy, SourceLocation, Tag, Tracer
 from thunder_core.errors import TOO_DEEP
 from thunder_core.ir.journal import Journal
-from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, SHARP_EDGES_OPTIONS
+from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS
+from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
 from thunder_core.runtime.jit import MAX_ENTRIES, Compiler, compiler_of, jit
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.script import Guard
@@ -205,11 +206,12 @@ class PythonTracer(Tracer):
         return jitted
 
     def _report_sharp_edges(self, edges: dict[str, SourceLocation | None]) -> None:
-        if self.data.sharp_edges is SHARP_EDGES_OPTIONS.ALLOW:
+        policy = self.data.choice("sharp_edges", SHARP_EDGES_OPTIONS)
+        if policy is SHARP_EDGES_OPTIONS.ALLOW:
             return
         for edge, location in edges.items():
             message = f"{self.name} has a sharp edge: it {edge}" + (f"\n  {location}" if location else "")
-            if self.data.sharp_edges is SHARP_EDGES_OPTIONS.ERROR:
+            if policy is SHARP_EDGES_OPTIONS.ERROR:
                 raise SharpEdgeError(message)
             warnings.warn(message, SharpEdgeWarning, stacklevel=6)
 

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import CompileData, FallbackError, FallbackWarning, Frontend, Tracer, hookimpl
+from thunder_core import CompileData, FallbackError, FallbackWarning, Frontend, Option, Tracer, hookimpl
+from thunder_python_frontend.options import OPTIONS
 from thunder_python_frontend.bytecode.versions import SUPPORTED_VERSIONS
 
 
@@ -36,3 +37,8 @@ def thunder_frontends() -> list[Frontend]:
     from thunder_python_frontend.frontend import PythonFrontend  # `bytecode` may not even load on another version
 
     return [PythonFrontend()]
+
+
+@hookimpl
+def thunder_options() -> list[Option]:
+    return OPTIONS

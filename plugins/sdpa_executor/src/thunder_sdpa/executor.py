@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, current_trace, get_grad, put_grad
+from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, current_builder, get_grad, put_grad
 from thunder_core.ir import layout
 from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang, prims
@@ -64,7 +64,7 @@ def _attend(call: Attention, kernel: Kernel, with_backward: bool) -> TensorProxy
         forward = sdpea_gradfwd if kernel is Kernel.EFFICIENT else sdpca_gradfwd
         out, *saved = forward(query, key, value, mask, *options, strides, with_backward)
     if call.dropout_p:
-        lines = current_trace().scope
+        lines = current_builder().lines
         lines[-1] = lines[-1].marked(Tag.RANDOM)
     attended = prims.restride(_unpadded(out, result), result.strides) if is_padded else out
     if not with_backward:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
+from thunder_core.pipeline.compilation import AUTOCAST_DEVICE_TYPES
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_core.runtime.entries import AUTOCAST_DEVICE_TYPES
 from thunder_torch_ops.definition import language
 
 AutocastState = tuple[tuple[str, torch.dtype], ...]

@@ -13,7 +13,7 @@ import torch
 
 from thunder_core import Symbol, Tag, TensorProxy, Trace
 from thunder_core.ir.proxies import number_proxy
-from thunder_core.pipeline.eager import run_in_order
+from thunder_core.pipeline.eager import imperative_callable
 from thunder_prims.prims.views import view_of
 from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
@@ -51,7 +51,7 @@ class _WithBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         captured = (constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, ctx.constants))
-        return None, None, None, *run_in_order(ctx.backward)(*captured, *grads)
+        return None, None, None, *imperative_callable(ctx.backward)(*captured, *grads)
 
 
 autograd_grad = _symbol("autograd_grad", _recorded_only, _grad)

@@ -18,7 +18,7 @@ from thunder_prims import clang, prims
 from thunder_prims.dtypes import accumulation_dtype, result_type, to_float
 from thunder_prims.tags import OperatorTag
 
-language = Language("torch")
+language = Language("torch", is_default=True)
 
 MaybeTensor = TensorProxy | None
 

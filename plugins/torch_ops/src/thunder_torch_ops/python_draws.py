@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import AnyProxy, IntegerProxy, Symbol, Tag, Trace
-from thunder_core.ir.journal import current_journal
+from thunder_core import AnyProxy, IntegerProxy, Symbol, Tag, Trace, current_builder
+from thunder_core.ir.journal import Journal
 from thunder_core.ir.proxies import number_proxy
 from thunder_core.pytree import tree_leaves, tree_map
 
@@ -15,8 +15,7 @@ def draw_with(function: Callable[..., Any], generator: Any, args: Any, kwargs: d
     return function(generator, *args, **kwargs)
 
 
-def draw(*call: Any) -> Any:
-    journal = current_journal.get()
+def draw(*call: Any, journal: Journal | None = None) -> Any:
     return draw_with(*call) if journal is None else journal.once(draw_with, *call)
 
 
@@ -35,5 +34,5 @@ def record_draw(
     output = tree_map(lambda value: None if value is None else number_proxy(value), example)
     has_integers = any(isinstance(leaf, IntegerProxy) for leaf in tree_leaves(output))
     symbol = _draw_integers if has_integers else _draw_floats
-    trace.record(symbol.bind(function, generator, args, kwargs, output=output))
+    current_builder().record(symbol.bind(function, generator, args, kwargs, output=output))
     return tree_map(lambda leaf: leaf.as_size() if isinstance(leaf, IntegerProxy) else leaf, output)

@@ -13,7 +13,6 @@ from thunder_core import (
     KernelExecutor,
     KernelSpec,
     Region,
-    get_compile_data,
     get_compile_option,
     tensors_among,
 )
@@ -46,10 +45,10 @@ class TritonExecutor(KernelExecutor):
         return True
 
     def region_key(self, region: Region) -> Hashable:
-        """A fusion refers to its jitted function, for the slow path, so other functions share only its binaries."""
+        """A fusion's slow path uses its program's options, so other programs share only its binaries."""
         from thunder_loops import structure_of
 
-        return structure_of(region), region.device, id(get_compile_data())
+        return structure_of(region), region.device, region.compilation
 
     def lower(self, region: Region) -> FusionSpec | Decline:
         from thunder_loops import Unsupported
@@ -63,7 +62,7 @@ class TritonExecutor(KernelExecutor):
             spec = lower(region, variant := _default_variant(region))
         except Unsupported as error:
             return Decline(str(error))
-        tunes = get_compile_option("autotune", AUTOTUNE)
+        tunes = get_compile_option("autotune")
         schedule = stored_schedule(spec, variant) if tunes else variant.schedule
         if schedule is not None and schedule != variant.schedule:
             spec = lower(region, dataclasses.replace(variant, schedule=schedule))
@@ -91,7 +90,7 @@ def _default_variant(region: Region) -> Variant:
     from thunder_triton.lowering import Variant
 
     device = schedules.device_of(region.device)
-    lossy = get_compile_option("lossy_casts", "whether a narrowing cast between two wider ones may be dropped")
+    lossy = get_compile_option("lossy_casts")
     return Variant(device, schedules.default_schedule(device), bool(lossy))
 
 

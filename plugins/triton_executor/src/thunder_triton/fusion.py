@@ -10,6 +10,7 @@ import torch
 
 from thunder_core import FusionSpec, KernelExecutor, Region
 from thunder_core.ir import layout
+from thunder_core.pipeline.compilation import compilation_of
 from thunder_core.pipeline.handover import Handover
 from thunder_triton import driver, private
 from thunder_triton.compiler import Binary
@@ -66,13 +67,15 @@ class Loader:
 
         def relaxed(aligned: dict[str, int], sizes: dict[str, int]) -> Fusion:
             if not successor:
-                weaker = variant.relaxed(aligned, sizes)
-                spec = lower(self.region, weaker)
-                binaries = [build.result() for build in self.executor.start_builds(spec.kernels)]
-                successor.append(self.load(spec, binaries, weaker))
+                work = functools.partial(self._compile, variant.relaxed(aligned, sizes))
+                successor.append(compilation_of(self.region).resume("other sizes", work))
             return successor[0]
 
         return relaxed
+
+    def _compile(self, variant: Variant) -> Fusion:
+        spec = lower(self.region, variant)
+        return self.load(spec, [build.result() for build in self.executor.start_builds(spec.kernels)], variant)
 
     def _unfused(self, layouts: Sequence[Layout], *arguments: Any) -> tuple[torch.Tensor, ...]:
         def conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:

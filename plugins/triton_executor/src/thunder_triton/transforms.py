@@ -49,7 +49,7 @@ def _keeps_few_digits(line: BoundSymbol, devices: set[Any]) -> bool:
     return not names.isdisjoint(_APPROXIMATED) and names.isdisjoint(_JUMPS) and not truncates
 
 
-@transform(stage="finishing", before=["free_dead_tensors"])
+@transform(stage="finishing", position="first")
 def trust_own_results(trace: Trace) -> Trace:
     """Let a fusion skip its checks of the tensors that an earlier one made."""
     made: set[str] = set()

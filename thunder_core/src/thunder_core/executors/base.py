@@ -13,6 +13,7 @@ from thunder_core.ir.symbol import BoundSymbol, Symbol
 from thunder_core.plugins import may_be_loading, registry
 
 if TYPE_CHECKING:
+    from thunder_core.executors.kernels import FusionSpec
     from thunder_core.fusion.partition import Region
 
 __all__ = [
@@ -120,6 +121,14 @@ class OperatorExecutor(Executor):
         return symbol
 
 
+@attrs.frozen(eq=False)
+class Fusion:
+    """What a fused line was compiled from: its region, and the spec of its kernels if its executor has one."""
+
+    region: Region
+    spec: FusionSpec | None = None
+
+
 class FUEL_LEVEL(enum.Enum):
     UNLIMITED = enum.auto()
 
@@ -143,6 +152,10 @@ class FusionExecutor(Executor):
         """Begin to compile a region, and return what finishes that. A trace's regions all start before any finishes."""
         compiled = self.compile_region(region)
         return compiled if isinstance(compiled, Decline) else lambda: compiled
+
+    def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
+        """The data from which one of its compiled regions can be made again, if there is such data."""
+        return None
 
     def fuses_shape_only(self) -> bool:
         """Whether to be offered regions that only move elements."""

@@ -45,6 +45,7 @@ class KernelExecutor(FusionExecutor):
         super().__init__(*args, **kwargs)
         self._started: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._specs: weakref.WeakKeyDictionary[Any, FusionSpec] = weakref.WeakKeyDictionary()
 
     def region_key(self, region: Region) -> Hashable:
         """Regions with equal keys, such as the layers of a model, share one fusion. By default none do."""
@@ -75,7 +76,7 @@ class KernelExecutor(FusionExecutor):
 
         @functools.cache
         def finish() -> Callable[..., Any]:
-            fusion = self._loaded[key] = self.load(spec, [build.result() for build in builds], region)
+            fusion = self._loaded[key] = self._load(spec, builds, region)
             return fusion
 
         self._started[key] = finish
@@ -87,7 +88,15 @@ class KernelExecutor(FusionExecutor):
 
     def compile_spec(self, spec: FusionSpec, region: Region) -> Callable[..., Any]:
         """Build and load at once, as for a variant that a call turns out to need."""
-        return self.load(spec, [build.result() for build in self.start_builds(spec.kernels)], region)
+        return self._load(spec, self.start_builds(spec.kernels), region)
+
+    def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
+        return self._specs.get(compiled)
+
+    def _load(self, spec: FusionSpec, builds: Sequence[Future[bytes]], region: Region) -> Callable[..., Any]:
+        compiled = self.load(spec, [build.result() for build in builds], region)
+        self._specs[compiled] = spec
+        return compiled
 
     def start_builds(self, kernels: Sequence[KernelSpec]) -> list[Future[bytes]]:
         """Each kernel's bytes: from the disk, from an equal build that is under way, or from a new one."""

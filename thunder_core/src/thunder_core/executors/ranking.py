@@ -17,9 +17,6 @@ __all__ = [
     "register_executor", "resolve_executors", "why_off",
 ]  # fmt: skip
 
-_OURS = frozenset({"cudnn", "sdpa", "nvfuser", "triton", "cpu", "cudagraphs"})  # disabling an absent one is no mistake
-_PACKAGES = {"cpu": "thunder-cpu", "cuda": "thunder-triton"}
-
 _unfused = {"meta"}  # the kinds of device that need no warning, or have had theirs
 _registered: dict[str, Executor] = {}
 _removed: set[str] = set()
@@ -116,9 +113,10 @@ def _is_sound(executor: Executor) -> bool:
 
 
 def _warn_about_names(config: Config, installed: dict[str, Executor]) -> None:
+    optional = {name for catalog in registry().all("thunder_catalogs") for name in catalog.executors}
     for name, setting in (*config.enabled.items(), *config.priority.items()):
         disabling = setting.value is False
-        if name not in installed and not (disabling and name in _OURS):
+        if name not in installed and not (disabling and name in optional):
             message = f"{setting.origin} names the executor {name!r}, which is not installed."
             warnings.warn(message + suggestion(name, installed), PluginWarning, stacklevel=2)
         elif disabling and name in installed and installed[name].always:
@@ -136,7 +134,8 @@ def warn_if_nothing_fuses(device_type: str) -> None:
         return
     _unfused.add(device_type)
     remedies = [f"{executor.name}: {executor.unavailable()}" for executor in fusers]
-    remedies = remedies or [f"Install {_PACKAGES.get(device_type, 'a fusion executor for it')}."]
+    packages = (catalog.fusers.get(device_type) for catalog in registry().all("thunder_catalogs"))
+    remedies = remedies or [f"Install {next(filter(None, packages), 'a fusion executor for it')}."]
     message = f"No installed executor can fuse for {device_type}, so programs there run no faster than in eager."
     warnings.warn("\n  ".join([message, *remedies]), PluginWarning, stacklevel=2)
 
@@ -153,7 +152,7 @@ def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tupl
             if executor.lower() not in installed:
                 raise ValueError(f"There is no executor {executor!r}.{suggestion(executor, installed)}")
             executor = installed[executor.lower()]
-        if executor is None:  # as `thunder.nvfuser_executor` is, where it cannot run
+        if executor is None:  # what `get_executor` gives for one that cannot run here
             continue
         if not isinstance(executor, Executor):
             raise TypeError(f"executors= takes executors or their names, not {executor!r}")

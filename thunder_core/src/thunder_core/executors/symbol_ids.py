@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def symbol_id(named: Any) -> Any:
-    """The id that this operator's lines have. One outside `torch` and `prims` may be of the caller's own symbol."""
+    """The id that this operator's lines have. A path that no language owns may be of the caller's own symbol."""
     if isinstance(named, Symbol):
         return named.id
     if callable(named):
@@ -28,11 +28,11 @@ def symbol_id(named: Any) -> Any:
         if not isinstance(symbol, Symbol) or (is_traced and Tag.OPAQUE in symbol.tags):
             raise ValueError(f"{named!r} is no operator of its own: a trace has only the operators that it calls")
         return symbol.id
-    if not isinstance(named, str) or not named.startswith(("torch.", "prims.")):
+    languages = registry().all("thunder_languages")
+    prefixes = tuple(f"{language.name}." for language in languages if language.symbols)
+    if not isinstance(named, str) or not named.startswith(prefixes):
         return named
-    symbols = {
-        id: symbol for language in registry().all("thunder_languages") for id, symbol in language.symbols.items()
-    }
+    symbols = {id: symbol for language in languages for id, symbol in language.symbols.items()}
     if named in symbols:
         return symbols[named].id
     function: Any = torch

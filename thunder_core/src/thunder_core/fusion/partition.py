@@ -14,7 +14,7 @@ import collections
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -23,9 +23,12 @@ from thunder_core.fusion.dependencies import Dependencies, dependencies
 from thunder_core.fusion.liveness import Liveness, Step, cuts_within_peak
 from thunder_core.fusion.recompute import Repeater
 from thunder_core.ir.proxies import Proxy
-from thunder_core.ir.sizes import variables_in
+from thunder_core.ir.sizes import Assumptions, variables_in
 from thunder_core.ir.symbol import BoundSymbol, Tag, names_in, proxies_in, tensors_among
-from thunder_core.ir.trace import prune
+from thunder_core.ir.trace import Trace, prune
+
+if TYPE_CHECKING:
+    from thunder_core.pipeline.compilation import Compilation
 
 __all__ = [
     "make_region",
@@ -44,6 +47,8 @@ class Region:
     primitives: tuple[BoundSymbol, ...]
     inputs: tuple[Proxy, ...]
     outputs: tuple[Proxy, ...]
+    assumptions: Assumptions = attrs.field(factory=Assumptions, eq=False, repr=False)  # of its program, about sizes
+    compilation: Compilation | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +57,17 @@ class Region:
     @property
     def is_shape_only(self) -> bool:
         return all(Tag.SHAPE in line.tags for line in self.primitives)
+
+    def as_trace(self) -> Trace:
+        """The region as a function of its inputs."""
+        trace = Trace(self.name, self.inputs, assumptions=self.assumptions, grad_enabled=False)
+        pending = list(self.lines)
+        while pending:  # new lines must not take the names of these
+            line = pending.pop()
+            pending += line.subsymbols
+            trace.names.reserve(proxy.name for proxy in line.flat_proxy_outs)
+        trace.names.reserve(proxy.name for proxy in self.inputs)
+        return trace.with_body(self.lines, self.outputs)
 
 
 def device_of(line: BoundSymbol) -> torch.device:

@@ -21,7 +21,10 @@ __all__ = [
 
 
 class Journal(abc.ABC):
-    """The record of one call. A line with `Tag.JOURNALED` is in it."""
+    """The record of one call's writes and random numbers.
+
+    A line that is marked `Tag.JOURNALED` runs under `recording`. A symbol with that tag is passed `journal=`.
+    """
 
     @abc.abstractmethod
     def __bool__(self) -> bool:
@@ -65,23 +68,10 @@ class Journal(abc.ABC):
         """Record that the last write raised, and may have been made in part."""
 
 
-class Stopped(Exception):
-    """A computation raised `error`, after it had done what `journal` records."""
-
-    def __init__(self, error: Exception, journal: Journal) -> None:
-        super().__init__(error)
-        self.error = error
-        self.journal = journal
-
-
 current_journal: ContextVar[Journal | None] = ContextVar("thunder_journal", default=None)
-"""That of the call whose computation is running, or which is being traced."""
-
-is_replaying: ContextVar[bool] = ContextVar("thunder_is_replaying", default=False)
-"""Whether Python is running a call again. The jitted functions that it calls must then run as Python too."""
+"""That of the call which is being traced."""
 
 
-def journaled() -> contextlib.AbstractContextManager[Any]:
-    """What a trace wraps around each operator that is recorded."""
-    journal = current_journal.get()
+def recording(journal: Journal | None) -> contextlib.AbstractContextManager[Any]:
+    """What a trace puts around each operator that the journal records."""
     return contextlib.nullcontext() if journal is None else journal.recording()

@@ -26,6 +26,7 @@ class Language:
     stand_ins: dict[Any, Callable[..., Any]] = attrs.Factory(dict)
     queries: tuple[Callable[..., Any], ...] = ()
     handles: tuple[type, ...] = ()
+    is_default: bool = False  # whether proxies have its methods where no language is named
 
     def method(self, name: str) -> Callable[..., Any]:
         found = self.methods.get(name) or self.missing(name)

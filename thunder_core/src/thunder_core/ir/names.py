@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import keyword
 import re
+from collections.abc import Iterable
 
 # Generated code refers to these without binding them.
-_RESERVED = {"torch", "prims", "ltorch", "slice", "repr", "float", "complex", "min", "max", "_", "__debug__"}
+_RESERVED = {"torch", "journal", "slice", "repr", "float", "complex", "min", "max", "_", "__debug__"}
 
 
 def identifier(text: str) -> str:
@@ -25,6 +26,9 @@ class Names:
 
     def __contains__(self, name: str) -> bool:
         return name in self._taken
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._taken.update(names)
 
     def fresh(self, prefix: str) -> str:
         while (name := f"{prefix}{self._counts[prefix]}") in self._taken:

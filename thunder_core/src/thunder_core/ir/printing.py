@@ -8,17 +8,19 @@ import math
 import traceback
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunder_core.errors import TOO_DEEP, CannotCompile, SourceLocation
-from thunder_core.ir.journal import journaled
+from thunder_core.ir import statements
+from thunder_core.ir.journal import recording
 from thunder_core.ir.names import identifier
 from thunder_core.ir.proxies import Proxy, TensorProxy
 from thunder_core.ir.sizes import Expression
 from thunder_core.ir.symbol import BoundSymbol, Tag
+from thunder_core.pytree import tree_leaves
 
 if TYPE_CHECKING:
     from thunder_core.ir.trace import Trace
@@ -28,7 +30,6 @@ __all__ = [
 ]  # fmt: skip
 
 _INDENT = "    "
-_NAMESPACES = ("torch", "prims", "ltorch")
 _serial_numbers = itertools.count()
 
 
@@ -47,25 +48,31 @@ class Printer:
         self.trace = trace
         self.comments = comments
         name = identifier(trace.name)
-        self.name = f"{name}_" if name in _NAMESPACES else name  # the function's, which is a global beside them
+        self.name = f"{name}_" if name == "torch" else name  # the function's, which is a global beside them
         self.profiled = profiled  # whether each call reports its source line to `torch.profiler`
         self.globals: dict[str, Any] = {}
         self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
+        self._is_imperative = trace.is_imperative
         self._references: dict[int, str] = {}
         self._suffixes: dict[str, int] = {}
 
-    def reference(self, target: Any, name: str = "constant") -> str:
-        """An expression for an object. A dotted name prints as it is, but is bound to `target` for good:
+    def reference(self, target: Any, name: str = "constant", *, module: str | None = None) -> str:
+        """An expression for an object.
 
-        a later patch of `torch.nn.functional` does not change a compiled program.
+        A name in `torch` or in the given `module` prints with its dots, but is bound to `target` for good: a later
+        patch of `torch.nn.functional` does not change a compiled program.
         """
         if id(target) not in self._references:
-            self._references[id(target)] = self._bind_path(target, name) or self._bind_name(target, name)
+            path = name if module is None else f"{module}.{name}"
+            is_dotted = module is not None or name.startswith("torch.")
+            dotted = self._bind_path(target, path) if is_dotted else None
+            self._references[id(target)] = dotted or self._bind_name(target, path)
         return self._references[id(target)]
 
     def _bind_path(self, target: Any, path: str) -> str | None:
         *parents, last = path.split(".")
-        if not parents or parents[0] not in _NAMESPACES or not all(map(_is_name, (*parents, last))):
+        is_hidden = parents[0] != "torch" and (parents[0] in self.trace.names or parents[0] == self.name)
+        if is_hidden or not all(map(_is_name, (*parents, last))):
             return None
         scope = self.globals
         for parent in parents:
@@ -96,7 +103,7 @@ class Printer:
         if kind is float and math.isinf(value):
             return f"float('{value}')"
         if kind is tuple:
-            return f"({self._values(value)}{',' if len(value) == 1 else ''})"
+            return _parenthesized(self._values(value), len(value))
         if kind is list:
             return f"[{self._values(value)}]"
         if kind is dict:
@@ -132,7 +139,7 @@ class Printer:
     def _target(self, output: Any, defined: set[str], nested: bool = False) -> str:
         if isinstance(output, (tuple, list)) and output:
             items = ", ".join(self._target(item, defined, True) for item in output)
-            return f"({items}{',' * (len(output) == 1)})" if nested or len(output) == 1 else items
+            return _parenthesized(items, len(output)) if nested or len(output) == 1 else items
         return output.name if isinstance(output, Proxy) and output.name in defined else "_"
 
     def describe(self, proxy: Proxy, device: bool = False) -> str:
@@ -141,15 +148,18 @@ class Printer:
     def call(self, line: BoundSymbol) -> str:
         sym = line.sym
         callee = sym.python_impl if sym.executor and sym.python_impl else sym
-        name = self.reference(callee, f"{sym.module}.{sym.name}" if sym.module else sym.name)
-        return self.assignment(line, f"{name}({self.arguments(line.args, line.kwargs)})")
+        arguments = self.arguments(line.args, line.kwargs)
+        if Tag.JOURNALED in sym.tags and sym.executor is not None:
+            arguments = f"{arguments}, journal=journal".removeprefix(", ")
+        return self.assignment(line, f"{self.reference(callee, sym.name, module=sym.module)}({arguments})")
 
     def statement(self, line: BoundSymbol) -> str:
         text = line.sym.python_printer(line, self) if line.sym.python_printer else self.call(line)
         if Tag.JOURNALED in line.marks and line.sym.executor is not None:
-            contexts = [self.reference(journaled, "journaled")]
-            contexts += [self.reference(torch.no_grad, "torch.no_grad")] * (Tag.NO_GRAD in line.marks)
-            return f"with {', '.join(f'{context}()' for context in contexts)}: {text}"
+            contexts = f"{self.reference(recording, 'recording')}(journal)"
+            if Tag.NO_GRAD in line.marks:
+                contexts += f", {self.reference(torch.no_grad, 'torch.no_grad')}()"
+            return f"with {contexts}: {text}"
         if (
             self.profiled
             and line.location is not None
@@ -158,7 +168,7 @@ class Printer:
         ):
             label = self.value(f"{self.trace.name} of {line.location.place}")
             return f"with {self.reference(torch.profiler.record_function, 'record_function')}({label}): {text}"
-        if self.trace.is_imperative and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
+        if self._is_imperative and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
             return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
         return text
 
@@ -176,22 +186,56 @@ class Printer:
         trace = self.trace
         # A container is passed whole, under a name of its own, and unpacked on entry.
         parameters = [arg.name if isinstance(arg, Proxy) else f"_arg{i}" for i, arg in enumerate(trace.args)]
+        keywords = ["*", "journal=None"] if takes_a_journal(trace) else []
         texts = [comment(f"Made by: {trace.provenance}")] if trace.provenance else []
-        texts.append(f"def {self.name}({', '.join(parameters)}):")
+        texts.append(f"def {self.name}({', '.join([*parameters, *keywords])}):")
         for parameter, arg in zip(parameters, trace.args):
             texts += (_INDENT + text for text in self._unpacking(arg, parameter))
+        lines = list(enumerate(trace.bound_symbols))
+        frame = trace.frame
+        if frame.tail is not None:
+            lines.pop()  # the tail has its own `return`
+        header = list(itertools.takewhile(lambda item: item[1].sym is statements.unpack, lines))
+        self._print(texts, header, _INDENT)
+        indent = _INDENT
+        if frame.cleanup:
+            texts.append(f"{_INDENT}try:")
+            indent += _INDENT
+        self._print(texts, [(None, line) for line in frame.setup], indent)
+        self._print(texts, lines[len(header) :], indent)
+        if frame.tail is not None:
+            self._print_tail(texts, frame.tail, indent)
+        if texts[-1].lstrip().startswith(("#", "def ")):
+            texts.append(f"{indent}pass")
+        if frame.cleanup:
+            texts.append(f"{_INDENT}finally:")
+            self._print(texts, [(None, line) for line in frame.cleanup], indent)
+        return "\n".join(texts) + "\n"
+
+    def _print(self, texts: list[str], lines: Sequence[tuple[int | None, BoundSymbol]], indent: str) -> None:
+        """Append the source of lines. Those of the body come with their index."""
         shown: SourceLocation | None = None
-        for index, line in enumerate(trace.bound_symbols):
+        for index, line in lines:
             if self.comments and line.location and line.location != shown:
                 shown = line.location
-                texts += ["", _INDENT + comment(f"{shown.place}  {shown.text}".rstrip())]
+                texts += ["", indent + comment(f"{shown.place}  {shown.text}".rstrip())]
             for text in self.annotated(line) if self.comments else self.statement(line).split("\n"):
                 if text:
-                    texts.append(_INDENT + text)
+                    texts.append(indent + text)
+                if text and index is not None:
                     self.lines[len(texts)] = index
-        if texts[-1].lstrip().startswith(("#", "def ")):
-            texts.append(_INDENT + "pass")
-        return "\n".join(texts) + "\n"
+
+    def _print_tail(self, texts: list[str], tail: Trace, indent: str) -> None:
+        if self.comments:
+            texts.append("")
+        # A pass may have put another value in the place of one that the tail reads.
+        pairs = zip(tree_leaves(tail.args), tree_leaves(self.trace.output), strict=True)
+        renamed = {arg.name: text for arg, value in pairs if (text := self.value(value)) != arg.name}
+        if renamed:
+            texts.append(f"{indent}{', '.join(renamed)} = {', '.join(renamed.values())}")
+        self._is_imperative = tail.is_imperative
+        self._print(texts, [(None, line) for line in tail.bound_symbols if line.sym is not statements.unpack], indent)
+        self._is_imperative = self.trace.is_imperative
 
     def _unpacking(self, arg: Any, parameter: str) -> list[str]:
         if isinstance(arg, Proxy):
@@ -217,6 +261,15 @@ class Printer:
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         weakref.finalize(function, linecache.cache.pop, filename, None)
         return function
+
+
+def takes_a_journal(trace: Trace) -> bool:
+    """Whether the trace's function has the keyword parameter `journal`."""
+    return any(Tag.JOURNALED in line.tags for line in trace.bound_symbols)
+
+
+def _parenthesized(items: str, count: int) -> str:
+    return f"({items},)" if count == 1 else f"({items})"
 
 
 def line_that_raised(error: BaseException, function: Any) -> BoundSymbol | None:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_core.ir import layout
-from thunder_core.ir.context import current_trace, get_tracectx
+from thunder_core.ir.context import active_builder, current_builder
 from thunder_core.ir.sizes import Int, Size, example
 from thunder_core.plugins import registry
 
 __all__ = [
-    "BoolProxy", "ComplexProxy", "DictProxy", "ListProxy", "StringProxy", "TupleProxy", "dtype_name",
+    "BoolProxy", "ComplexProxy", "dtype_name",
     "number_proxy", "proxy_like", "pytype", "size_in_bytes",
 ]  # fmt: skip
 
@@ -27,13 +27,15 @@ if TYPE_CHECKING:
 class Proxy:
     __slots__ = ("name",)
     prefix = "obj"
+    python_type: type = object  # what it stands for at run time
 
     def __init__(self, name: str | None = None) -> None:
-        trace = get_tracectx()
-        if trace is None:
+        builder = active_builder.get()
+        if builder is None:
             self.name = name or self.prefix
         else:
-            self.name = trace.names.claim(name) if name else trace.names.fresh(self.prefix)
+            names = builder.trace.names
+            self.name = names.claim(name) if name else names.fresh(self.prefix)
 
     def describe(self) -> str:
         """The type, as comments in a trace show it."""
@@ -53,22 +55,6 @@ class AnyProxy(Proxy):
         self.value = value
 
 
-class StringProxy(AnyProxy):
-    __slots__ = ()
-
-
-class TupleProxy(AnyProxy):
-    __slots__ = ()
-
-
-class ListProxy(AnyProxy):
-    __slots__ = ()
-
-
-class DictProxy(AnyProxy):
-    __slots__ = ()
-
-
 class NumberProxy(Proxy):
     """A Python number known only at run time. `value` is the example that it had while tracing."""
 
@@ -81,15 +67,15 @@ class NumberProxy(Proxy):
 
     def specialize(self) -> Any:
         """The example, with a check that every call has the same value."""
-        current_trace().check(self, self.value)
+        current_builder().check(self, self.value)
         return self.value
 
     def __bool__(self) -> bool:
-        truth = self if self.python_type is bool else current_trace().compute_number("truth", self)
+        truth = self if self.python_type is bool else current_builder().compute_number("truth", self)
         return bool(truth.specialize())
 
     def __int__(self) -> int:
-        return int(current_trace().compute_number("int", self))
+        return int(current_builder().compute_number("int", self))
 
     def __float__(self) -> float:
         return float(self.specialize())
@@ -150,8 +136,8 @@ def _number_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
         if not all(isinstance(other, (int, float, complex, Size, NumberProxy)) for other in others):
             return NotImplemented
         if isinstance(self, IntegerProxy) and not any(isinstance(other, (complex, NumberProxy)) for other in others):
-            return getattr(self.as_size(), f"__{'r' * reflected}{name}__")(*others)
-        return current_trace().compute_number(name, *((*others, self) if reflected else (self, *others)))
+            return getattr(self.as_size(), f"__r{name}__" if reflected else f"__{name}__")(*others)
+        return current_builder().compute_number(name, *((*others, self) if reflected else (self, *others)))
 
     return method
 
@@ -179,6 +165,7 @@ class TensorProxy(Proxy):
 
     __slots__ = ("device", "dtype", "offset", "requires_grad", "shape", "storage", "strides")
     prefix = "t"
+    python_type = torch.Tensor
 
     def __init__(
         self,
@@ -209,6 +196,15 @@ class TensorProxy(Proxy):
         self.requires_grad: bool = bool(requires_grad)
         self.storage: Storage = storage or Storage()
         self.offset: Int = offset
+
+    def replace(self, **changes: Any) -> TensorProxy:
+        """The same variable with other metadata, for a new stage. Earlier stages keep this proxy."""
+        copy = object.__new__(type(self))
+        for field in ("name", *TensorProxy.__slots__):
+            setattr(copy, field, changes.pop(field, getattr(self, field)))
+        if changes:
+            raise TypeError(f"A tensor proxy has no field {next(iter(changes))!r}")
+        return copy
 
     @property
     def ndim(self) -> int:
@@ -241,7 +237,7 @@ class TensorProxy(Proxy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        language = registry().language(current_trace().language)
+        language = registry().language(current_builder().language)
         if name in language.properties:
             return language.properties[name](self)
         return functools.partial(language.method(name), self)
@@ -271,7 +267,7 @@ class TensorProxy(Proxy):
 
 def _tensor_operator(name: str) -> Callable[..., Any]:
     def method(self: TensorProxy, *others: Any) -> Any:
-        return registry().language(current_trace().language).method(name)(self, *others)
+        return registry().language(current_builder().language).method(name)(self, *others)
 
     return method
 
@@ -304,14 +300,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def pytype(value: Any) -> type:
     """The type that `value` has at run time."""
-    if isinstance(value, NumberProxy):
-        return value.python_type
-    if isinstance(value, Size):
-        return int
-    kinds = {TensorProxy: torch.Tensor, StringProxy: str, TupleProxy: tuple, ListProxy: list, DictProxy: dict}
     if isinstance(value, Proxy):
-        return kinds.get(type(value), object)
-    return type(value)
+        return value.python_type
+    return int if isinstance(value, Size) else type(value)
 
 
 def size_in_bytes(value: Proxy) -> int:

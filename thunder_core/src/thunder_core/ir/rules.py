@@ -1,4 +1,4 @@
-"""How a plugin states a gradient. The autodiff plugin applies the rules."""
+"""Rules: what a plugin says about a symbol for a transform of functions, such as how to differentiate it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from thunder_core.ir.symbol import Symbol, Tag
 
 
 @attrs.frozen
-class GradRule:
-    """`rule` takes the symbol's arguments, computes its result, and calls `get_grad` and `put_grad`."""
+class Rule:
+    """How one symbol behaves under one transform. Each transform has a subclass, and looks its rules up by that."""
 
     symbol: Any  # a symbol, or its id
     rule: Callable[..., Any]
@@ -22,16 +22,27 @@ class GradRule:
     def name(self) -> Any:
         return self.symbol.id if isinstance(self.symbol, Symbol) else self.symbol
 
+    @property
+    def key(self) -> tuple[type, Any]:
+        return type(self), self.name
 
-get_grad = Symbol(
-    "get_grad", lambda value, *, optional=False: TensorProxy(like=value), "prims.get_grad", is_prim=True, module="prims"
-)
-"""In a grad rule: the gradient of one of the rule's results.
 
-Where there is none, the lines that read it get zeros, or with `optional` they get `None`.
-"""
+@attrs.frozen
+class GradRule(Rule):
+    """A gradient. `rule` takes the symbol's arguments, computes its result, and calls `get_grad` and `put_grad`."""
 
-put_grad = Symbol(
-    "put_grad", lambda value, grad: None, "prims.put_grad", is_prim=True, module="prims", tags={Tag.EFFECT}
-)
-"""In a grad rule: add to the gradient of one of the rule's arguments. Numbers and `None` are ignored."""
+
+def _get_grad(value: TensorProxy, *, optional: bool = False) -> TensorProxy:
+    """In a grad rule, give the gradient of one of the rule's results.
+
+    Where there is none, the lines that read it get zeros, or with `optional` they get `None`.
+    """
+    return TensorProxy(like=value)
+
+
+def _put_grad(value: Any, grad: Any) -> None:
+    """In a grad rule, add to the gradient of one of the rule's arguments. Numbers and `None` are ignored."""
+
+
+get_grad = Symbol("get_grad", _get_grad, "core.get_grad", is_prim=True)
+put_grad = Symbol("put_grad", _put_grad, "core.put_grad", is_prim=True, tags={Tag.EFFECT})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from thunder_core.ir.context import get_tracectx
+from thunder_core.ir.context import active_builder
 
 if TYPE_CHECKING:
     from thunder_core.ir.proxies import IntegerProxy
@@ -67,10 +67,10 @@ def _arithmetic(integer: Callable[[Int, Int], Int] | None, name: str, reflected:
         if integer is not None and isinstance(other, (int, Size)):
             return integer(left, right)
         if isinstance(other, (int, float, Size)):
-            trace = get_tracectx()
-            if trace is None:
+            builder = active_builder.get()
+            if builder is None:
                 return getattr(operator, name)(example(left), example(right))
-            return trace.compute_number(name, left, right)
+            return builder.compute_number(name, left, right)
         return NotImplemented
 
     return method
@@ -302,8 +302,8 @@ def minimum(size: Int) -> int | None:
 
 
 def _simplified(size: Int) -> Int:
-    trace = get_tracectx()
-    return size if trace is None else substitute(size, trace.assumptions.replacements)
+    builder = active_builder.get()
+    return size if builder is None else substitute(size, builder.trace.assumptions.replacements)
 
 
 def known_equal(a: Int, b: Int) -> bool:
@@ -316,10 +316,10 @@ def known_equal(a: Int, b: Int) -> bool:
 def _known_zero(difference: Int) -> bool:
     """`difference` is 0 in the example."""
     difference = _simplified(difference)
-    trace = get_tracectx()
+    builder = active_builder.get()
     if isinstance(difference, int):
         return True
-    zeros = () if trace is None else trace.assumptions.unsolved
+    zeros = () if builder is None else builder.trace.assumptions.unsolved
     return any(isinstance(difference - zero, int) or isinstance(difference + zero, int) for zero in zeros)
 
 
@@ -346,14 +346,14 @@ _NEGATIONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"
 
 def _decide(a: Int, symbol: str, b: Int) -> bool:
     answer = _COMPARISONS[symbol](example(a), example(b))
-    trace = get_tracectx()
-    if trace is None or a is b:
+    builder = active_builder.get()
+    if builder is None or a is b:
         return answer
     a = _simplified(a)
     b = _simplified(b)
     fact = symbol if answer else _NEGATIONS[symbol]
     if not _evident(a, fact, b):
-        trace.assume(Condition(f"{a} {fact} {b}", variables_in((a, b))), zero=a - b if fact == "==" else None)
+        builder.assume(Condition(f"{a} {fact} {b}", variables_in((a, b))), zero=a - b if fact == "==" else None)
     return answer
 
 

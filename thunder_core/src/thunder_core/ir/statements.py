@@ -7,21 +7,24 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from thunder_core.errors import CheckFailed
 from thunder_core.ir.proxies import IntegerProxy, NumberProxy, number_proxy
 from thunder_core.ir.sizes import Size, example
 from thunder_core.ir.symbol import BoundSymbol, Symbol, Tag
+from thunder_core.private import set_grad_enabled
 
 if TYPE_CHECKING:
     from thunder_core.ir.printing import Printer
 
 __all__ = [
-    "STATEMENTS", "assign", "check", "compute_number", "python_del", "python_return", "unpack",
+    "STATEMENTS", "assign", "check", "compute_number", "python_del", "python_return", "set_grad_mode", "unpack",
 ]  # fmt: skip
 
 
 def _statement(name: str, printer: Callable[[BoundSymbol, Printer], str], *tags: Tag) -> Symbol:
-    return Symbol(name, lambda *args, **kwargs: None, f"prims.{name}", is_prim=True, tags=tags, python_printer=printer)
+    return Symbol(name, lambda *args, **kwargs: None, f"core.{name}", is_prim=True, tags=tags, python_printer=printer)
 
 
 def _print_unpack(line: BoundSymbol, printer: Printer) -> str:
@@ -40,11 +43,19 @@ def _print_check(line: BoundSymbol, printer: Printer) -> str:
     return f"if {failed}: raise {printer.reference(CheckFailed, 'CheckFailed')}"
 
 
+def _print_call(function: Callable[..., Any], name: str) -> Callable[[BoundSymbol, Printer], str]:
+    return lambda line, printer: f"{printer.reference(function, name)}({printer.arguments(line.args, {})})"
+
+
 unpack = _statement("unpack_trivial", _print_unpack)
 python_return = _statement("return", lambda line, printer: f"return {printer.value(line.args[0])}", Tag.EFFECT)
 python_del = _statement("del", lambda line, printer: f"del {', '.join(proxy.name for proxy in line.args)}")
 assign = _statement("assign", lambda line, printer: printer.assignment(line, printer.value(line.args[0])), Tag.VIEW)
 check = _statement("check", _print_check, Tag.CHECK, Tag.BARRIER)
+set_grad_mode = _statement("set_grad_mode", _print_call(set_grad_enabled, "torch.set_grad_enabled"), Tag.EFFECT)
+set_autocast = _statement(
+    "set_autocast", _print_call(torch.set_autocast_enabled, "torch.set_autocast_enabled"), Tag.EFFECT
+)
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -71,18 +82,18 @@ def _print_number(line: BoundSymbol, printer: Printer) -> str:
     return printer.assignment(line, f"{printer.reference(_number_function(name), name)}({', '.join(texts)})")
 
 
-number = Symbol("number", _number_meta, "prims.number", is_prim=True, python_printer=_print_number)
+number = Symbol("number", _number_meta, "core.number", is_prim=True, python_printer=_print_number)
 fallible_number = Symbol(
     "fallible_number",
     _number_meta,
-    "prims.fallible_number",
+    "core.fallible_number",
     is_prim=True,
     tags={Tag.MAY_RAISE},
     python_printer=_print_number,
 )
 # A new variable of symbolic sizes may appear in any later shape, where dataflow does not see it.
 integer = Symbol(
-    "integer", _number_meta, "prims.integer", is_prim=True, tags={Tag.BARRIER}, python_printer=_print_number
+    "integer", _number_meta, "core.integer", is_prim=True, tags={Tag.BARRIER}, python_printer=_print_number
 )
 
 
@@ -107,4 +118,6 @@ def _always_succeeds(name: str, operands: tuple[Any, ...]) -> bool:
     return name in _TOTAL
 
 
-STATEMENTS = frozenset({unpack, python_return, python_del, assign, check, number, fallible_number, integer})
+STATEMENTS = frozenset(
+    {unpack, python_return, python_del, assign, check, set_grad_mode, set_autocast, number, fallible_number, integer}
+)

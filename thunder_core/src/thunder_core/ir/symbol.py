@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from thunder_core.errors import SourceLocation
-from thunder_core.ir.context import get_tracectx
+from thunder_core.ir.context import active_builder
 from thunder_core.ir.proxies import Proxy, TensorProxy
 from thunder_core.ir.sizes import Expression
+from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 
 if TYPE_CHECKING:
-    from thunder_core.executors.base import Executor
+    from thunder_core.executors.base import Executor, Fusion
     from thunder_core.ir.printing import Printer
 
 __all__ = [
-    "UNDROPPABLE", "UNREPEATABLE", "propagate_requires_grad",
+    "UNDROPPABLE", "UNREPEATABLE", "propagate_requires_grad", "with_requires_grad",
 ]  # fmt: skip
 
 
@@ -68,6 +69,7 @@ class Symbol:
     id: Any = attrs.field(default=attrs.Factory(lambda self: self.name, takes_self=True))
     is_prim: bool = attrs.field(default=False, kw_only=True)
     is_fusion: bool = attrs.field(default=False, kw_only=True)
+    fusion: Fusion | None = attrs.field(default=None, kw_only=True)  # what `python_impl` was compiled from
     tags: frozenset[Any] = attrs.field(default=frozenset(), converter=_frozen, kw_only=True)
     writes: tuple[int, ...] = attrs.field(default=(), kw_only=True)
     constant_outputs: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # results that never require grad
@@ -78,41 +80,39 @@ class Symbol:
     python_printer: Callable[[BoundSymbol, Printer], str] | None = attrs.field(default=None, kw_only=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        trace = get_tracectx()
-        if trace is None:
-            from thunder_core.pipeline.eager import call_eagerly
-
-            return call_eagerly(self, args, kwargs)
-        outer_scope = trace.scope
-        outer_language = trace.language
+        builder = active_builder.get()
+        if builder is None:
+            return registry().evaluate(self, args, kwargs)
+        outer_lines = builder.lines
+        outer_language = builder.language
         subsymbols: list[BoundSymbol] = []
-        trace.scope = subsymbols
-        trace.language = self.language or outer_language
+        builder.lines = subsymbols
+        builder.language = self.language or outer_language
         try:
             output = self.meta(*args, **kwargs)
         finally:
-            trace.scope = outer_scope
-            trace.language = outer_language
+            builder.lines = outer_lines
+            builder.language = outer_language
         if checks := _outer_checks(subsymbols, self.is_prim):
-            outer_scope += checks
+            outer_lines += checks
             subsymbols = [line for line in subsymbols if line not in checks]
         if self.is_prim:
             subsymbols = []
         line = self.bind(*args, output=output, subsymbols=subsymbols, **kwargs)
         acts = self.is_prim and (line.flat_proxy_args or line.has_effect)  # on constants alone, it has its result
         if subsymbols or acts or self.executor or line.flat_proxy_outs:
-            outer_scope.append(line)
+            outer_lines.append(line)
         if not subsymbols:
             propagate_requires_grad(line)
         return output
 
     def bind(self, /, *args: Any, output: Any, subsymbols: Iterable[BoundSymbol] = (), **kwargs: Any) -> BoundSymbol:
         """A line with a given result. It runs no meta and is recorded nowhere."""
-        trace = get_tracectx()
-        if trace is None:
+        builder = active_builder.get()
+        if builder is None:
             return BoundSymbol(self, args, kwargs, output, tuple(subsymbols))
-        marks = trace.marks if trace.grad_enabled else trace.marks | _NO_GRAD
-        return BoundSymbol(self, args, kwargs, output, tuple(subsymbols), trace.location, marks)
+        marks = builder.marks if builder.grad_enabled else builder.marks | _NO_GRAD
+        return BoundSymbol(self, args, kwargs, output, tuple(subsymbols), builder.location, marks)
 
     def __repr__(self) -> str:
         return f"<symbol {self.id}>"
@@ -131,17 +131,33 @@ _NO_GRAD = frozenset({Tag.NO_GRAD})
 _UNTRACKED = _NO_GRAD | {Tag.NOT_DIFFERENTIABLE}
 
 
+def _requires_grad(leaf: BoundSymbol) -> Iterator[tuple[TensorProxy, bool]]:
+    """Each result of a primitive, and whether it requires grad, going by the arguments."""
+    arguments = tensors_among(leaf.flat_proxy_args)
+    is_tracked = _UNTRACKED.isdisjoint(leaf.tags) and any(arg.requires_grad for arg in arguments)
+    for position, out in enumerate(tensors_among(leaf.flat_proxy_outs)):
+        is_inexact = out.dtype.is_floating_point or out.dtype.is_complex
+        can_vary = is_inexact and position not in leaf.sym.constant_outputs
+        yield out, Tag.LEAF in leaf.tags or (is_tracked and can_vary)
+
+
 def propagate_requires_grad(line: BoundSymbol) -> None:
-    """Set `requires_grad` on the line's results, from that of its arguments."""
+    """Set `requires_grad` on a line's results, going by its arguments. No earlier stage may share those proxies."""
     for leaf in line.leaves():
-        is_tracked = _UNTRACKED.isdisjoint(leaf.tags) and any(
-            arg.requires_grad for arg in tensors_among(leaf.flat_proxy_args)
-        )
-        for position, out in enumerate(tensors_among(leaf.flat_proxy_outs)):
-            can_vary = (
-                out.dtype.is_floating_point or out.dtype.is_complex
-            ) and position not in leaf.sym.constant_outputs
-            out.requires_grad = Tag.LEAF in leaf.tags or (is_tracked and can_vary)
+        for out, requires_grad in _requires_grad(leaf):
+            out.requires_grad = requires_grad
+
+
+def with_requires_grad(line: BoundSymbol, changed: dict[str, Any]) -> BoundSymbol:
+    """The line with `requires_grad` of its results worked out anew. Call it for each line in turn.
+
+    `changed` has the proxies that have been replaced so far, and gains this line's.
+    """
+    for leaf in line.leaves():
+        for out, requires_grad in _requires_grad(leaf.swap(changed) if changed else leaf):
+            if out.requires_grad != requires_grad:
+                changed[out.name] = out.replace(requires_grad=requires_grad)
+    return line.swap(changed, inside=True) if changed else line
 
 
 def proxies_in(tree: Any) -> tuple[Proxy, ...]:
@@ -255,12 +271,15 @@ class BoundSymbol:
         subsymbols = tuple(line.marked(tag) for line in self.subsymbols)
         return self.replace(marks=self.marks | {tag}, subsymbols=subsymbols)
 
-    def swap(self, replacements: Mapping[str, Any]) -> BoundSymbol:
-        """The line with the named proxies replaced, in its decomposition too."""
-        if not any(proxy.name in replacements for proxy in self.flat_proxy_args + self.flat_proxy_outs):
+    def swap(self, replacements: Mapping[str, Any], *, inside: bool = False) -> BoundSymbol:
+        """The line with the named proxies replaced. With `inside`, also those that only its decomposition has."""
+        is_affected = any(proxy.name in replacements for proxy in self.flat_proxy_args + self.flat_proxy_outs)
+        if not is_affected and not inside:
+            return self
+        subsymbols = tuple(line.swap(replacements, inside=inside) for line in self.subsymbols)
+        if not is_affected and subsymbols == self.subsymbols:
             return self
         args, kwargs, output = swap_proxies((self.args, self.kwargs, self.output), replacements)
-        subsymbols = tuple(line.swap(replacements) for line in self.subsymbols)
         return BoundSymbol(self.sym, args, kwargs, output, subsymbols, self.location, self.marks, self.spelling)
 
     def __repr__(self) -> str:

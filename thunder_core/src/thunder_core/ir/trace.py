@@ -3,38 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import attrs
 
-from thunder_core.errors import SourceLocation
 from thunder_core.ir import statements
-from thunder_core.ir.context import tracectx
+from thunder_core.ir.builder import Builder
+from thunder_core.ir.context import active_builder
 from thunder_core.ir.names import Names
 from thunder_core.ir.printing import Printer
 from thunder_core.ir.proxies import Proxy
-from thunder_core.ir.sizes import Assumptions, Condition, Int, Size
-from thunder_core.ir.symbol import BoundSymbol, Tag, names_in, proxies_in
+from thunder_core.ir.sizes import Assumptions
+from thunder_core.ir.symbol import BoundSymbol, names_in, proxies_in, swap_proxies, tensors_among
 from thunder_core.pytree import tree_leaves
 
-__all__ = [
-    "redirect",
-]  # fmt: skip
+__all__ = ["redirect", "with_own_proxies"]
 
 _UNCHANGED: Any = object()
 
+Annotation = TypeVar("Annotation")
 
-class Runner(Protocol):
-    """Runs a trace that is more than a function of its arguments, such as a forward pass with its backward."""
 
-    def wrap(self, function: Callable[..., Any], finish: Callable[[Trace], list[Trace]]) -> Callable[..., Any]:
-        """The callable that takes the place of the trace's own. `finish` takes another trace through the pipeline."""
+@attrs.frozen
+class Frame:
+    """The lines that run around a trace's body. They print with it, and transforms leave them alone.
 
-    def backward_traces(self) -> list[Trace]: ...
+    `setup` runs first, and `cleanup` runs last, also after an exception. `tail` takes the items of the body's output as
+    its arguments, and gives the function's result.
+    """
 
-    def results_in(self, output: Any) -> Any:
-        """The part of the trace's output that the caller gets to see. The runner keeps the rest to itself."""
+    setup: tuple[BoundSymbol, ...] = ()
+    tail: Trace | None = None
+    cleanup: tuple[BoundSymbol, ...] = ()
+
+    def inside(self, setup: Iterable[BoundSymbol], cleanup: Iterable[BoundSymbol]) -> Frame:
+        """This frame, with more lines around it."""
+        return Frame((*setup, *self.setup), self.tail, (*self.cleanup, *cleanup))
 
 
 def _name_of(name_or_function: Any) -> str:
@@ -43,75 +48,64 @@ def _name_of(name_or_function: Any) -> str:
 
 @attrs.define(eq=False, repr=False)
 class Trace:
-    """Transforms leave a trace as it is and make a new one, with `with_body` or `from_trace`.
+    """One stage of a function, as a list of lines. A transform leaves it as it is, and makes a new one by `with_body`.
 
-    `is_imperative` marks a trace that must run line by line under PyTorch's own autograd, because its writes
-    cannot be functionalized.
+    A trace is *pure* once it is functionalized: its lines depend on each other only through values and declared
+    effects. One whose writes have no pure form `is_imperative`. It runs line by line under PyTorch's own autograd,
+    so its lines may be neither merged nor moved, and the optimizing stages skip it.
     """
 
     name: str = attrs.field(default="computation", converter=_name_of)
     args: tuple[Any, ...] = ()
     bound_symbols: list[BoundSymbol] = attrs.Factory(list)
-    provenance: str = ""
+    provenance: str = ""  # what made this stage, for people to read
     names: Names = attrs.Factory(Names)
     assumptions: Assumptions = attrs.Factory(Assumptions)
-    runner: Runner | None = None
+    frame: Frame = Frame()
     is_imperative: bool = False
-    is_backward: bool = False  # so it never starts again, and forward has checked its indexes
+    grad_enabled: bool = True  # for the lines that are recorded for it, unless they are `like` another
     parameters: frozenset[str] = frozenset()  # the arguments that were leaves of autograd, or parameters
-    weights: frozenset[str] = frozenset()  # the arguments that are a `Parameter`
-    overlapping: frozenset[str] = frozenset()  # the arguments that shared memory with another while it was traced
-    hooked_views: frozenset[str] = frozenset()  # the arguments that were views with a hook or `retain_grad`
-
-    # The state in which new lines are recorded.
-    language: str = "torch"
-    grad_enabled: bool = True
-    marks: frozenset[Any] = attrs.field(default=frozenset(), init=False)
-    location: SourceLocation | None = attrs.field(default=None, init=False)
-    scope: list[BoundSymbol] = attrs.field(init=False)
-
-    def __attrs_post_init__(self) -> None:
-        self.scope = self.bound_symbols
+    annotations: tuple[Any, ...] = ()  # what plugins tell each other about the trace
 
     @property
     def output(self) -> Any:
+        """What the body returns."""
         if self.bound_symbols and self.bound_symbols[-1].sym is statements.python_return:
             return self.bound_symbols[-1].args[0]
         return None
 
     @property
+    def results(self) -> Any:
+        """The part of the output that the caller gets to see. With a tail, that is only the first item."""
+        return self.output if self.frame.tail is None else self.output[0]
+
+    @property
     def body(self) -> list[BoundSymbol]:
         """The lines between the unpacking of the arguments and the `return`."""
-        frame = (statements.unpack, statements.python_return)
-        return [line for line in self.bound_symbols if line.sym not in frame]
+        ends = (statements.unpack, statements.python_return)
+        return [line for line in self.bound_symbols if line.sym not in ends]
+
+    def annotation(self, kind: type[Annotation]) -> Annotation | None:
+        """The annotation of this class, if the trace has one."""
+        return next((item for item in self.annotations if isinstance(item, kind)), None)
 
     def with_body(self, body: Iterable[BoundSymbol], output: Any = _UNCHANGED, **changes: Any) -> Trace:
-        """A new stage of this trace."""
-        args = changes.get("args", self.args)
-        lines = [BoundSymbol(statements.unpack, (), {}, arg) for arg in args]
+        """A new stage of this trace, with other lines, and perhaps another output or other fields."""
+        output = self.output if output is _UNCHANGED else output
+        lines = [BoundSymbol(statements.unpack, (), {}, arg) for arg in changes.get("args", self.args)]
         lines += body
-        lines.append(
-            BoundSymbol(statements.python_return, (self.output if output is _UNCHANGED else output,), {}, None)
-        )
+        lines.append(BoundSymbol(statements.python_return, (output,), {}, None))
         return attrs.evolve(self, bound_symbols=lines, **changes)
 
-    @contextlib.contextmanager
-    def recording(self, like: BoundSymbol | None = None) -> Iterator[list[BoundSymbol]]:
-        """Collect new lines without adding them to this trace. They take the source line and marks of `like`."""
-        outer = self.scope, self.location, self.grad_enabled, self.marks
-        lines: list[BoundSymbol] = []
-        self.scope = lines
-        if like is not None:
-            self.location, self.grad_enabled = like.location, Tag.NO_GRAD not in like.marks
-            self.marks = like.marks - {Tag.NO_GRAD}
-        try:
-            with tracectx(self):
-                yield lines
-        finally:
-            self.scope, self.location, self.grad_enabled, self.marks = outer
+    def recording(self, like: BoundSymbol | None = None) -> contextlib.AbstractContextManager[list[BoundSymbol]]:
+        """Collect new lines in a list, and not in this trace. They take the source line and marks of `like`.
 
-    def record(self, line: BoundSymbol) -> None:
-        self.scope.append(line)
+        Inside another recording for the same trace, they also inherit its state.
+        """
+        builder = active_builder.get()
+        if builder is None or builder.trace is not self:
+            builder = Builder(self, grad_enabled=self.grad_enabled)
+        return builder.recording(like)
 
     def rewrite(self, line: BoundSymbol, function: Callable[..., Any]) -> list[BoundSymbol]:
         """The lines that `function` records for the arguments of `line`, made to define that line's results."""
@@ -119,33 +113,15 @@ class Trace:
             result = function(*line.args, **line.kwargs)
         return redirect(lines, result, line)
 
-    def check(self, value: Any, expected: Any) -> None:
-        """Record that the rest of the trace holds only if `value` equals `expected`."""
-        statements.check(value, expected)
-
-    def compute_number(self, name: str, *operands: Any) -> Any:
-        return statements.compute_number(name, *operands)
-
-    def assume(self, condition: Condition, zero: Int | None = None) -> None:
-        """Rely on a fact about symbolic sizes; `zero` is the difference of the two sides of an equality."""
-        known = self.assumptions
-        if condition.text in known.conditions or condition.text in known.on_data:
-            return
-        if names_in(condition) <= names_in(self.args):
-            known.conditions[condition.text] = condition
-            if isinstance(zero, Size):
-                known.solve(zero)
-        else:  # it depends on data, so it cannot be checked before the computation starts
-            known.on_data[condition.text] = condition
-            self.check(condition, True)
-
     def set_provenance(self, provenance: Any) -> None:
         self.provenance = str(provenance)
 
     def python(self) -> str:
+        """The source, with comments."""
         return Printer(self, comments=True).source()
 
     def python_callable(self) -> Callable[..., Any]:
+        """The function that the source defines."""
         return Printer(self, comments=False).function()
 
     def lint(self) -> None:
@@ -174,6 +150,16 @@ class Trace:
 def from_trace(trace: Trace) -> Trace:
     """A trace with the signature and the names of `trace`, and no lines yet."""
     return attrs.evolve(trace, bound_symbols=[])
+
+
+def with_own_proxies(trace: Trace) -> Trace:
+    """A copy of a trace that shares no tensor proxy with it, for a transform that changes proxies in place."""
+    copies = {arg.name: arg.replace() for arg in tensors_among(proxies_in(trace.args))}
+    for line in trace.body:
+        parts = (line, *line.leaves())
+        copies.update((out.name, out.replace()) for part in parts for out in tensors_among(part.flat_proxy_outs))
+    body = (line.swap(copies, inside=True) for line in trace.body)
+    return trace.with_body(body, swap_proxies(trace.output, copies), args=swap_proxies(trace.args, copies))
 
 
 def redirect(lines: list[BoundSymbol], result: Any, original: BoundSymbol) -> list[BoundSymbol]:

@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from thunder_core.errors import CannotCompile
 from thunder_core.ir import statements
+from thunder_core.ir.proxies import Proxy, TensorProxy
 from thunder_core.ir.sizes import Condition, Size, substitute, variables_in
-from thunder_core.ir.symbol import BoundSymbol, names_in, tensors_among
+from thunder_core.ir.symbol import BoundSymbol, names_in
 from thunder_core.ir.trace import Trace
-from thunder_core.pytree import tree_leaves, tree_map
+from thunder_core.pytree import tree_map
 
 
 def apply_size_equalities(trace: Trace) -> Trace:
-    """Apply the equalities found so far, so that executors can tell equal sizes by looking at them."""
+    """The trace with the equalities found so far applied, so that executors can tell equal sizes by looking at them."""
     replacements = trace.assumptions.replacements
     if not replacements:
         return trace
+    tensors: dict[int, TensorProxy] = {}
 
-    def settled(value: Any) -> Any:
-        return substitute(value, replacements) if isinstance(value, Size) else value
+    def simplified(value: Any) -> Any:
+        if isinstance(value, Size):
+            return substitute(value, replacements)
+        if not isinstance(value, TensorProxy):
+            return value
+        if id(value) not in tensors:
+            sizes = (*value.shape, *value.strides, value.offset)
+            tensors[id(value)] = value
+            if any(variable.name in replacements for variable in variables_in(sizes)):
+                shape, strides, offset = tree_map(simplified, (value.shape, value.strides, value.offset))
+                tensors[id(value)] = value.replace(shape=shape, strides=strides, offset=offset)
+        return tensors[id(value)]
 
-    def settle_tensors(values: Iterable[Any]) -> None:
-        for tensor in tensors_among(values):  # in place: each stage's description stays true, and gets simpler
-            tensor.shape, tensor.strides = tuple(map(settled, tensor.shape)), tuple(map(settled, tensor.strides))
-            tensor.offset = settled(tensor.offset)
+    def is_affected(proxy: Proxy) -> bool:
+        return proxy.name in replacements or simplified(proxy) is not proxy
 
-    def settle(line: BoundSymbol) -> BoundSymbol:
-        settle_tensors(line.flat_proxy_outs)
-        subsymbols = tuple(map(settle, line.subsymbols))
-        if subsymbols == line.subsymbols and not any(arg.name in replacements for arg in line.flat_proxy_args):
+    def simplify(line: BoundSymbol) -> BoundSymbol:
+        subsymbols = tuple(map(simplify, line.subsymbols))
+        if subsymbols == line.subsymbols and not any(map(is_affected, line.flat_proxy_args + line.flat_proxy_outs)):
             return line
-        args, kwargs = tree_map(settled, (line.args, line.kwargs))
-        return line.replace(args=args, kwargs=kwargs, subsymbols=subsymbols)
+        args, kwargs, output = tree_map(simplified, (line.args, line.kwargs, line.output))
+        return line.replace(args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
 
-    settle_tensors(tree_leaves(trace.args))
-    return trace.with_body(map(settle, trace.body))
+    def only_tensors(tree: Any) -> Any:
+        return tree_map(lambda leaf: simplified(leaf) if isinstance(leaf, TensorProxy) else leaf, tree)
+
+    with trace.recording():
+        return trace.with_body(map(simplify, trace.body), only_tensors(trace.output), args=only_tensors(trace.args))
 
 
 def with_assumptions_checked(trace: Trace) -> Trace:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from thunder_core.errors import FallbackError, FallbackWarning, SourceLocation
-from thunder_core.executors.base import Decline, Executor, FusionExecutor
+from thunder_core.executors.base import Decline, Executor, Fusion, FusionExecutor
 from thunder_core.fusion.partition import Region, partition
-from thunder_core.ir.context import tracectx
 from thunder_core.ir.statements import STATEMENTS
 from thunder_core.ir.symbol import BoundSymbol, Symbol, Tag, proxies_in
 from thunder_core.ir.trace import Trace, prune
+
+if TYPE_CHECKING:
+    from thunder_core.pipeline.compilation import Compilation
 from thunder_core.options import FALLBACK_OPTIONS, FUSION_OPTIONS, CompileData, get_compile_data
 
 __all__ = [
@@ -25,8 +25,6 @@ __all__ = [
 
 Declines = dict[str, dict[str, str]]
 """For the name of a line's first result, the executors that turned it down and their reasons."""
-
-_warned: weakref.WeakKeyDictionary[CompileData, set[str]] = weakref.WeakKeyDictionary()
 
 
 def is_claimed(line: BoundSymbol) -> bool:
@@ -51,11 +49,13 @@ def fuser_for(line: BoundSymbol) -> FusionExecutor | None:
     return next((fuser for fuser in fusers if can_fuse(fuser, line)), None)
 
 
-def transform_for_execution(trace: Trace, executors: Sequence[Executor], declines: Declines | None = None) -> Trace:
+def transform_for_execution(
+    trace: Trace, executors: Sequence[Executor], compilation: Compilation | None = None
+) -> Trace:
     """A trace in which an executor runs every line."""
-    claims = _Claims(trace, collections.defaultdict(dict) if declines is None else declines)
+    claims = _Claims(trace, compilation, {} if compilation is None else compilation.declines)
     lines = trace.body
-    with tracectx(trace):
+    with trace.recording():
         for executor in executors:
             if isinstance(executor, FusionExecutor):
                 lines = lines if trace.is_imperative else claims.fuse(executor, lines)
@@ -71,7 +71,12 @@ def transform_for_execution(trace: Trace, executors: Sequence[Executor], decline
 @attrs.define
 class _Claims:
     trace: Trace
+    compilation: Compilation | None
     declines: Declines
+
+    @property
+    def data(self) -> CompileData:
+        return CompileData(None) if self.compilation is None else self.compilation.data
 
     def note(self, executor: Executor, line: BoundSymbol, verdict: Any) -> None:
         if isinstance(verdict, Decline) and line.flat_proxy_outs:
@@ -111,14 +116,14 @@ class _Claims:
             self.note(executor, line, verdict)
             return bool(verdict)
 
-        data = get_compile_data()
-        consecutive = data is not None and data.fusion_type is FUSION_OPTIONS.CONSECUTIVE
+        consecutive = self.data.fusion_type is FUSION_OPTIONS.CONSECUTIVE
         owned = proxies_in([arg for arg in self.trace.args if isinstance(arg, list)])  # the trace empties a list
         parts = partition(lines, self.trace.output, fusible, consecutive=consecutive, owned=owned)
         started: dict[int, tuple[Region, Callable[[], Any]]] = {}
         for position, part in enumerate(parts):
             if isinstance(part, Region):
-                region = attrs.evolve(part, name=f"{executor.name}_fusion_{len(started)}")
+                name = f"{executor.name}_fusion_{len(started)}"
+                region = attrs.evolve(part, name=name, assumptions=self.trace.assumptions, compilation=self.compilation)
                 if finish := self.start(executor, region):
                     started[position] = region, finish
         result: list[BoundSymbol] = []
@@ -153,7 +158,7 @@ class _Claims:
         try:
             result = step()
         except Exception as error:
-            report_failure(get_compile_data() or CompileData(None), executor, error, region.lines[-1].location)
+            report_failure(self.data, executor, error, region.lines[-1].location)
             result = Decline(f"it failed with {type(error).__name__}: {error}")
         if not isinstance(result, Decline):
             return result
@@ -163,7 +168,8 @@ class _Claims:
 
 
 def _fusion_line(executor: FusionExecutor, region: Region, compiled: Callable[..., Any]) -> BoundSymbol:
-    symbol = Symbol(region.name, _fusion_meta, is_fusion=True, is_prim=False, executor=executor, python_impl=compiled)
+    fusion = Fusion(region, executor.spec_of(compiled))
+    symbol = Symbol(region.name, _fusion_meta, is_fusion=True, fusion=fusion, executor=executor, python_impl=compiled)
     location = next((line.location for line in region.lines if not line.is_view), None)
     return BoundSymbol(symbol, region.inputs, {}, region.outputs, region.lines, location)
 
@@ -174,8 +180,8 @@ def report_failure(data: CompileData, executor: Executor, error: Exception, loca
     message += f"\n  {location}" if location else ""
     if data.fallback is FALLBACK_OPTIONS.ERROR:
         raise FallbackError(f'{message}\nPass fallback="eager" to hand it to the next executor.') from error
-    if executor.name not in _warned.setdefault(data, set()):
-        _warned[data].add(executor.name)
+    if executor.name not in data.failed_executors:
+        data.failed_executors.add(executor.name)
         warnings.warn(f"{message}\nThe next executor takes it.", FallbackWarning, stacklevel=3)
 
 

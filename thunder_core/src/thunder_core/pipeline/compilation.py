@@ -1,152 +1,140 @@
-"""From a frontend's program to finished traces: every stage, in order."""
+"""The context in which one program is compiled: its options, its executors and its transforms."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import logging
 import time
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import attrs
+import torch
 
-from thunder_core.executors.ranking import warn_if_nothing_fuses
-from thunder_core.ir.context import tracectx
-from thunder_core.ir.symbol import tensors_among
+from thunder_core.config import verifies_traces
+from thunder_core.executors.base import Executor
+from thunder_core.fusion.partition import Region
+from thunder_core.ir.builder import tracectx
 from thunder_core.ir.trace import Trace
 from thunder_core.options import CompileData, compiling
-from thunder_core.pipeline.assumptions import apply_size_equalities, with_assumptions_checked
+from thunder_core.pipeline.assumptions import apply_size_equalities
 from thunder_core.pipeline.claiming import Declines, transform_for_execution
-from thunder_core.pipeline.frontends import Program
-from thunder_core.pipeline.transforms import FunctionTransform, Transform, schedule
+from thunder_core.pipeline.transforms import Transform, own_transforms, schedule
+from thunder_core.pipeline.verifier import Verifier
 from thunder_core.plugins import registry
 
-__all__ = [
-    "current_pipeline", "own_transforms",
-]  # fmt: skip
+__all__ = ["AUTOCAST_DEVICE_TYPES", "compilation_of"]
 
 logger = logging.getLogger("thunder")
 
-_STAGE_OF_OPTION = {
-    "early_transforms": "early",
-    "additional_transforms": "additional",
-    "transforms": None,  # each at the stage that it names
-    "post_optimization_transforms": "late",
-}
+AUTOCAST_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+_AFTER_CLAIMING = ("finishing", "late")
+
+Result = TypeVar("Result")
 
 
-def own_transforms(data: CompileData) -> Iterator[tuple[str, Transform]]:
-    """The transforms that were passed to `jit`, with their stages."""
-    for option, stage in _STAGE_OF_OPTION.items():
-        for member in data.compile_options.get(option, ()):
-            if not isinstance(member, Transform):
-                if not callable(member):
-                    raise TypeError(f"{option} takes transforms and functions, not {member!r}")
-                member = FunctionTransform(member, stage or "additional")
-            yield stage or member.stage, member
+class Compilation:
+    """Takes traces through the stages. A transform that has a parameter `compilation` is given this.
 
-
-@attrs.define
-class Stages:
-    """Every stage of a program's traces. The last of each list is what runs."""
-
-    prologue: list[Trace]
-    computation: list[Trace]
-    epilogue: list[Trace]
-
-
-class Pipeline:
-    """Compiles one program. It outlives the first call, because backward passes are compiled when they are needed."""
+    It outlives the first call, because some code is compiled only when it is needed: see `resume`.
+    """
 
     def __init__(self, data: CompileData) -> None:
-        self.data = data
+        self.data = data.without_function()  # a kernel that other functions share must not keep this one alive
         self.executors = data.executors_list
         installed = [(member.stage, member) for member in registry().all("thunder_transforms")]
-        self.stages = schedule([*installed, *own_transforms(data)])
+        self.transforms = schedule([*installed, *own_transforms(data)])
+        # The guards give every call of the program the modes of the call that it is compiled for.
+        self.grad_enabled = torch.is_grad_enabled()
+        self.autocast_device_types = tuple(filter(torch.is_autocast_enabled, AUTOCAST_DEVICE_TYPES))
         self.declines: Declines = collections.defaultdict(dict)
         self.seconds: dict[str, float] = collections.defaultdict(float)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            with compiling(self.data):
-                yield
-        finally:
-            _current.reset(token)
-
-    def compile(self, program: Program) -> Stages:
-        assert program.computation is not None
-        stages = Stages([program.prologue], [program.computation], [program.epilogue] if program.epilogue else [])
-        if "executors" not in self.data.compile_options:
-            for device_type in {arg.device.type for arg in tensors_among(program.computation.args)}:
-                warn_if_nothing_fuses(device_type)
-        with self._running():
-            for member in self.stages["early"]:
-                self._run_early(member, stages)
-            traces = stages.computation
-            for stage in ("functionalize", "additional", "autodiff"):
-                traces += self.run_stage(stage, traces[-1])
-            traces += self.finish(traces[-1], check_assumptions=True)
-        return stages
-
-    def finish(self, trace: Trace, check_assumptions: bool = False) -> list[Trace]:
-        """The stages that follow autodiff, for a forward or a backward trace."""
-        with self._running():
-            traces = [trace, *self.run_stage("passes", trace)]
-            started = time.perf_counter()
-            claimed = transform_for_execution(self._settled(traces[-1]), self.executors, self.declines)
-            self.seconds["transform_for_execution"] += time.perf_counter() - started
-            traces.append(with_assumptions_checked(claimed) if check_assumptions else claimed)
-            traces += self.run_stage("finishing", traces[-1])
-            traces += self.run_stage("late", traces[-1])
-        return traces[1:]
+        self._verifier = Verifier() if verifies_traces() else None
 
     def run_stage(self, stage: str, trace: Trace) -> list[Trace]:
         """The traces that a stage's transforms make. One that returns its argument adds none."""
+        members = [member for member in self.transforms[stage] if member.applies_to(trace, stage)]
+        if members and stage not in _AFTER_CLAIMING:
+            trace = apply_size_equalities(trace)
         traces: list[Trace] = []
-        if self.stages[stage] and stage not in ("finishing", "late"):
-            trace = self._settled(trace)
-        for member in self.stages[stage]:
-            started = time.perf_counter()
-            with trace.recording():
-                result = member.transform_trace(trace, executors_list=self.executors)
-            self.seconds[member.name] += time.perf_counter() - started
+        for member in members:
+            with self.running(member, trace):
+                result = member.apply(trace, self)
             if result is not trace:
-                trace = _signed(result, trace, member)
+                trace = self.accept(result, trace, member)
+                self.verify(stage, trace)
                 traces.append(trace)
         return traces
 
-    def _settled(self, trace: Trace) -> Trace:
-        with tracectx(trace):
-            return apply_size_equalities(trace)
+    @contextlib.contextmanager
+    def running(self, member: Transform, trace: Trace) -> Iterator[None]:
+        """Time a transform, let it call symbols, and have the verifier see that it leaves its trace alone."""
+        snapshot = self._verifier.snapshot(trace) if self._verifier else []
+        with self._timed(member.name), trace.recording():
+            yield
+        if self._verifier:
+            self._verifier.check_unchanged(trace, snapshot, member.name)
 
-    def _run_early(self, member: Transform, stages: Stages) -> None:
-        histories = stages.prologue, stages.computation, stages.epilogue
-        prologue = stages.prologue[-1]
-        computation = stages.computation[-1]
-        epilogue = stages.epilogue[-1] if stages.epilogue else None
-        with computation.recording():
-            results = member.transform_traces(prologue, computation, epilogue, executors_list=self.executors)
-        for history, old, new in zip(histories, (prologue, computation, epilogue), results, strict=True):
-            if new is not old:
-                history.append(_signed(new, old, member))
+    def accept(self, result: object, source: Trace | None, member: Transform) -> Trace:
+        """Check a transform's new trace, and put the transform's name on it."""
+        if not isinstance(result, Trace):
+            raise TypeError(f"The transform {member.name} returned {result!r} instead of a trace")
+        if source is None or result.provenance == source.provenance:
+            result.provenance = member.name
+        result.lint()
+        logger.debug("%s", result)
+        return result
+
+    def verify(self, stage: str, trace: Trace) -> None:
+        if self._verifier:
+            self._verifier.check(stage, trace)
+
+    def claim(self, trace: Trace, executors: Sequence[Executor] | None = None) -> Trace:
+        """The trace with an executor for every line."""
+        executors = self.executors if executors is None else executors
+        with self._timed("transform_for_execution"):
+            claimed = transform_for_execution(apply_size_equalities(trace), executors, self)
+        self.verify("claiming", claimed)
+        return claimed
+
+    def finish(self, trace: Trace, complete: Callable[[Trace], Trace] = lambda claimed: claimed) -> list[Trace]:
+        """The stages that follow autodiff, for a forward or a backward trace. `complete` may add to the claimed one."""
+        traces = [trace, *self.run_stage("passes", trace)]
+        traces.append(complete(self.claim(traces[-1])))
+        for stage in _AFTER_CLAIMING:
+            traces += self.run_stage(stage, traces[-1])
+        return traces[1:]
+
+    def resume(self, reason: str, work: Callable[[], Result]) -> Result:
+        """Do more compiling while the program runs. This is the only way back into the compiler.
+
+        `work` sees the program's options, and nothing of whatever its caller may be tracing.
+        """
+
+        def run() -> Result:
+            with self._timed(reason), compiling(self.data), tracectx(None):
+                return work()
+
+        logger.debug("Compiling at run time: %s", reason)
+        return contextvars.copy_context().run(run)
+
+    def recompile(self, reason: str, region: Region, executors: Sequence[Executor]) -> Callable[..., Any]:
+        """A region as other executors run it, for a call that its own fusion turns out not to suit."""
+
+        def work() -> Callable[..., Any]:
+            claimed = self.claim(region.as_trace(), executors)
+            return [claimed, *self.run_stage("finishing", claimed)][-1].python_callable()
+
+        return self.resume(reason, work)
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - started
 
 
-_current: ContextVar[Pipeline] = ContextVar("thunder_pipeline")
-
-
-def current_pipeline() -> Pipeline:
-    """For a transform that makes further traces, and has to take them through a stage."""
-    return _current.get()
-
-
-def _signed(result: object, source: Trace | None, member: Transform) -> Trace:
-    if not isinstance(result, Trace):
-        raise TypeError(f"The transform {member.name} returned {result!r} instead of a trace")
-    if source is None or result.provenance == source.provenance:
-        result.provenance = member.name
-    result.lint()
-    logger.debug("%s", result)
-    return result
+def compilation_of(region: Region) -> Compilation:
+    """The compilation that found a region. For a region that was made by hand, one with the default options."""
+    return region.compilation or Compilation(CompileData(None))

@@ -7,19 +7,20 @@ import functools
 import logging
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from thunder_core.config import jit_is_off
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
-from thunder_core.ir.journal import Journal, Stopped, current_journal, is_replaying
+from thunder_core.ir.journal import Journal, current_journal
 from thunder_core.ir.trace import Trace
 from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
-from thunder_core.pipeline.compilation import Pipeline
+from thunder_core.pipeline.compilation import Compilation
 from thunder_core.pipeline.frontends import Fallback, Frontend, Program
+from thunder_core.pipeline.lowering import Lowered, lower
 from thunder_core.plugins import registry
 from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
 from thunder_core.runtime.budget import Budget
@@ -32,6 +33,9 @@ __all__ = [
 ]  # fmt: skip
 
 logger = logging.getLogger("thunder")
+
+_is_replaying = contextvars.ContextVar("thunder_is_replaying", default=False)
+"""Whether Python is running a call again. The jitted functions that it calls must then run as Python too."""
 
 MAX_ENTRIES = 32
 MAX_COMPILATIONS_IN_A_CALL = 4
@@ -56,23 +60,37 @@ class CompileStats:
         return self.cache_hits + self.cache_misses
 
     @property
+    def last_lowered(self) -> Lowered | None:
+        return None if self.last_entry is None else self.last_entry.lowered
+
+    @property
     def last_traces(self) -> list[Trace] | None:
-        return None if self.last_entry is None else list(self.last_entry.stages.computation)
+        return self._stages(lambda lowered: lowered.computation)
 
     @property
     def last_prologue_traces(self) -> list[Trace] | None:
-        return None if self.last_entry is None else list(self.last_entry.stages.prologue)
+        return None if self.last_entry is None else list(self.last_entry.prologue_stages)
 
     @property
     def last_epilogue_traces(self) -> list[Trace] | None:
-        return None if self.last_entry is None else list(self.last_entry.stages.epilogue)
+        return self._stages(lambda lowered: lowered.epilogue)
 
     @property
     def last_backward_traces(self) -> list[Trace] | None:
-        traces = self.last_traces
-        if traces is None:
+        return self._stages(lambda lowered: [stage for stages in lowered.backward for stage in stages])
+
+    def _stages(self, select: Callable[[Lowered], Sequence[Trace]]) -> list[Trace] | None:
+        """`None` before the first call, and none for a call that ran as Python."""
+        if self.last_entry is None:
             return None
-        return traces[-1].runner.backward_traces() if traces and traces[-1].runner else []
+        return [] if self.last_lowered is None else list(select(self.last_lowered))
+
+
+@attrs.frozen
+class _Stopped:
+    """A computation has met data for another path, after it did what `journal` records."""
+
+    journal: Journal | None
 
 
 class Compiler:
@@ -98,38 +116,66 @@ class Compiler:
                 entries = self._in_order_of_trial()
             for entry in entries:
                 prologue = entry.prologue
-                computation = entry.computation
                 try:
                     inputs = prologue(args, kwargs)
-                except Exception:  # something that it looks up is gone
+                except Exception as error:
+                    _raise_unless_a_miss(error)
                     continue
                 if inputs is None:
                     continue
+                computation = entry.computation
                 if computation is None:
-                    stats.cache_hits += 1
-                    return self._run_fallback(entry, args, kwargs)
+                    return self._hit(entry, inputs, entries, args, kwargs)
+                # What follows is `_run` without a journal, inlined: most calls take it, and a Python call costs 5%.
                 try:
                     result = computation(*inputs[0])
                 except CheckFailed:
                     continue
-                except Stopped as stopped:
-                    failure = stopped.error
-                    journal = stopped.journal
                 except Exception as error:
                     failure = error
-                    journal = None
                 else:
                     stats.cache_hits += 1
                     if stats.last_entry is not entry:
                         self._promote(entry)
                     return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
-                if isinstance(failure, CheckFailed):
-                    return self._search(set(entries[: entries.index(entry) + 1]), journal, args, kwargs)
                 stats.cache_hits += 1
-                return self._recover(entry, failure, journal, args, kwargs)
+                return self._recover(entry, failure, None, args, kwargs)
             return self._search(set(entries), None, args, kwargs)
 
         return jitted
+
+    def _hit(self, entry: Entry, inputs: Any, entries: tuple[Entry, ...], args: Any, kwargs: Any) -> Any:
+        """Run the first of `entries` whose prologue has accepted the call, if it is a fallback or needs a journal."""
+        if (fallback := entry.program.fallback) is not None:
+            self.stats.cache_hits += 1
+            self.stats.last_entry = entry
+            return fallback.run(*args, **kwargs)
+        outcome = self._run(entry, inputs, None, args, kwargs, is_hit=True)
+        if type(outcome) is not _Stopped:
+            return outcome
+        return self._search(set(entries[: entries.index(entry) + 1]), outcome.journal, args, kwargs)
+
+    def _run(self, entry: Entry, inputs: Any, journal: Journal | None, args: Any, kwargs: Any, is_hit: bool) -> Any:
+        """The call's result from one executable, or else `_Stopped`."""
+        executable = entry.executable
+        assert executable is not None
+        keywords = {}
+        if executable.takes_a_journal:
+            journal = keywords["journal"] = self.tracer.new_journal() if journal is None else journal
+            journal.start(inputs[0])
+        try:
+            result = executable.computation(*inputs[0], **keywords)
+        except CheckFailed:
+            return _Stopped(journal)
+        except Exception as error:
+            failure = error  # handled outside this block, so that it does not become the context of eager's own
+        else:
+            self.stats.cache_hits += is_hit
+            if not is_hit or self.stats.last_entry is not entry:
+                self._promote(entry)
+            return result if executable.epilogue is None else executable.epilogue(result, *inputs[1])
+        self.stats.cache_hits += is_hit
+        return self._recover(entry, failure, journal, args, kwargs)
 
     def _in_order_of_trial(self) -> tuple[Entry, ...]:
         """A checkpoint makes the call twice, and needs the same tensors saved whatever was called in between."""
@@ -139,13 +185,13 @@ class Compiler:
         self.stats.last_entry = entry
         if self._lock.held.acquire(blocking=False):
             # A fallback stays behind compiled entries: it holds under fewer guards, and would hide them.
-            if entry.computation is not None and entry in self.entries:
+            if entry.executable is not None and entry in self.entries:
                 self.entries = (entry, *(other for other in self.entries if other is not entry))
             self._lock.held.release()
 
     def _search(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> Any:
         """Go on with the entries that have not been tried, and then compile one."""
-        if is_replaying.get():
+        if _is_replaying.get():
             return self.data.fn(*args, **kwargs)
         if journal is not None and journal.has_writes:
             return self._finish_in_python(tried, journal, args, kwargs)
@@ -169,20 +215,10 @@ class Compiler:
                 if is_new and fallback.unless_it_raises:
                     self._keep(entry)
                 return result
-            try:
-                result = entry.resume(journal, inputs[0])
-            except Stopped as stopped:
-                failure = stopped.error
-                journal = stopped.journal
-            except Exception as error:
-                failure = error
-            else:
-                self.stats.cache_hits += not is_new
-                self._promote(entry)
-                return result if entry.epilogue is None else entry.epilogue(result, *inputs[1])
-            if not isinstance(failure, CheckFailed):
-                self.stats.cache_hits += not is_new
-                return self._recover(entry, failure, journal, args, kwargs)
+            outcome = self._run(entry, inputs, journal, args, kwargs, is_hit=not is_new)
+            if type(outcome) is not _Stopped:
+                return outcome
+            journal = outcome.journal
             if journal is not None and journal.has_writes:
                 return self._finish_in_python(tried, journal, args, kwargs)
             if is_new and not journal:  # with one, another thread has drawn first, and tracing now sees the numbers
@@ -245,11 +281,11 @@ class Compiler:
         if not journal:
             return self.data.fn(*args, **kwargs)
         journal.start(())
-        token = is_replaying.set(True)
+        token = _is_replaying.set(True)
         try:
             return self.tracer.replay(self.data.fn, journal, args, kwargs)
         finally:
-            is_replaying.reset(token)
+            _is_replaying.reset(token)
 
     @property
     def name(self) -> str:
@@ -282,23 +318,18 @@ class Compiler:
                 self._set_aside = ()
                 if fallback is not None and fallback.replaces is not None:
                     kept = tuple(other for other in kept if not fallback.replaces(other.program))
-                self.entries = (*kept, entry) if entry.computation is None else (entry, *kept)
+                self.entries = (*kept, entry) if entry.executable is None else (entry, *kept)
                 self._oldest_first = (*self._oldest_first, entry)
 
     def _entry(self, program: Program) -> Entry:
         if program.fallback is None:
             try:
-                return Entry.compile(program, Pipeline(self.data), self.tracer.new_journal)
+                return Entry.of_lowered(program, lower(program, Compilation(self.data)))
             except CannotCompile as refusal:
                 program = self.tracer.give_up(program, refusal.reason, refusal.location)
             except RecursionError:
                 program = self.tracer.give_up(program, TOO_DEEP, None)
         return Entry.of_fallback(program)
-
-    def _run_fallback(self, entry: Entry, args: Any, kwargs: Any) -> Any:
-        self.stats.last_entry = entry
-        assert entry.program.fallback is not None
-        return entry.program.fallback.run(*args, **kwargs)
 
     def _report(self, fallback: Fallback) -> None:
         if self.data.fallback is FALLBACK_OPTIONS.ERROR:
@@ -314,13 +345,14 @@ class Compiler:
         """Only ordinary Python knows which effects precede an exception, and who catches it."""
         if ends_a_recomputation(error) or comes_from_a_signal(error):
             raise error
-        repeatable, location = entry.failure(error, journal)
+        assert entry.executable is not None
+        repeatable, location = entry.executable.failure(error, journal)
         if not repeatable:
             if location is not None:
                 error.add_note(f"  {location}")
             raise error
         result = self._as_python(journal, args, kwargs)
-        culprit = entry.culprit(error)
+        culprit = entry.executable.culprit(error)
         who = "its computation" if culprit is None else registry().describe(culprit)
         fallback = Fallback(self.name, f"{who} raised {error!r}", location, self.data.fn)
         is_known = culprit is not None and any(known.reason.startswith(who) for known in self.stats.fallbacks)
@@ -337,9 +369,17 @@ class Compiler:
 def _inputs_of(entry: Entry, args: Any, kwargs: Any) -> Any:
     try:
         return entry.prologue(args, kwargs)
-    except Exception:  # something that it looks up is gone
+    except Exception as error:
+        _raise_unless_a_miss(error)
         logger.debug("A prologue raised", exc_info=True)
         return None
+
+
+def _raise_unless_a_miss(error: Exception) -> None:
+    """A prologue raises where something that it looks up is gone. A signal's handler may raise inside it too."""
+    in_prologue = error.__traceback__ and error.__traceback__.tb_next
+    if in_prologue and in_prologue.tb_next and comes_from_a_signal(error):
+        raise error
 
 
 def jit(target: Any = None, /, **options: Any) -> Any:

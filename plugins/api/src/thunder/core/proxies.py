@@ -1,7 +1,7 @@
 """The variables of a trace."""
 
 from thunder_core import AnyProxy, FloatProxy, IntegerProxy, NumberProxy, Proxy, TensorProxy
-from thunder_core.ir.proxies import ComplexProxy, DictProxy, ListProxy, StringProxy, TupleProxy, pytype
+from thunder_core.ir.proxies import ComplexProxy, pytype
 
 __all__ = [
     "AnyProxy",
@@ -17,3 +17,31 @@ __all__ = [
     "TupleProxy",
     "pytype",
 ]
+
+
+class StringProxy(AnyProxy):
+    """A `str` that a trace only passes on."""
+
+    __slots__ = ()
+    python_type = str
+
+
+class TupleProxy(AnyProxy):
+    """A `tuple` that a trace only passes on."""
+
+    __slots__ = ()
+    python_type = tuple
+
+
+class ListProxy(AnyProxy):
+    """A `list` that a trace only passes on."""
+
+    __slots__ = ()
+    python_type = list
+
+
+class DictProxy(AnyProxy):
+    """A `dict` that a trace only passes on."""
+
+    __slots__ = ()
+    python_type = dict

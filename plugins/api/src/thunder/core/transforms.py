@@ -1,8 +1,9 @@
 """Gradients, and the kinds of transform."""
 
+from thunder.core.transform_common import AdditionalTransform, EarlyTransform, PostOptimizationTransform
 from thunder_autodiff.rulebook import register_augmented_forward, register_backward, register_grad
 from thunder_autodiff.transforms import autocast, clear_grads, extract_grads, grad, populate_grads, value_and_grad, vjp
-from thunder_core import AdditionalTransform, EarlyTransform, PostOptimizationTransform, Transform, get_grad, put_grad
+from thunder_core import Transform, get_grad, put_grad
 
 __all__ = [
     "AdditionalTransform",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_autodiff.rulebook import Derivative
-from thunder_core import GradRule, Symbol, TensorProxy, current_trace, put_grad
+from thunder_core import GradRule, Symbol, TensorProxy, current_builder, put_grad
 from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang
 
@@ -41,7 +41,7 @@ def wants(value: Any) -> bool:
 
 def last_line_fuses() -> bool:
     """Whether a fuser can take what was just recorded. Some rules are worth having only then."""
-    return fuser_for(current_trace().scope[-1]) is not None
+    return fuser_for(current_builder().lines[-1]) is not None
 
 
 def slopes(symbol: Symbol, *formulas: Function | None) -> None:

@@ -5,27 +5,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from thunder_autodiff.rulebook import NeedsCompilation
 from thunder_autodiff.rules.definition import grad_rule
 from thunder_core import (
     BoundSymbol,
     CannotCompile,
+    Compilation,
     Tag,
     TensorProxy,
     Trace,
+    current_builder,
     current_trace,
     get_grad,
     put_grad,
     swap_proxies,
 )
 from thunder_core.ir.symbol import propagate_requires_grad
-from thunder_core.pipeline.compilation import current_pipeline
 from thunder_prims import clang, prims
 from thunder_torch_ops.autograd_symbols import with_backward
 
 
 @grad_rule(with_backward)
+@NeedsCompilation
 def custom_function(
-    backward: Trace, outputs: Sequence[TensorProxy], inputs: Sequence[TensorProxy], captured: Any
+    compilation: Compilation,
+    backward: Trace,
+    outputs: Sequence[TensorProxy],
+    inputs: Sequence[TensorProxy],
+    captured: Any,
 ) -> Any:
     trace = current_trace()
     results = tuple(map(prims.detach, outputs))
@@ -39,12 +46,12 @@ def custom_function(
     grads = backward.output
     block = trace.with_body([*copying, *body], swap_proxies(grads, bindings), args=(*captured, *cotangents))
     if any(Tag.WRITE in line.tags for line in body):
-        block = [block, *current_pipeline().run_stage("functionalize", block)][-1]
+        block = [block, *compilation.run_stage("functionalize", block)][-1]
     if block.is_imperative:
         raise CannotCompile("the backward of an autograd.Function writes in a way that has no pure form")
     for line in block.body:
         propagate_requires_grad(line)
-        trace.record(line.replace(marks=line.marks - {Tag.RESTORES_ALIASING}))
+        current_builder().record(line.replace(marks=line.marks - {Tag.RESTORES_ALIASING}))
     for input, grad in zip(inputs, block.output):
         put_grad(input, grad)
     return results

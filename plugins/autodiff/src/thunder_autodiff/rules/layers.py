@@ -7,7 +7,7 @@ from typing import Any
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
 from thunder_autodiff.rules.definition import derivative, grad_rule, last_line_fuses, wants
-from thunder_core import TensorProxy, current_trace, get_grad, put_grad
+from thunder_core import TensorProxy, current_builder, get_grad, put_grad
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 from thunder_torch_ops.definition import widened
@@ -78,7 +78,7 @@ def cross_entropy(
     axis = class_axis(input)
     loss, largest, log_total = ops.cross_entropy_with_statistics(input, target, weight, ignore_index, reduction)
     if not last_line_fuses():
-        current_trace().scope.pop()
+        current_builder().lines.pop()
         log_odds = ops.log_softmax(input, axis)
         loss = ops.nll_loss(log_odds, target, weight, None, ignore_index, None, reduction)
         for_log_odds = _picked(input, *_row_scales(get_grad(loss), input, target, weight, ignore_index, reduction))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import NumberProxy, Size, Symbol, Tag, TensorProxy, current_trace
+from thunder_core import NumberProxy, Size, Symbol, Tag, TensorProxy, current_builder
 from thunder_prims import prims
 from thunder_prims.clang.shapes import broadcast, convert, full
 from thunder_prims.dtypes import accumulation_dtype, is_inexact, result_type, to_float
@@ -66,7 +66,7 @@ def _lift(prim: Symbol, *, floats: bool = False, widen: bool = True) -> Operator
 def _on_numbers(name: str, operands: tuple[Any, ...]) -> Any:
     name = {"div": "truediv", "remainder": "mod", "maximum": "max", "minimum": "min"}.get(name, name)
     if any(isinstance(operand, (NumberProxy, Size)) for operand in operands):
-        return current_trace().compute_number(name, *operands)
+        return current_builder().compute_number(name, *operands)
     return ({"max": max, "min": min}.get(name) or getattr(operator, name, None) or getattr(math, name))(*operands)
 
 

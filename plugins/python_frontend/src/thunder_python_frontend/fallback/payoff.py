@@ -79,11 +79,11 @@ class AdaptiveCall:
 
 def _least_elements(entry: Entry | None) -> int | None:
     """How large a tensor of the call must be for an entry to gain something, if it ever does."""
-    if entry is None or entry.computation is None:
+    if entry is None or entry.lowered is None:
         return None
-    if len(entry.stages.computation[0].body) > _FEW_LINES:
+    if len(entry.lowered.computation[0].body) > _FEW_LINES:
         return 0
-    executors = {line.sym.executor for line in entry.stages.computation[-1].body}
+    executors = {line.sym.executor for line in entry.lowered.computation[-1].body}
     return None if executors <= {None, *get_always_executors()} else _FEW_ELEMENTS
 
 

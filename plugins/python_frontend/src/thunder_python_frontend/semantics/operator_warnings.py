@@ -66,7 +66,7 @@ def record(state: TracingState, function: Any, args: Any, kwargs: dict[str, Any]
     """Have the recorder call an operator, and deal with the warnings that it gives."""
     if state.first_time("warnings"):
         private.forget_shown_warnings()  # or one that has been shown would not come as far as the filters
-    lines = state.recorder.trace.scope
+    lines = state.recorder.builder.lines
     first = len(lines)
     with catching() as caught:
         result = state.recorder.call(function, args, kwargs)

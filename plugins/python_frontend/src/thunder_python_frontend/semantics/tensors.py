@@ -145,9 +145,9 @@ def get_field(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
 
 def attribute_in_language(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
     """Give the method or property that the language of `langctx=` has for `name`, or `ABSENT`."""
-    if state.recorder.trace.language == "torch" or name.startswith("__"):
+    if state.recorder.builder.language == "torch" or name.startswith("__"):
         return ABSENT
-    language = registry().language(state.recorder.trace.language)
+    language = registry().language(state.recorder.builder.language)
     if isinstance(language.methods.get(name), Symbol):
         return types.MethodType(state.externals.pin(language.methods[name]).value, tensor)
     if isinstance(getter := language.properties.get(name), Symbol):

@@ -92,7 +92,7 @@ def grad(
     line = symbols.autograd_grad.bind(*proxies, create_graph, output=described)
     line = line if create_graph else line.marked(Tag.NO_GRAD)
     is_retained = create_graph if retain_graph is None else retain_graph
-    recorder.trace.record(line if is_retained else line.marked(AutogradTag.FREES_GRAPH))
+    recorder.builder.record(line if is_retained else line.marked(AutogradTag.FREES_GRAPH))
     results: list[torch.Tensor | None] = []
     for gradient, input, proxy in zip(found, real[1], described):
         if gradient is None or proxy is None:
@@ -122,7 +122,7 @@ def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], t
     test: Any = symbol.python_impl
     if not all(tensor.requires_grad for tensor in tensors) or not test(*tensors):
         raise CannotCompile("it takes gradients for outside tensors, and one of them has a history or a hook")
-    recorder.trace.check(symbol(*map(recorder.examples.argument, tensors)), True)
+    recorder.builder.check(symbol(*map(recorder.examples.argument, tensors)), True)
 
 
 def gradients(
@@ -164,16 +164,15 @@ def register_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> None:
 
 
 def checkpoint(recorder: Recorder, run: Callable[[], Any]) -> Any:
-    trace = recorder.trace
-    outer = trace.marks
-    trace.marks = outer or frozenset({symbols.Checkpoint()})
-    start = len(trace.scope)
+    outer = recorder.builder.marks
+    recorder.builder.marks = outer or frozenset({symbols.Checkpoint()})
+    start = len(recorder.builder.lines)
     try:
         result = run()
     finally:
-        trace.marks = outer
+        recorder.builder.marks = outer
     own: set[Storage] = set()
-    for leaf in (leaf for line in trace.scope[start:] for leaf in line.leaves()):
+    for leaf in (leaf for line in recorder.builder.lines[start:] for leaf in line.leaves()):
         if Tag.EFFECT in leaf.tags or any(tensor.storage not in own for tensor in leaf.written):
             raise CannotCompile("a checkpointed function, which eager runs twice, has an effect on other tensors")
         own.update(out.storage for out in tensors_among(leaf.flat_proxy_outs) if not leaf.is_view)
@@ -213,8 +212,8 @@ def custom_function(
         TensorProxy(like=p, strides=p.strides, requires_grad=True, storage=p.storage if p.storage in shared else None)
         for p in old
     )
-    recorder.trace.grad_enabled = True
-    recorder.trace.record(
+    recorder.builder.grad_enabled = True
+    recorder.builder.record(
         symbols.with_backward.bind(traced, old, tuple(map(examples.proxy, inputs)), captured, output=new)
     )
     examples.has_placeholder_gradients = True
@@ -250,7 +249,7 @@ def _trace_backward(
         examples.bind(cotangents[id(out)], TensorProxy(like=recorder.proxy_of(out)))
     parameters = tuple(map(recorder.proxy_of, cotangents.values()))
     # With grad mode on, the lines can be differentiated again.
-    with trace.recording() as lines, torch.enable_grad():
+    with recorder.builder.recording() as lines, torch.enable_grad():
         grads = []
         for out in _as_tuple(result):
             idle = isinstance(out, torch.Tensor) and id(out) not in cotangents and context.materialize_grads

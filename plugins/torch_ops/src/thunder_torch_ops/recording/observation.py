@@ -22,6 +22,7 @@ from thunder_core import (
     Tag,
     TensorProxy,
     Trace,
+    current_builder,
     tensors_among,
 )
 from thunder_core.ir.proxies import number_proxy
@@ -176,9 +177,9 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
         )
         other_results = output if describer.has_other_results else None
         line = whole.bind(*proxy_args, output=other_results, subsymbols=(line, *stores), **proxy_kwargs)
-        trace.record(line)
+        current_builder().record(line)
     elif line.flat_proxy_outs or seen.calls:
-        trace.record(line)
+        current_builder().record(line)
     if seen.has_placeholders:
         examples.unknown.update(t.storage for t in (*tensors_among(tree_leaves(outputs)), *line.written))
     describer.check_sizes()
@@ -279,7 +280,7 @@ class _Describer:
         depends_on_data = self.seen.reads_data or self.seen.data_dependent_sizes
         if not depends_on_data and (self.makes_views or not self.symbolic):
             return
-        if not depends_on_data and any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in self.trace.scope):
+        if not depends_on_data and any(line.tags & UNREPEATABLE - {Tag.WRITE} for line in current_builder().lines):
             self.specialize()  # a check here would come too late
             return
         guesses = {size.example: size for size in reversed(self.symbolic) if isinstance(size, Size)}
@@ -292,13 +293,13 @@ class _Describer:
                 if real.shape[axis] not in variables:
                     variables[real.shape[axis]] = self._variable(proxy, axis, real.shape[axis])
                 shape[axis] = variables[real.shape[axis]]
-            self.trace.check(actual, tuple(shape))
+            current_builder().check(actual, tuple(shape))
             proxy.shape, proxy.strides = tuple(shape), strides_like(real, tuple(shape))
 
     def _variable(self, proxy: TensorProxy, axis: int, value: int) -> Size:
         variable: IntegerProxy = prims.size_of(proxy, axis, value)
         # Sizes of 0 and 1 broadcast and squeeze, so they get entries of their own.
-        self.trace.assume(Condition(f"{variable.name} >= 2", [variable]))
+        current_builder().assume(Condition(f"{variable.name} >= 2", [variable]))
         variable.minimum = 2
         return variable.as_size()
 

@@ -120,7 +120,7 @@ def is_contiguous(recorder: Recorder, tensor: torch.Tensor, *, memory_format: An
 def storage_offset(recorder: Recorder, tensor: torch.Tensor) -> int:
     proxy = recorder.proxy_of(tensor)
     if any(isinstance(arg, TensorProxy) and arg.storage is proxy.storage for arg in recorder.trace.args):
-        recorder.trace.check(prims.offset_of(proxy), tensor.storage_offset())
+        recorder.builder.check(prims.offset_of(proxy), tensor.storage_offset())
     specialize([proxy.offset])
     return int(tensor.storage_offset())
 
@@ -150,7 +150,7 @@ def as_int(recorder: Recorder, tensor: torch.Tensor) -> Any:
     number = item(recorder, tensor)
     if isinstance(number, Size):
         return number
-    return int(number) if isinstance(number, bool) else recorder.trace.compute_number("int", number)
+    return int(number) if isinstance(number, bool) else recorder.builder.compute_number("int", number)
 
 
 @query("Tensor.__index__")
@@ -165,7 +165,7 @@ def as_float(recorder: Recorder, tensor: torch.Tensor) -> Any:
     number = item(recorder, tensor)
     if tensor.is_floating_point():
         return number
-    return float(number) if isinstance(number, bool) else recorder.trace.compute_number("float", number)
+    return float(number) if isinstance(number, bool) else recorder.builder.compute_number("float", number)
 
 
 @query("Tensor.tolist")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, FloatProxy, Size, Tag, Trace, names_in, tensors_among
+from thunder_core import BoundSymbol, FloatProxy, Size, Tag, Trace, current_builder, names_in, tensors_among
 from thunder_core.ir.sizes import Condition
 from thunder_prims import prims
 
@@ -69,4 +69,4 @@ def _assume_range(trace: Trace, number: Size | FloatProxy, dtype: torch.dtype) -
         if not is_integral:
             text = f"not {high} < abs({number.name}) < 1e999"  # infinities and NaN convert
             holds = not high < abs(number.value) < math.inf
-        trace.assume(Condition(f"({text})" if holds else f"not ({text})", [number]))  # type: ignore[list-item]
+        current_builder().assume(Condition(f"({text})" if holds else f"not ({text})", [number]))  # type: ignore[list-item]

@@ -13,6 +13,7 @@ import torch
 from thunder_core import (
     AnyProxy,
     BoundSymbol,
+    Builder,
     CannotCompile,
     FloatProxy,
     IntegerProxy,
@@ -33,6 +34,7 @@ from thunder_core.ir.sizes import Int
 from thunder_core.pipeline.eager import call_eagerly
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
+from thunder_prims.annotations import ArgumentFacts
 from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
@@ -83,6 +85,7 @@ class Recorder:
 
     def __init__(self, name: str = "computation") -> None:
         self.trace = Trace(name)
+        self.builder = Builder(self.trace, self.trace.bound_symbols, language="torch")
         self.examples = Examples()
         self.inner_leaves: list[torch.Tensor] = []
         self.has_hooks = False
@@ -94,12 +97,12 @@ class Recorder:
         self._outer_switches = Switches.current()
         self._exit = contextlib.ExitStack()
         if (data := get_compile_data()) is not None:
-            self.trace.language = data.langctx
+            self.builder.language = data.langctx
             for executor in reversed(data.executors_list):
                 self._replacements |= executor.replacements
 
     def __enter__(self) -> Recorder:
-        self._exit.enter_context(tracectx(self.trace))
+        self._exit.enter_context(self.builder.active())
         if private.has_saved_tensor_hooks():  # the caller's hooks are for the real run
             self._exit.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved))
         return self
@@ -110,11 +113,11 @@ class Recorder:
 
     @property
     def location(self) -> SourceLocation | None:
-        return self.trace.location
+        return self.builder.location
 
     @location.setter
     def location(self, location: SourceLocation | None) -> None:
-        self.trace.location = location
+        self.builder.location = location
 
     def add_input(
         self, tensor: torch.Tensor, name: str, shape: Sequence[Int] | None = None, strides: Sequence[Int] | None = None
@@ -179,14 +182,14 @@ class Recorder:
     def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """It is recorded as `detach`. But the example must hide its writes from autograd's checks, as in eager."""
         detached = self.call(torch.detach, (tensor,), {})
-        self.trace.scope[-1] = self.trace.scope[-1].marked(AutogradTag.UNCOUNTED).replace(spelling=_data)
+        self.builder.lines[-1] = self.builder.lines[-1].marked(AutogradTag.UNCOUNTED).replace(spelling=_data)
         data: torch.Tensor = detached.data
         self.examples.bind(data, self.proxy_of(detached))
         return data
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.trace.grad_enabled = torch.is_grad_enabled()
-        first_new = len(self.trace.scope)
+        self.builder.grad_enabled = torch.is_grad_enabled()
+        first_new = len(self.builder.lines)
         try:
             if function in QUERIES:
                 return QUERIES[function](self, *args, **kwargs)
@@ -194,12 +197,12 @@ class Recorder:
                 return self._reshape_in_place(function, args, kwargs)
             result = self._operator(self._replacements.get(function, function), tuple(args), kwargs)
             if function in ATTENTION_FUNCTIONS:
-                lines = self.trace.scope[first_new:]
+                lines = self.builder.lines[first_new:]
                 chosen = (with_choice(line, self.examples, args, kwargs, self._outer_switches) for line in lines)
-                self.trace.scope[first_new:] = chosen
+                self.builder.lines[first_new:] = chosen
             return result
         finally:
-            self._note(self.trace.scope[first_new:])
+            self._note(self.builder.lines[first_new:])
 
     def _note(self, lines: list[BoundSymbol]) -> None:
         unknown = self.examples.unknown
@@ -215,9 +218,9 @@ class Recorder:
         if function in _SPLITTING and len(args) > 1 and isinstance(args[1], torch.Tensor):
             args = (args[0], self.call(torch.Tensor.tolist, args[1:2], {}), *args[2:])
         args, kwargs = tree_map(_plain_number, (args, kwargs))
-        name = None if self.trace.language == "torch" else _method_name(function)
+        name = None if self.builder.language == "torch" else _method_name(function)
         if name is not None and name not in _SAME_IN_EVERY_LANGUAGE:
-            return self._symbol(registry().language(self.trace.language).method(name), args, kwargs)
+            return self._symbol(registry().language(self.builder.language).method(name), args, kwargs)
         function = function_behind(function)
         if takes_proxies(function):
             return self._symbol(function, args, kwargs)
@@ -231,9 +234,9 @@ class Recorder:
             return self._decomposed(symbol, function, args, kwargs)
         except Undecomposed as gap:
             refusal = gap.with_traceback(None)
-        first_new = len(self.trace.scope)
+        first_new = len(self.builder.lines)
         result = record_opaque(self.trace, self.examples, function, args, kwargs)
-        self.trace.scope[first_new:] = note_gap(name_of(function), refusal, self.trace.scope[first_new:])
+        self.builder.lines[first_new:] = note_gap(name_of(function), refusal, self.builder.lines[first_new:])
         return result
 
     def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -241,7 +244,7 @@ class Recorder:
             # A layer's settings have a valid range and special values, which only PyTorch knows.
             unless(path_of(function).startswith("torch.nn.functional."), "a setting that changes")
         try:
-            with self.trace.recording() as lines:
+            with self.builder.recording() as lines:
                 traced = _call_symbol(symbol, *tree_map(self.examples.proxy, (args, kwargs)))
         except CannotCompile:
             raise
@@ -258,15 +261,16 @@ class Recorder:
     def _symbol(self, symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """The user's code calls one of Thunder's own symbols."""
         proxy_args, proxy_kwargs = tree_map(self.examples.proxy, (args, kwargs))
-        with self.trace.recording() as lines:
+        with self.builder.recording() as lines:
             traced = symbol(*proxy_args, **proxy_kwargs)
         leaves = [leaf for line in lines for leaf in line.leaves()]
         runs_once = any(leaf.sym.executor or leaf.tags & {Tag.COLLECTIVE, Tag.EFFECT} for leaf in leaves)
         can_run = all(leaf.sym.module or leaf.sym.python_impl for leaf in leaves)
         if can_run and not runs_once and all(isinstance(leaf, TensorProxy) for leaf in tree_leaves(traced)):
             with contextlib.suppress(Undecomposed):
-                return self._run(lambda *a, **k: call_eagerly(symbol, a, k), args, kwargs, lines, traced)
-        self.trace.scope += lines
+                run = symbol if isinstance(symbol, Symbol) else lambda *a, **k: call_eagerly(symbol, a, k)
+                return self._run(run, args, kwargs, lines, traced)
+        self.builder.extend(lines)
         parents = [self.examples.real(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         return tree_map(lambda leaf: self.examples.placeholder(leaf, parents), traced)
 
@@ -286,7 +290,7 @@ class Recorder:
             if written:
                 raise CannotCompile(f"{name_of(function)} gives {gap}") from gap
             raise
-        self.trace.scope += lines
+        self.builder.extend(lines)
         for real, proxy in zip(tree_leaves(result), tree_leaves(traced)):
             if real is not None:
                 examples.bind(examples.visible(real), proxy)
@@ -360,16 +364,13 @@ class Recorder:
         proxies = tree_map(
             lambda leaf: self._reshaped[id(leaf)] if id(leaf) in self._reshaped else self.examples.proxy(leaf), output
         )
+        examples = self.examples
         return self.trace.with_body(
             lines + self._last_lines,
             proxies,
-            grad_enabled=True,
             is_imperative=self._backward_would_raise(lines, output),
-            language="torch",
             parameters=self.examples.parameters(),
-            weights=self.examples.weights(),
-            overlapping=self.examples.overlapping(),
-            hooked_views=self.examples.hooked_views(),
+            annotations=(ArgumentFacts(examples.weights(), examples.overlapping(), examples.hooked_views()),),
         )
 
     def _backward_would_raise(self, lines: list[BoundSymbol], output: Any) -> bool:

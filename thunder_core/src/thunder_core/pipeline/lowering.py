@@ -1,0 +1,102 @@
+"""From a frontend's program to a lowered one: every stage, in order."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Iterator
+
+import attrs
+
+from thunder_core.executors.kernels import FusionSpec
+from thunder_core.executors.ranking import warn_if_nothing_fuses
+from thunder_core.ir import statements
+from thunder_core.ir.symbol import tensors_among
+from thunder_core.ir.trace import Trace
+from thunder_core.pipeline.assumptions import with_assumptions_checked
+from thunder_core.pipeline.compilation import Compilation
+from thunder_core.pipeline.frontends import Program
+from thunder_core.pipeline.transforms import Transform
+
+
+class DeferredTraces(abc.ABC):
+    """An annotation of a trace whose program has further traces, which are compiled when they are first needed."""
+
+    @abc.abstractmethod
+    def stages(self) -> list[list[Trace]]:
+        """Each of those traces at every stage. It compiles the ones that have not been needed yet."""
+
+
+@attrs.frozen(eq=False)
+class Lowered:
+    """A program in which an executor runs every line. Each of its functions is kept at every stage; the last runs."""
+
+    prologue: tuple[Trace, ...]
+    computation: tuple[Trace, ...]
+    epilogue: tuple[Trace, ...]  # empty, if the computation's result is the call's
+    compilation: Compilation
+
+    @property
+    def backward(self) -> list[list[Trace]]:
+        """The stages of each backward function."""
+        deferred = self.computation[-1].annotation(DeferredTraces)  # type: ignore[type-abstract]
+        return [] if deferred is None else deferred.stages()
+
+    @property
+    def traces(self) -> list[Trace]:
+        """The traces that run."""
+        histories = (self.prologue, self.computation, self.epilogue, *self.backward)
+        return [stages[-1] for stages in histories if stages]
+
+    @property
+    def fusion_specs(self) -> list[FusionSpec]:
+        """What the kernels of its fusions are built from, for the executors that say."""
+        return list(dict.fromkeys(spec for trace in self.traces for spec in _specs_in(trace)))
+
+    def as_text(self) -> str:
+        """The source of all that runs."""
+        return "\n\n".join(trace.python() for trace in self.traces)
+
+
+def _specs_in(trace: Trace) -> Iterator[FusionSpec]:
+    for line in trace.body:
+        if line.sym.fusion is not None and line.sym.fusion.spec is not None:
+            yield line.sym.fusion.spec
+
+
+def lower(program: Program, compilation: Compilation) -> Lowered:
+    assert program.computation is not None
+    if "executors" not in compilation.data.compile_options:
+        for device_type in {arg.device.type for arg in tensors_among(program.computation.args)}:
+            warn_if_nothing_fuses(device_type)
+    compilation.verify("acquired", program.computation)
+    prologue = [program.prologue]
+    computation = [program.computation]
+    epilogue = [program.epilogue] if program.epilogue else []
+    for member in compilation.transforms["early"]:
+        _run_early(compilation, member, (prologue, computation, epilogue))
+    for stage in ("functionalize", "additional", "autodiff"):
+        computation += compilation.run_stage(stage, computation[-1])
+    computation += compilation.finish(computation[-1], functools.partial(_completed, compilation))
+    return Lowered(tuple(prologue), tuple(computation), tuple(epilogue), compilation)
+
+
+def _run_early(compilation: Compilation, member: Transform, histories: tuple[list[Trace], ...]) -> None:
+    prologue, computation, epilogue = (history[-1] if history else None for history in histories)
+    assert prologue is not None and computation is not None
+    with compilation.running(member, computation):
+        results = member.transform_traces(prologue, computation, epilogue, executors_list=compilation.executors)
+    for history, old, new in zip(histories, (prologue, computation, epilogue), results, strict=True):
+        if new is not old:
+            history.append(compilation.accept(new, old, member))
+    compilation.verify("early", histories[1][-1])
+
+
+def _completed(compilation: Compilation, trace: Trace) -> Trace:
+    """The computation with a check of what it assumes, and with autocast off: its casts are explicit."""
+    trace = with_assumptions_checked(trace)
+    if device_types := compilation.autocast_device_types:
+        off = [statements.set_autocast.bind(device_type, False, output=None) for device_type in device_types]
+        on = [statements.set_autocast.bind(device_type, True, output=None) for device_type in device_types]
+        trace = attrs.evolve(trace, frame=trace.frame.inside(off, on))
+    return trace
