@@ -17,7 +17,6 @@ from thunder_core import BoundSymbol, CompileData, Fallback, Frontend, Program, 
 from thunder_core.errors import TOO_DEEP
 from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS
-from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
 from thunder_core.runtime.jit import MAX_ENTRIES, Compiler, compiler_of, jit
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.script import Guard
@@ -32,6 +31,7 @@ from thunder_python_frontend.guards.modes import is_capturing
 from thunder_python_frontend.guards.prologue import Prologue
 from thunder_python_frontend.interpreter.attempt import Attempt
 from thunder_python_frontend.module import wrap_module
+from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
 from thunder_python_frontend.state.cursor import UNSTABLE, FallbackCause
 from thunder_python_frontend.state.history import History
 from thunder_torch_ops.dispatch.journal import AtenJournal

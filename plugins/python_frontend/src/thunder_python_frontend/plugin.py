@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core import CompileData, FallbackError, FallbackWarning, Frontend, Option, Tracer, hookimpl
-from thunder_python_frontend.options import OPTIONS
 from thunder_python_frontend.bytecode.versions import SUPPORTED_VERSIONS
+from thunder_python_frontend.options import OPTIONS
 
 
 class UnknownPython(Frontend):
