@@ -5,6 +5,7 @@ import copy
 import torch
 
 import thunder
+from thunder_core.runtime.jit import compiler_of
 from thunder_core.testing import observe
 
 
@@ -14,6 +15,11 @@ def leaf(*shape, dtype=torch.float32):
 
 def strict(program, **options):
     return thunder.jit(program, fallback="error", **options)
+
+
+def callees_of(jitted):
+    """The jitted functions that a function's fallbacks have made."""
+    return compiler_of(jitted).tracer.callees()
 
 
 def assert_like_eager(program, *args, tolerance=None, **options):

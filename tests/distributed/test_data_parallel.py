@@ -22,7 +22,7 @@ from distributed.training import (
     two_ranks,
     wrapped,
 )
-from support import strict
+from support import callees_of, strict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -293,8 +293,8 @@ def test_a_whole_step_under_jit_compiles_the_model_apart(world, strategy):
         step(*batch(index, rank))
     train(reference, range(world))
     torch.testing.assert_close(full_state_dict(model), dict(reference.state_dict()))
-    callee = next(callee for callee in thunder.compile_stats(step).callees if callee.name == "Model")
-    assert (callee.stats.fallbacks, callee.stats.cache_hits) == ([], 2)
+    callee = next(callee for callee in callees_of(step) if callee.__qualname__ == "Model")
+    assert (thunder.compile_stats(callee).fallbacks, thunder.cache_hits(callee)) == ([], 2)
 
 
 @pytest.mark.sweep
@@ -418,12 +418,13 @@ def test_pytorchs_own_ddp(world, order):
     else:
         jitted = model = thunder.jit(nn.parallel.DistributedDataParallel(model))
     assert_trains_like(reference, model, parts=2, no_sync=True, state_of=lambda m: dict(m.module.state_dict()))
-    assert compiled_calls(thunder.compile_stats(jitted)) >= 6
+    assert compiled_calls(jitted) >= 6
 
 
-def compiled_calls(stats):
+def compiled_calls(jitted):
+    stats = thunder.compile_stats(jitted)
     own = stats.calls if stats.last_traces else 0
-    return own + sum(compiled_calls(callee.stats) for callee in stats.callees)
+    return own + sum(map(compiled_calls, callees_of(jitted)))
 
 
 @pytest.mark.parametrize(
@@ -469,7 +470,7 @@ def test_pytorchs_own_fully_shard(world, order):
         return {key: value.full_tensor() for key, value in module.state_dict().items()}
 
     assert_trains_like(Loss(build()), Loss(model), batch=points, state_of=whole)
-    assert compiled_calls(thunder.compile_stats(jitted)) >= 3
+    assert compiled_calls(jitted) >= 3
 
 
 @two_ranks

@@ -16,7 +16,7 @@ from distributed.training import (
     two_ranks,
     wrapped,
 )
-from support import strict
+from support import callees_of, strict
 from torch import nn
 
 import thunder
@@ -63,7 +63,9 @@ def test_ranks_that_take_different_branches(world, strategy):
     assert_trains_like(reference, model, batch=parting, steps=range(5))
     stats = thunder.compile_stats(model)
     if strategy != "ddp":  # the gathers precede the check, so they run apart, and the rest is compiled
-        (stats,) = (callee.stats for callee in stats.callees if callee.name == "Branching.forward")
+        (stats,) = (
+            thunder.compile_stats(each) for each in callees_of(model) if each.__qualname__ == "Branching.forward"
+        )
     assert (stats.cache_misses, stats.fallbacks) == (2, [])
 
 

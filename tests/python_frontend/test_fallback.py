@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conformance.judging import assert_like_eager, strict
+from support import callees_of
 from torch import nn
 
 import thunder
@@ -20,13 +21,9 @@ GAIN = 2.0
 def compiled_parts(function):
     """The names of the callees that ran compiled, under a function that fell back."""
     names = []
-    for callee in thunder.compile_stats(function).callees:
-        names += [callee.name] if callee.stats.last_traces else []
-        stack = list(callee.stats.callees)
-        while stack:
-            inner = stack.pop()
-            names += [inner.name] if inner.stats.last_traces else []
-            stack += inner.stats.callees
+    for callee in callees_of(function):
+        names += [callee.__qualname__] if thunder.compile_stats(callee).last_traces else []
+        names += compiled_parts(callee)
     return sorted(names)
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import leaf, strict
+from support import callees_of, leaf, strict
 from torch import nn
 
 import thunder
@@ -82,7 +82,7 @@ def test_a_fallback_stops_looking_only_where_there_is_nothing_to_gain(has_a_gain
     jitted = thunder.jit(model)
     for _ in range(3 * PATIENCE):
         torch.testing.assert_close(jitted(x), model(x))
-    calls = [callee.stats.calls for callee in thunder.compile_stats(jitted).callees]
+    calls = [thunder.compile_stats(callee).calls for callee in callees_of(jitted)]
     assert calls == [PATIENCE, 3 * PATIENCE if has_a_gain else PATIENCE]
 
 

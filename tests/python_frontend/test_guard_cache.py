@@ -1,6 +1,7 @@
 """A long prologue skips the guards on what has not been written to, and still sees every change."""
 
 import gc
+import inspect
 import sys
 import weakref
 
@@ -10,6 +11,8 @@ from conformance.judging import strict
 from torch import nn
 
 import thunder
+from thunder.core.transform_common import EarlyTransform
+from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend.guards import cache, watch
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no version that a watch could read")
@@ -76,6 +79,28 @@ def test_a_change_is_seen(change, watches):
     CHANGES[change](model[5], shift)
     assert not torch.equal(model(x), before[0])
     torch.testing.assert_close(f(x), model(x))
+
+
+def test_the_last_stage_is_what_runs_and_shows_the_cached_guards():
+    model, _ = make_model()
+    f = strict(model, executors=())
+    f(torch.ones(2))
+    plain, last = thunder.last_prologue_traces(f)
+    assert inspect.getsource(compiler_of(f).entries[0].prologue) == inspect.getsource(last.python_callable())
+    assert "cached_guards(self)" in str(last) and "cached_guards" not in str(plain)
+    assert "#   if type(self_5) is not Block: return None" in str(last)
+
+
+def test_a_prologue_that_a_transform_changes_runs_as_it_is():
+    class Renaming(EarlyTransform):
+        def transform_traces(self, prologue, computation, epilogue, *, executors_list):
+            return prologue.with_body(prologue.body), computation, epilogue
+
+    model, _ = make_model()
+    f = strict(model, executors=(), early_transforms=[Renaming()])
+    torch.testing.assert_close(f(torch.ones(2)), model(torch.ones(2)))
+    stages = thunder.last_prologue_traces(f)
+    assert len(stages) == 2 and "cached_guards" not in str(stages[-1])
 
 
 def test_another_module_as_the_argument():

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import strict
+from support import callees_of, strict
 from torch import nn
 from trust.children import Child
 
@@ -102,10 +102,11 @@ class Net(nn.Module):
         return self.layers(x)
 
 
-def kernels_of(stats):
+def kernels_of(jitted):
+    stats = thunder.compile_stats(jitted)
     traces = (*(stats.last_traces or ())[-1:], *(stats.last_backward_traces or ())[-1:])
     own = [line.sym.python_impl for trace in traces for line in trace.body if line.sym.is_fusion]
-    return own + [kernel for callee in stats.callees for kernel in kernels_of(callee.stats)]
+    return own + [kernel for callee in callees_of(jitted) for kernel in kernels_of(callee)]
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place", "falling back", "after an error"])
@@ -113,7 +114,7 @@ def test_a_dropped_module_frees_its_weights_and_kernels(how):
     model = thunder.jit(Net(how == "falling back"), inplace=how == "in place")
     for _ in range(2):
         model(torch.randn(13, 11)).sum().backward()
-    references = list(map(weakref.ref, kernels_of(thunder.compile_stats(model))))
+    references = list(map(weakref.ref, kernels_of(model)))
     assert len(references) >= 2
     references += [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
     if how == "after an error":

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import strict
+from support import callees_of, strict
 from torch import nn
 from trust.children import Child
 
@@ -99,7 +99,7 @@ def test_threads_in_a_fallback_share_its_callees(together):
 
     jitted, x = thunder.jit(program), torch.randn(2, 6)
     torch.testing.assert_close(together(lambda number: jitted(x + number)), [model(x + n) for n in range(THREADS)])
-    assert [callee.stats.calls for callee in thunder.compile_stats(jitted).callees] == [THREADS]
+    assert [thunder.compile_stats(callee).calls for callee in callees_of(jitted)] == [THREADS]
 
 
 def first_calls_of_a_process():

@@ -17,7 +17,7 @@ from thunder_core import BoundSymbol, CompileData, Fallback, Frontend, Program, 
 from thunder_core.errors import TOO_DEEP
 from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS
-from thunder_core.runtime.jit import MAX_ENTRIES, Compiler, compiler_of, jit
+from thunder_core.runtime.jit import MAX_ENTRIES, jit
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.script import Guard
 from thunder_python_frontend.codegen.sources import Call
@@ -54,13 +54,10 @@ class PythonFrontend(Frontend):
     def uncompiled(self, target: Any, data: CompileData) -> Callable[..., Any]:
         """Give the target, or for a module that is jitted in place, the call that bypasses the compiled one."""
         is_in_place = isinstance(target, torch.nn.Module) and data.flag("inplace")
-        data.fn = private.uncompiled_call(target) if is_in_place else target
-        return data.fn
+        return private.uncompiled_call(target) if is_in_place else target
 
     def wrap(self, target: Any, jitted: Callable[..., Any], data: CompileData) -> Any:
         """Make the compiled function look and behave like the target."""
-        compiler: Any = compiler_of(jitted)
-        compiler.stats.callees = compiler.tracer._callees
         if isinstance(target, torch.nn.Module):
             return wrap_module(target, jitted, data)
         return wrap_callable(target, jitted)
@@ -79,7 +76,7 @@ class PythonTracer(Tracer):
             self._settings = CallerSettings(set(), Payoff(is_watched=data.may_skip_compiling), MAX_ENTRIES)
         self._history = History(data.cache_option)
         self._runner = PythonRunner(self._jit_callee, self._settings.payoff)
-        self._callees: list[Compiler] = []
+        self._callees: list[Callable[..., Any]] = []
         self._outcomes: dict[SourceLocation | None, set[tuple[str, ...]]] = collections.defaultdict(set)
         self._programs = 0
 
@@ -166,8 +163,8 @@ class PythonTracer(Tracer):
         """Give a fallback under the guards of a program that a later stage could not compile."""
         return self._fallback(program, FallbackCause(reason, location))
 
-    def callees(self) -> list[Compiler]:
-        """List the compilers of the modules and functions that its fallbacks have called."""
+    def callees(self) -> list[Callable[..., Any]]:
+        """List the jitted forms of the modules and functions that its fallbacks have called."""
         return list(self._callees)
 
     def new_journal(self) -> Journal:
@@ -201,8 +198,7 @@ class PythonTracer(Tracer):
         options = {option: value for option, value in self.data.arguments.items() if option != "inplace"}
         with warnings.catch_warnings(action="ignore"):  # about the options, which were given once already
             jitted = jit(Callee(name, settings), **options)
-        if (compiler := compiler_of(jitted)) is not None:
-            self._callees.append(compiler)
+        self._callees.append(jitted)
         return jitted
 
     def _report_sharp_edges(self, edges: dict[str, SourceLocation | None]) -> None:

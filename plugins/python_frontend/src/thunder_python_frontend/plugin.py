@@ -18,9 +18,11 @@ class UnknownPython(Frontend):
     name = "python"
 
     def tracer(self, target: Any, data: CompileData) -> Tracer:
+        """Give no tracer, since `wrap` leaves nothing to trace."""
         return None  # type: ignore[return-value]
 
     def wrap(self, target: Any, jitted: Callable[..., Any], data: CompileData) -> Any:
+        """Warn, or raise with `fallback="error"`, and give the target back."""
         known = " to ".join("{}.{}".format(*version) for version in (SUPPORTED_VERSIONS[0], SUPPORTED_VERSIONS[-1]))
         message = "Thunder traces Python {}, so on {}.{} nothing is compiled".format(known, *sys.version_info)
         if data.fallback == "error":
@@ -41,4 +43,5 @@ def thunder_frontends() -> list[Frontend]:
 
 @hookimpl
 def thunder_options() -> list[Option]:
+    """Declare the options that the frontend reads."""
     return OPTIONS

@@ -354,7 +354,8 @@ def default_state(instance: Any) -> Any:
 
 def _slot_names(cls: type) -> list[str]:
     slots = cls.__dict__.get("__slots__", ())
-    return [name for name in ([slots] if isinstance(slots, str) else slots) if name not in ("__dict__", "__weakref__")]
+    names = [slots] if isinstance(slots, str) else slots
+    return [name for name in names if name not in ("__dict__", "__weakref__")]
 
 
 def reduce_object(instance: Any, protocol: int) -> Any:

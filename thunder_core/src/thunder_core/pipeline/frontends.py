@@ -49,7 +49,12 @@ class Program:
     epilogue: Trace | None = None  # none, if the computation's result is the call's
     fallback: Fallback | None = None
     log: Any = None
-    faster_prologue: Callable[..., Any] | None = None  # runs in place of `prologue`, unless a transform changes that
+    optimized_prologue: Trace | None = None  # a last stage for `prologue`, dropped if an early transform changes that
+
+    @property
+    def prologue_stages(self) -> tuple[Trace, ...]:
+        """The prologue, followed by its optimized form if there is one."""
+        return (self.prologue,) if self.optimized_prologue is None else (self.prologue, self.optimized_prologue)
 
 
 class Tracer(abc.ABC):
@@ -62,6 +67,10 @@ class Tracer(abc.ABC):
     @abc.abstractmethod
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
         """A fallback under the guards of `program`, which a later stage could not compile."""
+
+    def callees(self) -> list[Callable[..., Any]]:
+        """The jitted functions that this one's fallbacks have made for what they call."""
+        return []
 
     def new_journal(self) -> Journal:
         """An empty record for one call. Only a frontend whose programs write or draw needs to give one."""
@@ -88,6 +97,10 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def tracer(self, target: Any, data: CompileData) -> Tracer: ...
+
+    def uncompiled(self, target: Any, data: CompileData) -> Callable[..., Any]:
+        """What runs a call as ordinary Python. It differs from `target` if `wrap` changes that in place."""
+        return target
 
     def wrap(self, target: Any, jitted: Callable[..., Any], data: CompileData) -> Any:
         """What `jit` returns. `jitted` is the compiled function; a module needs more than that."""

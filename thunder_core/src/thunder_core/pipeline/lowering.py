@@ -75,6 +75,8 @@ def lower(program: Program, compilation: Compilation) -> Lowered:
     epilogue = [program.epilogue] if program.epilogue else []
     for member in compilation.transforms["early"]:
         _run_early(compilation, member, (prologue, computation, epilogue))
+    if len(prologue) == 1:  # no transform has changed it, so the frontend's optimized form still holds
+        prologue = list(program.prologue_stages)
     for stage in ("functionalize", "additional", "autodiff"):
         computation += compilation.run_stage(stage, computation[-1])
     computation += compilation.finish(computation[-1], functools.partial(_completed, compilation))

@@ -28,13 +28,12 @@ class Entry:
 
     @staticmethod
     def of_fallback(program: Program) -> Entry:
-        return Entry(program, program.faster_prologue or program.prologue.python_callable())
+        return Entry(program, program.prologue_stages[-1].python_callable())
 
     @staticmethod
     def of_lowered(program: Program, lowered: Lowered) -> Entry:
         executable = Executable(lowered)
-        prologue = program.faster_prologue if len(lowered.prologue) == 1 else None
-        prologue = prologue or lowered.prologue[-1].python_callable()
+        prologue = lowered.prologue[-1].python_callable()
         computation = None if executable.takes_a_journal else executable.computation
         return Entry(program, prologue, executable, computation, executable.epilogue)
 
@@ -44,4 +43,4 @@ class Entry:
 
     @property
     def prologue_stages(self) -> tuple[Trace, ...]:
-        return (self.program.prologue,) if self.lowered is None else self.lowered.prologue
+        return self.program.prologue_stages if self.lowered is None else self.lowered.prologue

@@ -53,7 +53,6 @@ class CompileStats:
     last_entry: Entry | None = None
     fallbacks: list[Fallback] = attrs.Factory(list)
     recompilations: list[str] = attrs.Factory(list)
-    callees: list[Compiler] = attrs.Factory(list)  # what its fallbacks call, each jitted on its own
 
     @property
     def calls(self) -> int:
@@ -100,6 +99,7 @@ class Compiler:
         self.data = data
         self.stats = CompileStats()
         self.tracer = frontend.tracer(data.fn, data)
+        data.fn = frontend.uncompiled(data.fn, data)
         self.entries: tuple[Entry, ...] = ()  # replaced whole, never changed, so that a hit needs no lock
         self._oldest_first: tuple[Entry, ...] = ()
         self._set_aside: tuple[Entry, ...] = ()  # until one more has been compiled

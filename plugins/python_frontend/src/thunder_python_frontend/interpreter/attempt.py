@@ -160,11 +160,7 @@ class Attempt:
         shadows = self.state.shadows
         optimized = optimize(prologue, output, trace.names, shadows.written(), shadows.unwritten_classes())
         steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.cursor.visited)
-        return Program(
-            trace,
-            log=InterpreterLog(prologue.facts, steps),
-            faster_prologue=None if optimized is None else optimized.python_callable(),
-        )
+        return Program(trace, log=InterpreterLog(prologue.facts, steps), optimized_prologue=optimized)
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
