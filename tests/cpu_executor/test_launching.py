@@ -142,3 +142,22 @@ def test_the_private_api_is_as_we_take_it_to_be():
     assert (view.data_ptr(), view._base) == (tensor.data_ptr(), None)
     assert torch_private.storage_references(storage)[0] == before + 1
     assert not torch_private.is_copy_on_write(tensor)
+
+
+def test_a_tensor_that_a_kernel_cannot_write_gets_only_the_programs_writes():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ == "copy_" and isinstance(args[0], cls):
+                written.append(args[0].numel())
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def program(buffer, x):
+        buffer[1] = x * 2 + 1
+
+    written, x = [], torch.randn(7)
+    fusion = kernel_of(program, torch.zeros(5, 7), x)
+    buffer = torch.zeros(5, 7).as_subclass(Watched)
+    fusion(x, buffer)
+    assert written == [7]
+    assert buffer.tolist() == [[0] * 7, (x * 2 + 1).tolist(), *[[0] * 7] * 3]

@@ -36,5 +36,11 @@ def ends_a_recomputation(error: BaseException) -> bool:
 
 
 def is_hooked_view(tensor: torch.Tensor) -> bool:
-    """Whether it is a view whose gradient a hook or `retain_grad` sees."""
-    return tensor._base is not None and (bool(tensor._backward_hooks) or tensor.retains_grad)
+    """Whether it is a view whose gradient a hook or `retain_grad` may see on the way to its base.
+
+    The hooks of a view between the two cannot be asked for, so a view that is made in several steps counts.
+    """
+    if tensor._base is None or tensor.grad_fn is None:
+        return False
+    parent = tensor.grad_fn.next_functions[0][0]
+    return bool(tensor._backward_hooks) or tensor.retains_grad or parent is not tensor._base.grad_fn

@@ -11,7 +11,8 @@ from thunder_autodiff.nodes import Node
 from thunder_autodiff.opaque import or_zeros
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values
-from thunder_autodiff.tape import Step, Tape, call_hook, needed_by
+from thunder_autodiff.replay import compile_replay, replay_trace
+from thunder_autodiff.tape import FREED, Step, Tape, call_hook, needed_by
 from thunder_autodiff.walks import Walk, deciding_inputs, walk
 from thunder_core import (
     BoundSymbol,
@@ -26,11 +27,9 @@ from thunder_core import (
     tensors_among,
 )
 from thunder_core.ir.printing import Printer
-from thunder_core.ir.symbol import UNDROPPABLE
-from thunder_core.pipeline.eager import imperative_callable
 from thunder_prims import clang
 from thunder_prims.annotations import BackwardFunction
-from thunder_torch_ops.autograd_symbols import register_hook
+from thunder_torch_ops.autograd_symbols import REENTRANT
 
 Pattern = tuple[tuple[int, ...] | None, ...]
 """For each output of a node, the strides of its cotangent, or `None` if it has none."""
@@ -40,7 +39,6 @@ Wanted = tuple[bool, ...] | None
 
 _MAX_LAYOUTS = 8
 _MAX_VARIANTS = 16
-_NOT_REPLAYED = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
 
 
 class BackwardPass:
@@ -59,7 +57,10 @@ class BackwardPass:
         self.cotangents = [TensorProxy(f"grad_{out.name}", like=out) for out in node.outputs]
         self.checks: list[BoundSymbol] = []
         self.lines, self.grads = self._sweep(self.cotangents)
-        self.replay = self._replay_trace(primal)
+        self.replay = replay_trace(trace, node, primal)
+        self.replay_constants = self.replay.args[len(self.inputs) :] if self.replay else ()
+        self.freed_steps = frozenset(step for step in node.steps if FREED in step.line.marks)
+        self.reentrant_steps = frozenset(step for step in node.steps if REENTRANT in step.line.marks)
         self.saved: list[Proxy] = []
         self.saved_tensor_count = 0
         self.saving_steps = frozenset(tape.saving.intersection(node.steps))
@@ -110,7 +111,10 @@ class BackwardPass:
         self.rematerializer = rematerializer
         self.chosen = chosen
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
-        self.saved = free_values(self.complete, self.grads, self.cotangents)
+        checked = rematerializer.to_check(
+            [value for step in self.node.steps for value in self.tape.unread.get(step, ())]
+        )
+        self.saved = free_values(self.complete, (self.grads, checked), self.cotangents)
         self.saved.sort(key=lambda value: not isinstance(value, TensorProxy))
         self.saved_tensor_count = len(tensors_among(self.saved))
 
@@ -213,32 +217,13 @@ class BackwardPass:
                 present |= names_in(line.flat_proxy_outs)
         return lines, swap_proxies(self.grads, dict.fromkeys(absent))
 
-    def _replay_trace(self, primal: Primal) -> Trace:
-        """The node's forward, unfused, for PyTorch to differentiate twice. Random numbers are kept, not drawn again."""
-        boundary = names_in(self.inputs)
-        own = {out.name for step in self.node.steps for out in step.line.flat_proxy_outs}
-
-        def parts(line: BoundSymbol) -> list[BoundSymbol]:
-            if not _NOT_REPLAYED.isdisjoint(line.tags) or not boundary.isdisjoint(
-                out.name for leaf in line.leaves() for out in leaf.flat_proxy_outs
-            ):
-                return [new for part in line.subsymbols for new in parts(part)]
-            inside = {out.name for leaf in line.leaves() for out in leaf.flat_proxy_outs} - names_in(
-                line.flat_proxy_outs
-            )
-            return [new for part in line.subsymbols for new in parts(part)] if inside & outputs else [line]
-
-        outputs = names_in(self.node.outputs)
-        lines = [new for line in primal.between(boundary, outputs, own) for new in parts(line)]
-        lines = prune(
-            lines, self.node.outputs, keep=lambda line: line.sym is register_hook and line.args[0].name in own
-        )
-        args = free_values(lines, self.node.outputs, self.inputs)
-        self.can_replay = not any(arg.name in own and arg.requires_grad for arg in tensors_among(args))
-        if not self.can_replay:  # so nothing is held for it
-            return self.trace.with_body([], (), name="replay", args=tuple(self.inputs))
-        return self.trace.with_body(lines, tuple(self.node.outputs), name="replay", args=(*self.inputs, *args))
-
     @functools.cached_property
-    def replay_function(self) -> Callable[..., Any]:
-        return imperative_callable(self.replay)
+    def replay_function(self) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        """It takes the inputs with the replay's constants, and what was saved."""
+        with self.tape.lock.held:
+            return self.tape.compilation.resume("replay", self._compile_replay)
+
+    def _compile_replay(self) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        assert self.replay is not None
+        recomputing = self.rematerializer.with_recomputation([], self.needs, self.chosen)
+        return compile_replay(self.replay, self.tape, self.saved, recomputing)

@@ -105,7 +105,7 @@ class Tail:
             "inputs": swap_proxies(tuple(backward.inputs), self._tracked | self._stand_ins),
             "saved": saved[:count],
             "saved_objects": saved[count:],
-            "held": swap_proxies(backward.replay.args[len(backward.inputs) :], self.copies),
+            "held": swap_proxies(backward.replay_constants, self.copies),
         }
         untracked = swap_proxies(tuple(backward.node.outputs), self._tracked)
         outputs = tuple(self._renamed(output, "tracked") for output in backward.node.outputs)

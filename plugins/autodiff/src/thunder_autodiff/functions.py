@@ -54,10 +54,12 @@ class CompiledBackward(torch.autograd.Function):
         tensors = ctx.saved_tensors if remainder is None else remainder.tensors
         if ctx.replay_arguments is None:
             raise RuntimeError(_SECOND_TIME)
+        if backward_pass.freed_steps or backward_pass.reentrant_steps:
+            _require_a_way_through(ctx, cotangents)
         given = [grad for grad in cotangents if grad is not None]
         if torch.is_grad_enabled() or not all(map(private.has_storage, given)):
             return None, *_replayed_backward(ctx, tensors, cotangents)
-        if torch.is_anomaly_enabled() and backward_pass.can_replay and _is_unwritten(ctx):
+        if torch.is_anomaly_enabled() and backward_pass.replay is not None and _is_unwritten(ctx):
             return None, *_replayed_backward(ctx, tensors, cotangents)
         saved = [*tensors[: backward_pass.saved_tensor_count], *ctx.others]
         wanted = None if private.runs_whole_graph() else _wanted(ctx)
@@ -103,6 +105,20 @@ def _wanted(ctx: Any) -> Wanted:
     return None if all(wanted) else wanted
 
 
+def _require_a_way_through(ctx: Any, cotangents: Sequence[Any]) -> None:
+    """Raise eager's error if this backward pass meets a step that refuses it."""
+    backward_pass: BackwardPass = ctx.backward_pass
+    wanted = None if private.runs_whole_graph() else tuple(private.is_wanted(node) for node, _ in ctx.next_functions)
+    steps = backward_pass.walk_for(tuple(grad is not None for grad in cotangents), wanted).steps
+    if not steps.isdisjoint(backward_pass.freed_steps):
+        raise RuntimeError(_SECOND_TIME)
+    if wanted is not None and not steps.isdisjoint(backward_pass.reentrant_steps):
+        raise RuntimeError(
+            "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs`"
+            " parameter to .backward(). Set use_reentrant=False, or call .backward() without `inputs`"
+        )
+
+
 def _keeps_a_remainder(ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Sequence[Any], wanted: Wanted) -> bool:
     """Note a backward pass through a part of the node, and say whether another could still go through the rest."""
     walk = ctx.backward_pass.walk_for(tuple([grad is not None for grad in cotangents]), wanted)
@@ -137,7 +153,7 @@ def _replayed_backward(
     backward_pass: BackwardPass = ctx.backward_pass
     create_graph = torch.is_grad_enabled()
     need = "create_graph=True" if create_graph else "A batched or sparse cotangent"
-    if not backward_pass.can_replay:
+    if backward_pass.replay is None:
         raise RuntimeError(
             f"{need} cannot repeat a random operator or a collective that has a gradient."
             " Take it inside the jitted function"
@@ -146,10 +162,11 @@ def _replayed_backward(
         raise RuntimeError(f"{need} needs an input that has been modified by an inplace operation")
     count = len(backward_pass.inputs)
     arguments = [saved[value.position] if type(value) is _Packed else value for value in ctx.replay_arguments]
+    values = [*saved[: backward_pass.saved_tensor_count], *ctx.others]
     with private.without_autocast(), torch.enable_grad():
         # Aliases, because one input may descend from another, and that path is not this node's to follow.
         inputs = [tensor.view_as(tensor) for tensor in arguments[:count]]
-        outputs = backward_pass.replay_function(*inputs, *arguments[count:])
+        outputs = backward_pass.replay_function([*inputs, *arguments[count:]], values)
     pairs = [(out, grad) for out, grad in zip(outputs, cotangents) if grad is not None and out.requires_grad]
     if not pairs or not inputs:
         return [None] * count

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from thunder_autodiff.tape import Grads, Tape, accumulate, needed_by
+from thunder_autodiff.tape import FREED, Grads, Step, Tape, accumulate, needed_by
 from thunder_core import (
     BoundSymbol,
+    CannotCompile,
     Compilation,
     TensorProxy,
     Trace,
@@ -18,7 +19,8 @@ from thunder_core import (
 from thunder_core.ir.symbol import propagate_requires_grad
 from thunder_core.ir.trace import redirect, with_own_proxies
 from thunder_prims import clang, prims
-from thunder_torch_ops.autograd_symbols import autograd_grad, register_hook
+from thunder_prims.tags import AutogradTag
+from thunder_torch_ops.autograd_symbols import REENTRANT, WHOLE_GRAPH, autograd_grad, register_hook, with_backward
 
 
 def expand_gradients(trace: Trace, compilation: Compilation) -> Trace:
@@ -50,9 +52,11 @@ def _expand(trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], 
     outputs, inputs, cotangents, create_graph = call.args
     tape = Tape(trace, compilation, nested=True)
     relevant = _between(earlier, names_in(inputs), outputs)
-    forward = []
-    for line in earlier:
-        forward += [new for step in tape.add(line) for new in step.forward] if line in relevant else [line]
+    if create_graph and any(line.sym is with_backward and line.kwargs.get("once") for line in relevant):
+        raise CannotCompile("it takes a gradient with create_graph=True through a once_differentiable", call.location)
+    if WHOLE_GRAPH not in call.marks and any(REENTRANT in line.marks for line in relevant):
+        raise CannotCompile("it calls torch.autograd.grad through a reentrant checkpoint", call.location)
+    steps = [step for line in earlier for step in (tape.add(line) if line in relevant else [Step(line, [line])])]
     with trace.recording(like=call) as lines:
         current_builder().grad_enabled = create_graph
         seeds: Grads = {}
@@ -68,4 +72,5 @@ def _expand(trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], 
     lines = needed_by(redirect(lines, results, call), call.output)
     for line in lines:
         propagate_requires_grad(line)
-    return forward + lines
+    freed = tape.saving if AutogradTag.FREES_GRAPH in call.marks else set()
+    return [line.marked(FREED) if step in freed else line for step in steps for line in step.forward] + lines

@@ -37,6 +37,16 @@ class _Graph:
         return list(private.run_backward([out for out, _ in pairs], [g for _, g in pairs], self.inputs, create_graph))
 
 
+def ends_of(graph: _Graph) -> list[Any]:
+    """The differentiated inputs of a call that has kept its graph, and then the leaves of its result."""
+    return [*graph.inputs, *graph.results]
+
+
+def end_proxies(line: BoundSymbol) -> list[Any]:
+    """What stands for `ends_of` the line's graph in the trace."""
+    return [*_call_of(line)[1], *line.flat_outs]
+
+
 class WithHistory(torch.autograd.Function):
     """An alias of `value` that depends on `history`, and that no later write to `history` changes."""
 

@@ -34,7 +34,7 @@ from thunder_prims.tags import AutogradTag
 from thunder_torch_ops.autograd_symbols import Checkpoint
 
 _ONCE_ONLY = (UNDROPPABLE | {Tag.RANDOM}) - {Tag.MAY_RAISE}
-_SMALL = 1 << 16  # bytes, whose copy costs next to nothing
+_SMALL = 1 << 16  # bytes
 _EXPENSIVE = frozenset({Tag.MATMUL, Tag.OPAQUE, Tag.MAY_RAISE})
 
 wait_for = Symbol(
@@ -62,14 +62,27 @@ def free_values(lines: Sequence[BoundSymbol], output: Any, given: Iterable[Proxy
     return [proxy for proxy in proxies_in([read, variables]) if proxy.name not in defined]
 
 
+def is_small(tensor: TensorProxy) -> bool:
+    """Whether a copy of the tensor costs next to nothing."""
+    return size_in_bytes(tensor) <= _SMALL and not variables_in(tensor.shape)
+
+
 class Rematerializer:
     """A forward pass in fine grain: each line that can fuse is taken apart into its primitives.
 
-    `cuts` are the values that pass from one node to another.
+    `needed` are the values that backward reads, `unread` those that eager saves besides, and `cuts` those that
+    pass from one node to another.
     """
 
     def __init__(
-        self, trace: Trace, forward: Sequence[BoundSymbol], results: Any, cuts: set[str], executors: Sequence[Executor]
+        self,
+        trace: Trace,
+        forward: Sequence[BoundSymbol],
+        results: Any,
+        needed: Sequence[Proxy],
+        unread: Sequence[TensorProxy],
+        cuts: set[str],
+        executors: Sequence[Executor],
     ) -> None:
         enabled = get_compile_option("use_rematerialization")
         fusers = [executor for executor in executors if isinstance(executor, FusionExecutor) and enabled is not False]
@@ -82,8 +95,13 @@ class Rematerializer:
                 self.lines += leaves
             else:
                 self.lines += leaves if Tag.RANDOM in line.tags and checkpoint_of(line) else [line]
-        self.originals: dict[str, TensorProxy] = {}  # for each stand-in of an argument, which is saved as a copy
+        self.originals: dict[str, TensorProxy] = {}  # what each copy is a copy of, by its name
         self.written = {tensor.storage for line in trace.body for tensor in line.written}
+        self.needed = needed
+        self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
+        self.exposed = {tensor.storage: tensor for tensor in tensors_among((*proxies_in(results), *trace.args))}
+        self.eager_saves = self._saved_by_eager(unread)
+        self.derived_from_copies: set[str] = set()  # views and casts that only backward makes
         self._recompute_from_copies(trace)
         self.makers = {out.name: line for line in self.lines for out in line.flat_proxy_outs}
         self.positions = {line: position for position, line in enumerate(self.lines)}
@@ -93,42 +111,81 @@ class Rematerializer:
                 self.readers[arg.name].append(line)
         self.results = names_in(results)
         self.cuts = cuts
-        self.visible = {out.name for line in trace.body for out in line.flat_proxy_outs}
         self.depths = self._depths()
         arguments = tensors_among(trace.args)
         self.parameters = {arg.storage for arg in arguments if arg.name in trace.parameters}
         if any(Tag.RESTORES_ALIASING in line.marks and line.written for line in trace.body):
             # Such a store follows the saving, and counts as a write to every argument that is a view of the same base.
             self.written |= {arg.storage for arg in arguments} - self.parameters
-        self.exposed = {tensor.storage for tensor in (*arguments, *tensors_among(proxies_in(results)))}
-        self.must_copy: set[Storage] = set()
+        # The caller may overwrite an argument or a result that eager does not save.
+        self.must_copy = (self.exposed.keys() - self.eager_saves) | self.written
+
+    def _saved_by_eager(self, unread: Sequence[TensorProxy]) -> set[Storage]:
+        """The memory that backward reads. The float32 copy within an operator on half types stands for the operand."""
+        makers = {out.name: line for line in self.lines for out in line.flat_proxy_outs}
+        saved = [*unread, *(arg for line in self.lines if checkpoint_of(line) for arg in line.flat_proxy_args)]
+        for value in self.needed:
+            while (maker := makers.get(value.name)) is not None and (maker.is_view or self._is_inner_cast(maker)):
+                value = maker.flat_proxy_args[0]
+            saved.append(value)
+        return {tensor.storage for tensor in tensors_among(saved)}
+
+    def _is_inner_cast(self, line: BoundSymbol) -> bool:
+        return line.sym is prims.convert_element_type and line.output.name not in self.visible
 
     def _recompute_from_copies(self, trace: Trace) -> None:
-        """A weight may be written through `.data` before backward. What eager computed from it stays as it was.
+        """Have the lines that backward may repeat read a copy of each tensor that the caller can overwrite.
 
-        So backward recomputes from a copy. The same goes for any other small argument that requires grad.
+        After a write through `.data`, eager reads the new values of a tensor that it saved, and the old values of what
+        it computed from that tensor. The cut weighs each copy against saving such a value.
         """
         twins: dict[str, Any] = {}
+
+        def add_twin(value: TensorProxy) -> None:
+            is_saved = value.storage in self.eager_saves and value.storage in self.exposed
+            is_weight = value.name in argument_facts(trace).weights or (
+                value.name in trace.parameters and is_small(value)
+            )
+            if (is_saved or is_weight) and value.storage not in self.written:
+                twins[value.name] = TensorProxy(f"{value.name}_copy", like=value)
+                self.originals[twins[value.name].name] = value
+
         for arg in tensors_among(trace.args):
-            is_small = arg.requires_grad and size_in_bytes(arg) <= _SMALL and not variables_in(arg.shape)
-            if (arg.name in argument_facts(trace).weights or is_small) and arg.storage not in self.written:
-                twins[arg.name] = TensorProxy(f"{arg.name}_copy", like=arg)
-                self.originals[twins[arg.name].name] = arg
+            add_twin(arg)
         lines = []
         for line in self.lines:
             reads_one = any(arg.name in twins for arg in line.flat_proxy_args) and checkpoint_of(line) is None
-            if reads_one and line.is_view and all(leaf.sym.module == "prims" for leaf in line.leaves()):
-                with trace.recording(like=line) as views:
-                    for leaf in line.leaves():
-                        twins[leaf.output.name] = leaf.sym(*swap_proxies(leaf.args, twins), **leaf.kwargs)
-                self.fused.update(views if line in self.fused else ())
-                lines += views
+            is_view = line.is_view and all(leaf.sym.module == "prims" for leaf in line.leaves())
+            if reads_one and (is_view or self._is_inner_cast(line)):
+                lines += self._on_twins(trace, line, twins)
             elif reads_one and not line.is_view and (line in self.fused or line.sym is prims.convert_element_type):
                 is_fused = line in self.fused
                 line = line.swap(twins)
-                self.fused.update([line] * is_fused)
+                if is_fused:
+                    self.fused.add(line)
             lines.append(line)
+            for out in tensors_among(line.flat_proxy_outs):
+                if not line.is_view and out.name not in twins:
+                    add_twin(out)
         self.lines = lines
+
+    def _on_twins(self, trace: Trace, line: BoundSymbol, twins: dict[str, Any]) -> list[BoundSymbol]:
+        """A view or a cast once more, of the copy. Its results join `twins`."""
+        with trace.recording(like=line) as lines:
+            for leaf in line.leaves():
+                args = swap_proxies(leaf.args, twins)
+                if leaf.sym is prims.as_strided and args[0].strides != leaf.args[0].strides:
+                    args = (prims.restride(args[0], leaf.args[0].strides), *args[1:])
+                twins[leaf.output.name] = leaf.sym(*args, **leaf.kwargs)
+        self.derived_from_copies |= names_in([new.flat_proxy_outs for new in lines])
+        if line in self.fused:
+            self.fused.update(lines)
+        return lines
+
+    def to_check(self, values: Sequence[TensorProxy]) -> list[TensorProxy]:
+        """The arguments and results that share memory with `values`. Saving them has autograd check their versions."""
+        storages = [value.storage for value in values if value.storage not in self.must_copy]
+        return [self.exposed[storage] for storage in storages if storage in self.exposed]
 
     def _depths(self) -> dict[BoundSymbol, int]:
         """How many unfused operators lie on the longest path to each line."""
@@ -139,7 +196,7 @@ class Rematerializer:
         return depths
 
     def _can_recompute(self, line: BoundSymbol) -> bool:
-        if AutogradTag.RECOMPUTE in line.tags:
+        if AutogradTag.RECOMPUTE in line.tags or names_in(line.flat_proxy_outs) & self.derived_from_copies:
             return True
         if not _ONCE_ONLY.isdisjoint(line.tags):
             return False
@@ -166,7 +223,8 @@ class Rematerializer:
         maker = self.makers.get(value.name)
         if maker is not None and self._can_recompute(maker):
             region = checkpoint_of(maker)
-            if maker.is_view or (region is not None and not self._leaves(value, region)):
+            is_inner = region is not None and not self._leaves(value, region)
+            if maker.is_view or is_inner or value.name in self.derived_from_copies:
                 return math.inf
             if region is not None and value.name not in self.results:
                 return 0  # one result of several, which the next checkpoint starts from
@@ -186,14 +244,6 @@ class Rematerializer:
             pending += (out for reader in self.readers[name] if reader.is_view for out in reader.flat_proxy_outs)
         return False
 
-    def _operand_of(self, value: Proxy) -> Proxy:
-        """What eager saves in its place: the float32 copy within an operator on half types stands for the operand."""
-        while value.name not in self.visible and (maker := self.makers.get(value.name)) is not None:
-            if not maker.is_view and maker.sym is not prims.convert_element_type:
-                break
-            value = maker.flat_proxy_args[0]
-        return value
-
     def _operands_of_products(self, backward: Sequence[BoundSymbol]) -> set[str]:
         """On a GPU these are saved, as in eager: no kernel of backward has them, so each would need its own."""
         leaves = [leaf for line in backward for leaf in line.leaves()]
@@ -206,17 +256,19 @@ class Rematerializer:
                 operands.add(value.name)
         return operands
 
-    def choose(self, needed: Sequence[Proxy], backward: Sequence[BoundSymbol]) -> list[Proxy]:
-        """The values to save for the backward lines, which read `needed`."""
+    def choose(self, backward: Sequence[BoundSymbol]) -> list[Proxy]:
+        """The values to save for the backward lines."""
         kept = self._operands_of_products(backward)
-        checkpointed = [arg for line in self.lines if checkpoint_of(line) for arg in line.flat_proxy_args]
-        # The caller may overwrite an argument or a result that eager does not save.
-        eager_saves = {tensor.storage for tensor in tensors_among([*map(self._operand_of, needed), *checkpointed])}
-        self.must_copy = (self.exposed - eager_saves) | self.written
+        kept |= {  # a result that eager saves is read as it is by then
+            out.name
+            for line in self.lines
+            for out in tensors_among(line.flat_proxy_outs)
+            if out.storage in self.exposed and out.storage not in self.must_copy and not line.is_view
+        }
         values: dict[str, Proxy] = {}
         sources = {}
         never_saved = {name for name, line in self.makers.items() if AutogradTag.RECOMPUTE in line.tags}
-        needed = [value for value in needed if value.name not in never_saved]
+        needed = [value for value in self.needed if value.name not in never_saved]
         pending = list(needed)
         while pending:
             value = pending.pop()

@@ -11,7 +11,7 @@ from thunder_autodiff.bridge import ForwardFunction, Tail, grad_mode_frame
 from thunder_autodiff.nested import expand_gradients
 from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
-from thunder_autodiff.rematerialization import Rematerializer, free_values
+from thunder_autodiff.rematerialization import Rematerializer, free_values, is_small
 from thunder_autodiff.tape import Step, Tape
 from thunder_core import (
     BoundSymbol,
@@ -66,7 +66,7 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
     arguments = names_in(trace.args)
     differentiable = [value for value in tensors_among(results) if value.requires_grad and value.name not in arguments]
 
-    tape = Tape(trace, compilation)
+    tape = Tape(trace, compilation, exposed={tensor.storage for tensor in tensors_among((*trace.args, *results))})
     relevant = set(prune(core, differentiable, keep=lambda line: not line.flat_proxy_outs))
     steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in core}
     forward = [new for some in steps.values() for step in some for new in step.forward]
@@ -85,15 +85,18 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
     inputs = [each.inputs for each in passes]
     results = list(proxies_in([results, outputs, inputs]))
 
-    rematerializer = Rematerializer(trace, forward, results, names_in(inputs) & names_in(outputs), executors_list)
+    needed = proxies_in([each.needs for each in passes])
+    unread = [value for values in tape.unread.values() for value in values]
+    cuts = names_in(inputs) & names_in(outputs)
+    rematerializer = Rematerializer(trace, forward, results, needed, unread, cuts, executors_list)
     backward = [line for each in passes for line in each.lines]
-    chosen = names_in(rematerializer.choose(proxies_in([each.needs for each in passes]), backward))
+    chosen = names_in(rematerializer.choose(backward))
     for each in passes:
         each.settle(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])
     written = {tensor.storage for line in core for tensor in line.written}
     overwritten = [value for value in tensors_among(proxies_in(inputs)) if value.storage in written]
-    held = proxies_in([[each.replay.args[len(each.inputs) :] for each in passes], overwritten])
+    held = proxies_in([[each.replay_constants for each in passes], overwritten])
     checks = [line for each in passes for line in each.checks]
     lines = _regrouped(steps, forward, names_in([saved, held, results, free_values(checks, ())]))
 
@@ -102,8 +105,10 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
         originals = {v.name: v for v in tensors_among(saved) if v.storage in rematerializer.must_copy}
         originals |= {v.name: v for v in tensors_among(held) if v.storage in written}
         copies = {name: clang.clone(value) for name, value in originals.items()}
-        weights = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
+        twins = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
+        weights = {name: value for name, value in twins.items() if value.name in trace.parameters and is_small(value)}
         copies |= _copied_together(weights)
+        copies |= {name: clang.clone(value) for name, value in twins.items() if name not in weights}
     lines = _before_stores(lines, [*checks, *copying])
 
     output = tuple(results), swap_proxies(saved, copies), swap_proxies(held, copies)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import attrs
 
 from thunder_autodiff import opaque
+from thunder_autodiff.eager_saves import DIFFERENTIATED_AT_INPUTS, DIFFERENTIATED_AT_RESULT, saved_but_unread
 from thunder_autodiff.rulebook import Derivative, NeedsCompilation, Rule, UseDecomposition, UsePyTorch, rule_for
 from thunder_core import (
     BoundSymbol,
     Compilation,
     NumberProxy,
+    Storage,
     Symbol,
     Tag,
     TensorProxy,
@@ -33,6 +35,25 @@ from thunder_prims.tags import OperatorTag
 from thunder_torch_ops import autograd_symbols, ops
 
 Grads = dict[str, TensorProxy]
+
+FREED = "freed"
+"""Marks a line whose saved tensors a backward pass inside the program has freed."""
+
+
+@attrs.frozen
+class Substitute:
+    """Computes a line's result, differentiably, from a value that its grad rule keeps in place of the first operand."""
+
+    kept: TensorProxy
+    function: Callable[[TensorProxy], TensorProxy]
+
+
+_substitute = Symbol("substitute", lambda substitute: None, "torch.substitute", is_prim=True, tags={Tag.EFFECT})
+
+
+def replay_from(kept: TensorProxy, function: Callable[[TensorProxy], TensorProxy]) -> None:
+    """In a grad rule that does not save its first operand: say how a replay gets the result from what it does save."""
+    _substitute(Substitute(kept, function))
 
 
 @attrs.frozen(eq=False)
@@ -79,9 +100,10 @@ def _pass_on(line: BoundSymbol, grads: list[Any]) -> None:
     put_grad(line.args[0], grads[0])
 
 
-def _apply(rule: Derivative, line: BoundSymbol, grads: list[Any]) -> None:
+def _apply(rule: Derivative, line: BoundSymbol, rounded: TensorProxy | None, grads: list[Any]) -> None:
     remaining = iter(grads)
-    rule.backward(tree_map(lambda _: next(remaining), line.output), line.output, *line.args, **line.kwargs)
+    out = line.output if rounded is None else clang.convert(rounded, line.output.dtype)
+    rule.backward(tree_map(lambda _: next(remaining), line.output), out, *line.args, **line.kwargs)
 
 
 def _hook_meta(hook: Any, grad: TensorProxy) -> TensorProxy:
@@ -103,7 +125,15 @@ class Tape:
     step's forward then stays as it is, and a rule's own forward comes in addition.
     """
 
-    def __init__(self, trace: Trace, compilation: Compilation, *, nested: bool = False) -> None:
+    def __init__(
+        self, trace: Trace, compilation: Compilation, *, nested: bool = False, exposed: Set[Storage] = frozenset()
+    ) -> None:
+        self.exposed = exposed  # the memory that the caller can overwrite before backward
+        self.unread: dict[Step, list[TensorProxy]] = {}  # what eager saves and only checks the version of
+        self.rounded: dict[str, TensorProxy] = {}  # the 16-bit result that backward reads for each float32 one
+        self.decomposed: set[BoundSymbol] = set()
+        self.replays: dict[str, Substitute] = {}  # by the name of the line's result
+        self.graphs: dict[str, list[Any]] = {}  # the ends of each graph of PyTorch's that is kept
         self.trace = trace
         self.compilation = compilation
         self.nested = nested
@@ -119,6 +149,8 @@ class Tape:
             return [Step(line, [line] if self.nested else [])]
         steps = self._steps(line)
         self.steps += steps
+        if steps[-1].backward is not None and FREED not in steps[-1].line.marks:
+            self.unread[steps[-1]] = saved_but_unread(line)
         return steps
 
     def _steps(self, line: BoundSymbol) -> list[Step]:
@@ -126,10 +158,13 @@ class Tape:
             if line.sym is autograd_symbols.require_grad:
                 return [Step(line, [line], functools.partial(_pass_on, line))]
             return [Step(line, [line])]
+        if FREED in line.marks:  # a backward pass that gets here raises, so nothing is saved for it
+            return [Step(line, [line], functools.partial(_put_zeros, Step(line, []).inputs))]
         # An executor's forward would come in addition to the line, and draw other random numbers.
         rule = rule_for(line, () if self.nested and Tag.RANDOM in line.tags else self.compilation.executors)
         if isinstance(rule, Derivative):
-            return [Step(line, [line], functools.partial(_apply, rule, line))]
+            rounded = self.rounded.get(line.flat_proxy_outs[0].name)
+            return [Step(line, [line], functools.partial(_apply, rule, line, rounded))]
         if isinstance(rule, NeedsCompilation):
             rule = functools.partial(rule, self.compilation)
         try:
@@ -141,16 +176,35 @@ class Tape:
         except UsePyTorch:
             decomposes = self.nested and bool(line.subsymbols) and Tag.RANDOM not in line.tags
         if decomposes:
+            if self._is_differentiated_at_inputs(line):
+                line = line.marked(autograd_symbols.Checkpoint())
+            last = line.subsymbols[-1]
+            is_rounded = last.sym is prims.convert_element_type
+            if line.sym in DIFFERENTIATED_AT_RESULT and is_rounded and line.output.storage in self.exposed:
+                self.rounded[last.args[0].name] = line.output
+            self.decomposed.add(line)
             return [step for part in line.subsymbols for step in self._steps(part)]
         if self.nested:
             return [Step(line, [line], opaque.recomputing(line))]
         forward, backward = opaque.keeping_graph(line)
+        self.graphs[forward.output[1].name] = opaque.end_proxies(line)
         return [Step(line, [forward], backward)]
+
+    def _is_differentiated_at_inputs(self, line: BoundSymbol) -> bool:
+        """Whether backward must compute the line's intermediates from what its operands hold by then."""
+        if line.sym not in DIFFERENTIATED_AT_INPUTS or line.is_view:
+            return False
+        if any(isinstance(mark, autograd_symbols.Checkpoint) for mark in line.marks):
+            return False
+        return any(operand.storage in self.exposed for operand in tensors_among(line.flat_proxy_args))
 
     def _traced(self, rule: Rule, line: BoundSymbol) -> Step:
         """Trace a whole rule now, and keep its backward half as a template."""
         with self.trace.recording(like=line) as lines:
             result = rule(*line.args, **line.kwargs)
+        for new in [new for new in lines if new.sym is _substitute]:
+            self.replays[line.output.name] = new.args[0]
+            lines.remove(new)
         results = tree_leaves(result)
         if len(results) != len(line.flat_outs):
             count = len(results)
@@ -219,6 +273,11 @@ class Tape:
             unfilled[grads[value.name].name] = total
         else:
             accumulate(grads, value, grad)
+
+
+def _put_zeros(values: Sequence[TensorProxy], grads: list[Any]) -> None:
+    for value in values:
+        put_grad(value, clang.zeros_like(value))
 
 
 def _reads_forward(step: Step, backward: Sequence[BoundSymbol]) -> bool:

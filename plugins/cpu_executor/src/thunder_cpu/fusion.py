@@ -13,7 +13,7 @@ from thunder_core.ir.layout import may_overlap_itself
 from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu import guard_zones, torch_private
 from thunder_cpu.lowering import lower, name_of
-from thunder_cpu.outgrowing import without_products
+from thunder_cpu.outgrowing import unfused, without_products
 from thunder_cpu.pool import pool
 from thunder_cpu.runtime import DTYPE_CODES, Status, make_builtin
 
@@ -86,18 +86,19 @@ class _Recovery:
             has_strides = all(size == 1 or a == b for size, a, b in zip(shape, strides, given.stride()))
             if 0 in shape or (has_strides and torch_private.is_plain(given)):
                 continue
+            if position in self._written and not torch_private.is_plain(given):
+                return self._unfused(*arguments)  # copying it out and back would write every element
             if not has_strides and (self._written or may_overlap_itself(shape, strides)):
                 return self.specialized(*arguments)
             with torch.no_grad():
                 fixed[position] = _copy(given, strides)
         if all(new is old for new, old in zip(fixed, arguments)):
             raise RuntimeError(f"{self._region.name} cannot read the memory of its arguments")
-        outputs = fusion(*fixed)
-        with torch.no_grad():
-            for position in self._written:
-                if fixed[position] is not arguments[position]:
-                    arguments[position].copy_(fixed[position])
-        return outputs
+        return fusion(*fixed)
+
+    @functools.cached_property
+    def _unfused(self) -> Fusion:
+        return unfused(self._region)
 
     @functools.cached_property
     def _layouts(self) -> Callable[..., dict[int, tuple[tuple[int, ...], tuple[int, ...]]]]:

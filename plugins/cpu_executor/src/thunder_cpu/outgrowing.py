@@ -34,3 +34,8 @@ class _WithoutProducts(CpuExecutor):
 def without_products(region: Region) -> Callable[..., Any]:
     """The region as several fusions, with PyTorch's products and attention between them."""
     return compilation_of(region).recompile("larger products", region, [_WithoutProducts(), *get_always_executors()])
+
+
+def unfused(region: Region) -> Callable[..., Any]:
+    """The region as calls of PyTorch."""
+    return compilation_of(region).recompile("a written tensor that is not plain", region, get_always_executors())

@@ -24,6 +24,13 @@ class Checkpoint:
     """Marks the lines of one checkpointed call: backward recomputes their results."""
 
 
+REENTRANT = "reentrant"
+"""Marks the lines of a reentrant checkpoint, which only a backward pass through the whole graph may go through."""
+
+WHOLE_GRAPH = "whole graph"
+"""Marks an `autograd_grad` that stands for `backward()`."""
+
+
 def _symbol(name: str, meta: Callable[..., Any], python_impl: Callable[..., Any], *tags: str) -> Symbol:
     return Symbol(name, meta, f"torch.{name}", is_prim=True, module="ltorch", tags=tags, python_impl=python_impl)
 
@@ -54,18 +61,25 @@ class _WithBackward(torch.autograd.Function):
         return None, None, None, *imperative_callable(ctx.backward)(*captured, *grads)
 
 
+class _WithFinalBackward(_WithBackward):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _WithBackward.backward(ctx, *grads)
+
+
+def _with_backward(backward: Trace, outputs: Any, inputs: Any, captured: Any, once: bool = False) -> Any:
+    return (_WithFinalBackward if once else _WithBackward).apply(backward, outputs, captured, *inputs)
+
+
 autograd_grad = _symbol("autograd_grad", _recorded_only, _grad)
 """(outputs, inputs, cotangents, create_graph): a gradient, or `None`, for each input."""
 
-with_backward = _symbol(
-    "with_backward",
-    _recorded_only,
-    lambda backward, outputs, inputs, captured: _WithBackward.apply(backward, outputs, captured, *inputs),
-    Tag.VIEW,
-)
+with_backward = _symbol("with_backward", _recorded_only, _with_backward, Tag.VIEW)
 """(backward, outputs, inputs, captured): the outputs of an `autograd.Function`, with its traced backward attached.
 
-`backward` takes `captured` and then a gradient for each output, and gives one for each input.
+`backward` takes `captured` and then a gradient for each output, and gives one for each input. With `once=True` it is
+`once_differentiable`.
 """
 
 register_hook = _symbol("register_hook", lambda a, hook: None, lambda a, hook: a.register_hook(hook), AutogradTag.HOOK)

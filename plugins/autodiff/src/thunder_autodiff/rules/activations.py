@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
 from thunder_autodiff.rules.definition import derivative, grad_rule, wants
+from thunder_autodiff.rules.pointwise import power_gradients
 from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_prims import clang
 from thunder_torch_ops import ops
+from thunder_torch_ops.definition import widened
 
 T = TensorProxy
 
@@ -81,9 +84,41 @@ def softplus(grad: T, out: T, input: T, beta: float = 1.0, threshold: float = 20
     put_grad(input, ops.softplus_backward(grad, input, beta, threshold))
 
 
-@derivative(ops.logsigmoid)
-def logsigmoid(grad: T, out: T, input: T) -> None:
-    put_grad(input, grad * ops.sigmoid(-input))
+@grad_rule(ops.logsigmoid)
+def logsigmoid(input: T) -> T:
+    """On the CPU eager saves a function of the magnitude in forward, and takes only the sign from the input."""
+    out: T = ops.logsigmoid(input)
+    if input.device.type != "cpu":
+        put_grad(input, get_grad(out) * ops.sigmoid(-input))
+        return out
+    x = widened(input)
+    tail = ops.sigmoid(clang.where(x < 0, x, -x))
+    put_grad(input, get_grad(out) * clang.where(input < 0, 1 - tail, tail))
+    return out
+
+
+@derivative(ops.logit)
+def logit(grad: T, out: T, input: T, eps: float | None = None) -> None:
+    """Outside the unit interval the gradient is NaN, as the result is."""
+    x = widened(input)
+    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
+    put_grad(input, clang.where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x))))
+
+
+@grad_rule(ops.float_power)
+def float_power(input: Any, exponent: Any) -> T:
+    """Eager saves the float64 copies of the operands, so the caller may overwrite the operands."""
+
+    def promoted(operand: Any) -> Any:
+        is_converted = isinstance(operand, T) and operand.dtype is not torch.float64
+        return clang.clone(clang.convert(operand, torch.float64)) if is_converted else operand
+
+    operands = promoted(input), promoted(exponent)
+    out: T = ops.float_power(*operands)
+    grad = get_grad(out)
+    for original, gradient in zip((input, exponent), power_gradients(grad, out, *operands)):
+        put_grad(original, gradient)
+    return out
 
 
 @derivative(ops.logaddexp)

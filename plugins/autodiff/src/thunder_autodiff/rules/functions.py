@@ -33,6 +33,7 @@ def custom_function(
     outputs: Sequence[TensorProxy],
     inputs: Sequence[TensorProxy],
     captured: Any,
+    once: bool = False,
 ) -> Any:
     trace = current_trace()
     results = tuple(map(prims.detach, outputs))

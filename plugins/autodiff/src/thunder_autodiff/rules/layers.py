@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
 from thunder_autodiff.rules.definition import derivative, grad_rule, last_line_fuses, wants
+from thunder_autodiff.tape import replay_from
 from thunder_core import TensorProxy, current_builder, get_grad, put_grad
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 from thunder_torch_ops.definition import widened
 from thunder_torch_ops.ops.losses import class_axis, target_weights
+from thunder_torch_ops.ops.norms import group_norm_backward, group_norm_with_statistics
 
 T = TensorProxy
 
@@ -52,6 +55,28 @@ def layer_norm(
     return out
 
 
+@grad_rule(ops.group_norm)
+def group_norm(
+    input: T, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
+) -> T:
+    out, mean, rstd = group_norm_with_statistics(input, num_groups, weight, bias, eps)
+    _put_all((input, weight, bias), group_norm_backward(get_grad(out), input, mean, rstd, weight))
+    return out
+
+
+@grad_rule(ops.instance_norm)
+def instance_norm(
+    input: T, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,
+    use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> T:  # fmt: skip
+    if running_mean is not None or not use_input_stats:
+        raise UseDecomposition
+    scale = None if weight is None else clang.clone(weight)  # eager saves a copy of it for each sample
+    out, mean, rstd = group_norm_with_statistics(input, input.shape[1], scale, bias, eps, overflow=0)
+    _put_all((input, weight, bias), group_norm_backward(get_grad(out), input, mean, rstd, scale))
+    return out
+
+
 @derivative(ops.batch_norm_with_statistics)
 def batch_norm(grads: Any, out: Any, input: T, weight: Any, bias: Any, eps: float) -> None:
     (grad, for_mean, for_rstd, _) = grads
@@ -76,18 +101,28 @@ def cross_entropy(
     if target.dtype.is_floating_point or label_smoothing:
         raise UseDecomposition
     axis = class_axis(input)
+    from_shifted = functools.partial(_from_shifted_logits, input, target, weight, ignore_index, reduction)
     loss, largest, log_total = ops.cross_entropy_with_statistics(input, target, weight, ignore_index, reduction)
     if not last_line_fuses():
         current_builder().lines.pop()
         log_odds = ops.log_softmax(input, axis)
         loss = ops.nll_loss(log_odds, target, weight, None, ignore_index, None, reduction)
+        replay_from(log_odds, from_shifted)
         for_log_odds = _picked(input, *_row_scales(get_grad(loss), input, target, weight, ignore_index, reduction))
         put_grad(input, ops.log_softmax_backward(for_log_odds, log_odds, axis))
         return loss
     shifted = widened(input) - largest  # saved in place of the input, where the caller may overwrite that
+    replay_from(shifted, from_shifted)
     index, scales = _row_scales(get_grad(loss), input, target, weight, ignore_index, reduction)
     is_target = clang.convert(clang.positions(input, axis) == index, shifted.dtype)
     put_grad(input, ((shifted - log_total).exp() - is_target) * scales)
+    return loss
+
+
+def _from_shifted_logits(input: T, target: T, weight: Any, ignore_index: int, reduction: str, shifted: T) -> T:
+    """The loss, with the history of `input`. Shifting a row changes neither the loss nor its derivatives."""
+    logits = prims.with_history(clang.convert(shifted, input.dtype), input)
+    loss: T = ops.cross_entropy(logits, target, weight, None, ignore_index, None, reduction)
     return loss
 
 

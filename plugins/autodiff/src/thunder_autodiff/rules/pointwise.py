@@ -28,7 +28,7 @@ slopes(prims.asinh, lambda x, y: (x * x + 1).rsqrt())
 slopes(prims.acosh, lambda x, y: (x * x - 1).rsqrt())
 slopes(prims.erf, lambda x, y: _ERF_SLOPE * (-(x * x)).exp())
 slopes(prims.erfc, lambda x, y: -_ERF_SLOPE * (-(x * x)).exp())
-slopes(prims.erfinv, lambda x, y: (y * y).exp() / _ERF_SLOPE)
+slopes(prims.erfinv, lambda x, y: x.erfinv().square().exp() / _ERF_SLOPE)
 slopes(prims.lgamma, lambda x, y: x.digamma())
 slopes(prims.digamma, lambda x, y: prims.polygamma(1, x))
 slopes(prims.polygamma, None, lambda n, x, y: prims.polygamma(n + 1, x))
@@ -109,16 +109,25 @@ def div(grad: TensorProxy, out: TensorProxy, a: Any, b: Any) -> None:
         put_grad(b, -grad * clang.conj(a / b / b))
 
 
-@derivative(prims.pow)
-def power(grad: TensorProxy, out: TensorProxy, base: Any, exponent: Any) -> None:
+def power_gradients(grad: TensorProxy, out: TensorProxy, base: Any, exponent: Any) -> tuple[Any, Any]:
+    """The gradients of the base and of the exponent, or `None` for one that wants none."""
+    for_base = for_exponent = None
     if wants(base) and isinstance(exponent, (int, float)):
-        put_grad(base, grad * (exponent * base ** (exponent - 1)) if exponent else clang.zeros_like(base))
+        for_base = grad * (exponent * base ** (exponent - 1)) if exponent else clang.zeros_like(base)
     elif wants(base):
         exponents = exponent if isinstance(exponent, TensorProxy) else clang.full_like(base, exponent)
-        put_grad(base, clang.where(exponents == 0, 0, grad * (exponents * base ** (exponents - 1))))
+        for_base = clang.where(exponents == 0, 0, grad * (exponents * base ** (exponents - 1)))
     if wants(exponent):
         bases = base if isinstance(base, TensorProxy) else clang.full_like(exponent, base)
-        put_grad(exponent, grad * clang.where((bases == 0) & (exponent >= 0), 0, out * bases.log()))
+        for_exponent = grad * clang.where((bases == 0) & (exponent >= 0), 0, out * bases.log())
+    return for_base, for_exponent
+
+
+@derivative(prims.pow)
+def power(grad: TensorProxy, out: TensorProxy, base: Any, exponent: Any) -> None:
+    for operand, gradient in zip((base, exponent), power_gradients(grad, out, base, exponent)):
+        if gradient is not None:
+            put_grad(operand, gradient)
 
 
 @derivative(prims.zeta)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import torch
 
 from thunder_autodiff.rulebook import UsePyTorch
 from thunder_autodiff.rules.definition import grad_rule, last_line_fuses
+from thunder_autodiff.tape import replay_from
 from thunder_core import Symbol, TensorProxy, get_grad, put_grad
 from thunder_prims import clang, prims
 from thunder_prims.clang.shapes import for_each_axis
@@ -114,6 +116,14 @@ def _chosen_places(windows: _Windows) -> TensorProxy:
     return clang.convert(chosen, torch.uint8)
 
 
+def _at_places(windows: _Windows, chosen: TensorProxy) -> TensorProxy:
+    """The chosen element of each window."""
+    result, *others = windows.taps(-math.inf)
+    for number, tap in enumerate(others, 1):
+        result = clang.where(chosen == number, tap, result)
+    return clang.clone(result)
+
+
 def _declare(rank: int, max_pool: Symbol, avg_pool: Symbol) -> None:
     @grad_rule(max_pool)
     def maximum(
@@ -125,6 +135,7 @@ def _declare(rank: int, max_pool: Symbol, avg_pool: Symbol) -> None:
         out: TensorProxy = max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
         windows = _Windows.of(rank, input, out, kernel_size, stride, padding)
         chosen = _chosen_places(windows)
+        replay_from(chosen, functools.partial(_at_places, windows))
         put_grad(input, windows.spread([chosen, get_grad(out)], lambda n, at, grad: clang.where(at == n, grad, 0)))
         return out
 

@@ -6,11 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from thunder_autodiff.rules.definition import derivative, wants
-from thunder_core import TensorProxy, put_grad
+from thunder_autodiff.rulebook import UseDecomposition
+from thunder_autodiff.rules.definition import derivative, grad_rule, wants
+from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_core.ir.sizes import example
 from thunder_prims import clang, prims
 from thunder_torch_ops import ops
+from thunder_torch_ops.definition import widened
+from thunder_torch_ops.ops.reductions import variance_options
 
 
 def _spread(reduced: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
@@ -53,7 +56,63 @@ def product(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[
     other_zeros = _spread(prims.sum(count, dims), a, dims) - count
     the_other_zero = _spread(prims.sum(zero, dims), a, dims) - zero
     of_zeros = clang.where(other_zeros == 0, 1, clang.where(other_zeros == 1, the_other_zero, 0))
-    put_grad(a, _spread(grad * prims.prod(nonzero, dims), a, dims) / nonzero * of_zeros)
+    of_nonzeros = clang.where(prims.sum(count, dims) == 0, out, prims.prod(nonzero, dims))
+    put_grad(a, _spread(grad * of_nonzeros, a, dims) / nonzero * of_zeros)
+
+
+def _with_reduced_axes(reduced: TensorProxy, input: TensorProxy, dims: Sequence[int]) -> TensorProxy:
+    return widened(reduced if reduced.ndim == input.ndim else clang.unsqueeze(reduced, dims))
+
+
+@derivative(ops.std)
+def deviation(grad: TensorProxy, out: TensorProxy, input: TensorProxy, *args: Any, **kwargs: Any) -> None:
+    """As eager does, this reads the input and the result, and nothing between them."""
+    dim, _, correction = variance_options(*args, **kwargs)
+    dims = clang.reduced_dims(input, dim)
+    count = math.prod(input.shape[axis] for axis in dims)
+    grad, out = (_with_reduced_axes(each, input, dims) for each in (grad, out))
+    scale = clang.where(out == 0, 0, grad / out) / (count - correction if count > correction else 0.0)
+    x = widened(input)
+    put_grad(input, scale * (x - clang.mean(x, dims, True)))
+
+
+@derivative(ops.std_mean)
+def deviation_and_mean(grads: Any, out: Any, input: TensorProxy, *args: Any, **kwargs: Any) -> None:
+    for_deviation, for_mean = grads
+    if for_deviation is not None:
+        deviation(for_deviation, out[0], input, *args, **kwargs)
+    if for_mean is not None:
+        dims = clang.reduced_dims(input, variance_options(*args, **kwargs)[0])
+        count = math.prod(input.shape[axis] for axis in dims)
+        put_grad(input, clang.expand(_with_reduced_axes(for_mean, input, dims) / count, input.shape))
+
+
+def _length_backward(out: TensorProxy, input: TensorProxy, dim: Any) -> TensorProxy:
+    dims = clang.reduced_dims(input, dim)
+    grad, length = (_with_reduced_axes(each, input, dims) for each in (get_grad(out), out))
+    put_grad(input, grad * clang.where(length == 0, 0, input / length))
+    return out
+
+
+@grad_rule(ops.vector_norm)
+def vector_norm(x: TensorProxy, ord: Any = 2, dim: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
+    if ord != 2:
+        raise UseDecomposition
+    return _length_backward(ops.vector_norm(x, ord, dim, *args, **kwargs), x, dim)
+
+
+@grad_rule(ops.linalg_norm)
+def linalg_norm(A: TensorProxy, ord: Any = None, dim: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
+    if ord not in (2, None):
+        raise UseDecomposition
+    return _length_backward(ops.linalg_norm(A, ord, dim, *args, **kwargs), A, dim)
+
+
+@grad_rule(ops.norm)
+def norm(input: TensorProxy, p: Any = "fro", dim: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
+    if p not in (2, "fro", None):
+        raise UseDecomposition
+    return _length_backward(ops.norm(input, p, dim, *args, **kwargs), input, dim)
 
 
 @derivative(prims.var_mean)

@@ -13,6 +13,7 @@ from thunder_core import NumberProxy, Size, Symbol, TensorProxy
 from thunder_prims import clang
 from thunder_prims.dtypes import accumulation_dtype, is_inexact, result_type, to_float
 from thunder_torch_ops.definition import adapt, composite, in_float, language, real_only, torch_symbol, unless, write
+from thunder_torch_ops.ops import unary
 
 
 def is_constant(value: Any, constant: Any) -> bool:
@@ -267,5 +268,6 @@ _ARITHMETIC = {
 for _name, _symbol in _ARITHMETIC.items():
     _operator(_name, _symbol)
 adapt(lambda self, other: mul(self, other), "Tensor.__rmul__")  # so that the number comes second, as in eager
+adapt(lambda self, other: mul(unary.reciprocal(self), other), "Tensor.__rtruediv__", "Tensor.__rdiv__")
 for _symbol in (eq, ne, lt, le, gt, ge):
     _operator(_symbol.name, _symbol, reflects=False)

@@ -85,7 +85,9 @@ def cross_entropy(
     log_odds = log_softmax(widened(input), axis)
     weighted = log_odds if weight is None else log_odds * clang.reshape(weight, (classes, *[1] * (input.ndim - 2)))
     if target.dtype.is_floating_point:
-        smoothed = widened(target) * (1 - label_smoothing) + label_smoothing / classes
+        smoothed = widened(target)
+        if label_smoothing:
+            smoothed = smoothed * (1 - label_smoothing) + label_smoothing / classes
         return clang.convert(reduced(-(weighted * smoothed).sum(axis), reduction), input.dtype)
     index, counts, weights = target_weights(input, target, weight, ignore_index)
     hard = -prims.take_along_axis(log_odds, index, axis) * weights

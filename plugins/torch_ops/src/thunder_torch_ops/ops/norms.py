@@ -107,11 +107,37 @@ def group_norm(
     input: TensorProxy, num_groups: int, weight: MaybeTensor = None, bias: MaybeTensor = None, eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> TensorProxy:  # fmt: skip
+    return group_norm_with_statistics(input, num_groups, weight, bias, eps)[0]
+
+
+def _grouped(input: TensorProxy, count: Int) -> tuple[TensorProxy, tuple[Int, ...]]:
+    """The input with its channels split into groups, and the shape that a weight needs to broadcast against that."""
     batch, channels, *spatial = input.shape
-    groups = clang.reshape(input, (batch, num_groups, channels // num_groups, *spatial))
-    normalized = _standardized(groups, tuple(range(2, groups.ndim)), eps)[0]
-    result = _affine(normalized, weight, bias, (*groups.shape[1:3], *[1] * len(spatial)))
-    return clang.reshape(clang.convert(result, input.dtype), input.shape)
+    groups = clang.reshape(input, (batch, count, channels // count, *spatial))
+    return groups, (*groups.shape[1:3], *[1] * len(spatial))
+
+
+def group_norm_backward(
+    grad: TensorProxy, input: TensorProxy, mean: TensorProxy, rstd: TensorProxy, weight: MaybeTensor
+) -> tuple[TensorProxy, ...]:
+    """The gradients of the input, the weight and the bias."""
+    groups, shape = _grouped(input, mean.shape[1])
+    grad = clang.reshape(widened(grad), groups.shape)
+    normalized = (widened(groups) - mean) * rstd
+    axes = tuple(range(2, groups.ndim))
+    for_input = _standardized_backward(_affine(grad, weight, None, shape), normalized, rstd, axes)
+    for_affine = (clang.reshape(clang.sum_to(each, shape), input.shape[1:2]) for each in (grad * normalized, grad))
+    return clang.reshape(for_input, input.shape), *for_affine
+
+
+def group_norm_with_statistics(
+    input: TensorProxy, count: Int, weight: MaybeTensor, bias: MaybeTensor, eps: float, overflow: float = math.nan
+) -> tuple[TensorProxy, ...]:
+    """The result, and each group's mean and reciprocal deviation."""
+    groups, shape = _grouped(input, count)
+    normalized, mean, rstd, _ = _standardized(groups, tuple(range(2, groups.ndim)), eps, overflow)
+    result = _affine(normalized, weight, bias, shape)
+    return clang.reshape(clang.convert(result, input.dtype), input.shape), mean, rstd
 
 
 def _batch_axes(input: TensorProxy) -> tuple[int, ...]:

@@ -158,14 +158,20 @@ max_of_all, max_along, max = _extreme("max", amax, argmax, maximum)
 min_of_all, min_along, min = _extreme("min", amin, argmin, minimum)
 
 
-def _moments(
-    input: TensorProxy, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
-) -> tuple[TensorProxy, ...]:
-    real_only(input)
+def variance_options(
+    dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Any, bool, Any]:
+    """`dim`, `keepdim` and `correction`, from the arguments that follow the input of `var` or `std`."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
+    return dim, keepdim, correction
+
+
+def _moments(input: TensorProxy, *args: Any, **kwargs: Any) -> tuple[TensorProxy, ...]:
+    real_only(input)
+    dim, keepdim, correction = variance_options(*args, **kwargs)
     if input.device.type == "cpu" and input.dtype in (torch.float32, torch.bfloat16):
         input = clang.convert(input, torch.float64)  # as eager does, so that squares neither overflow nor underflow
     return clang.var_mean(input, dim, keepdim, correction)

@@ -134,6 +134,7 @@ def gradients(
     if not leaves:
         raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn")
     found = grad(recorder, outputs, leaves, cotangents, retain_graph, create_graph, allow_unused=True)
+    recorder.builder.lines[-1] = recorder.builder.lines[-1].marked(symbols.WHOLE_GRAPH)
     return [(leaf, gradient) for leaf, gradient in zip(leaves, found) if gradient is not None]
 
 
@@ -163,9 +164,11 @@ def register_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> None:
     symbols.register_hook(recorder.proxy_of(tensor), hook)
 
 
-def checkpoint(recorder: Recorder, run: Callable[[], Any]) -> Any:
+def checkpoint(recorder: Recorder, run: Callable[[], Any], is_reentrant: bool) -> Any:
     outer = recorder.builder.marks
     recorder.builder.marks = outer or frozenset({symbols.Checkpoint()})
+    if is_reentrant:
+        recorder.builder.marks |= {symbols.REENTRANT}
     start = len(recorder.builder.lines)
     try:
         result = run()
@@ -180,7 +183,7 @@ def checkpoint(recorder: Recorder, run: Callable[[], Any]) -> Any:
 
 
 def custom_function(
-    recorder: Recorder, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any]
+    recorder: Recorder, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any], once: bool
 ) -> Any:
     examples = recorder.examples
     tracked = torch.is_grad_enabled()
@@ -213,8 +216,9 @@ def custom_function(
         for p in old
     )
     recorder.builder.grad_enabled = True
+    options: dict[str, Any] = {"once": True} if once else {}
     recorder.builder.record(
-        symbols.with_backward.bind(traced, old, tuple(map(examples.proxy, inputs)), captured, output=new)
+        symbols.with_backward.bind(traced, old, tuple(map(examples.proxy, inputs)), captured, output=new, **options)
     )
     examples.has_placeholder_gradients = True
     attached = with_history([examples.real(out) for out in outputs], [examples.real(input) for input in inputs])

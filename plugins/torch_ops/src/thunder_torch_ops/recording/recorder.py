@@ -339,13 +339,18 @@ class Recorder:
         """Have the computation call `function(generator, *args, **kwargs)`, once however often the call starts."""
         return record_draw(self.trace, function, generator, args, kwargs, example)
 
-    def checkpoint(self, run: Callable[[], Any]) -> Any:
+    def checkpoint(self, run: Callable[[], Any], is_reentrant: bool = False) -> Any:
         """Call `run`, and have backward recompute what it records."""
-        return autograd.checkpoint(self, run)
+        return autograd.checkpoint(self, run, is_reentrant)
 
-    def custom_function(self, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
-        """`Function.apply(*args)`: calls `forward(ctx)`, and then `backward(ctx, *grads)` if gradients are needed."""
-        return autograd.custom_function(self, args, forward, backward)
+    def custom_function(
+        self, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any], once: bool = False
+    ) -> Any:
+        """`Function.apply(*args)`: calls `forward(ctx)`, and then `backward(ctx, *grads)` if gradients are needed.
+
+        `once` says that the backward is `once_differentiable`.
+        """
+        return autograd.custom_function(self, args, forward, backward, once)
 
     def finish(self, output: Any) -> Trace:
         """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""
