@@ -220,7 +220,7 @@ def try_interrupts(count):
     if count:
         moments = range(1, started.index("Compiler._keep") * 9 // 10, len(started) // count)
     else:
-        moments = range(started.index("Tracing.undo"), started.index("Attempt.has_succeeded"))
+        moments = range(started.index("Activation.end"), started.index("Attempt.has_succeeded"))
     interrupts = 0
     for moment in moments:
         model, x = copy.deepcopy(original), data.clone()
