@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from thunder_cpu.pool import MIN_BYTES, Pool
+from thunder_cpu import torch_private
+from thunder_cpu.pool import MIN_BYTES, PROBES, Pool
 
 COUNT = MIN_BYTES // 4
 
@@ -86,3 +87,16 @@ def test_it_keeps_little_more_than_was_ever_in_use_at_once(monkeypatch):
     for count in (4 * COUNT, 4 * COUNT + 1, 4 * COUNT + 2) * 2:
         pool.empty((count,), (1,), torch.float32, count)
     assert pool.size < 7 * MIN_BYTES
+
+
+@pytest.mark.parametrize("capacity", [100, 1000])
+def test_a_request_looks_at_few_blocks_however_many_are_in_use(capacity, monkeypatch):
+    looks, references = [], torch_private.storage_references
+    monkeypatch.setattr(torch_private, "storage_references", lambda storage: looks.append(1) or references(storage))
+    pool = Pool(capacity * MIN_BYTES)
+    for _ in range(2):
+        held = [take(pool) for _ in range(400)]
+        assert len({tensor.data_ptr() for tensor in held}) == 400
+        del held
+    assert len(looks) < 800 * 4 * PROBES
+    assert pool.size == min(capacity, 400) * MIN_BYTES

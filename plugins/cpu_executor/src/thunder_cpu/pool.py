@@ -6,6 +6,7 @@ The outputs are ordinary tensors. Their storage is used again only when nothing 
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
 
 import torch
@@ -17,6 +18,10 @@ MIN_BYTES = 256 << 10  # the C library keeps smaller blocks itself
 SPARE_BYTES = 64 << 20  # that it may keep beyond the most that has been in use at once
 STALE_AFTER = 8  # sizes that it had never met. Where sizes keep changing, as a growing cache's do, old ones are useless
 MAX_SIZES = 4096
+PROBES = 16  # blocks that one request looks at, at either end of a queue. So its cost does not grow with the pool
+
+
+_Size = tuple[int, torch.dtype]  # a count of elements, and their type
 
 
 class _Block:
@@ -39,15 +44,30 @@ class _Block:
         return self.storage.data_ptr(), self.storage.nbytes(), self.storage.resizable()
 
 
+def _take_unused(blocks: collections.deque[_Block]) -> _Block | None:
+    """Remove an unused block from a queue whose latest block is last, if one is near either end."""
+    for age, block in enumerate(itertools.islice(reversed(blocks), PROBES)):  # the latest may still be in cache
+        if block.is_unused():
+            del blocks[-1 - age]
+            return block
+    for _ in range(min(PROBES, len(blocks) - PROBES)):
+        block = blocks.popleft()
+        if block.is_unused():
+            return block
+        blocks.insert(-PROBES, block)  # so that the next request looks at others
+    return None
+
+
 class Pool:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._blocks: collections.OrderedDict[tuple[int, torch.dtype], list[_Block]] = collections.OrderedDict()
+        self._blocks: collections.OrderedDict[_Size, collections.deque[_Block]] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._most_in_use = 0
         self._sizes_met = 0
-        self._last_asked: dict[tuple[int, torch.dtype], int] = {}  # as a value of `_sizes_met`
+        self._blocks_until_review = 0
+        self._last_asked: dict[_Size, int] = {}  # as a value of `_sizes_met`
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, count: int) -> torch.Tensor:
         """`count` is the number of elements that the strides span. A larger block would show an earlier call's data."""
@@ -61,35 +81,42 @@ class Pool:
         finally:
             self._lock.release()
 
-    def _reuse(self, key: tuple[int, torch.dtype]) -> _Block | None:
-        blocks = self._blocks.get(key, [])
-        for block in reversed(blocks):  # the latest is the likeliest to be in cache
-            if block.is_unused():
-                blocks.remove(block)
-                if block.is_intact():
-                    blocks.append(block)
-                    self._blocks.move_to_end(key)
-                    return block
-                self.size -= block.size
-                break
-        return None
+    def _reuse(self, key: _Size) -> _Block | None:
+        blocks = self._blocks.get(key)
+        block = None if blocks is None else _take_unused(blocks)
+        if blocks is None or block is None:
+            return None
+        if not block.is_intact():
+            self.size -= block.size
+            return None
+        blocks.append(block)
+        self._blocks.move_to_end(key)
+        return block
 
-    def _add(self, key: tuple[int, torch.dtype]) -> _Block:
+    def _add(self, key: _Size) -> _Block:
         self._make_room(key)
         block = _Block(*key)
-        self._blocks.setdefault(key, []).append(block)
+        self._blocks.setdefault(key, collections.deque()).append(block)
         self._blocks.move_to_end(key)
         self.size += block.size
         while self.size > self.capacity:  # to forget a block is all it takes: its users keep it alive
             oldest = next(iter(self._blocks))
-            self._forget(oldest, self._blocks[oldest][:1])
+            if self._blocks[oldest]:
+                self.size -= self._blocks[oldest].popleft().size
+            else:
+                del self._blocks[oldest]
         return block
 
-    def _make_room(self, new: tuple[int, torch.dtype]) -> None:
+    def _make_room(self, new: _Size) -> None:
         """Free the unused blocks that are stale, and the oldest of those that would raise the peak of memory."""
         if len(self._last_asked) > MAX_SIZES:
             self._last_asked.clear()
-        self._sizes_met += new not in self._last_asked
+        is_new_size = new not in self._last_asked
+        self._sizes_met += is_new_size
+        self._blocks_until_review -= 1
+        if self._blocks_until_review > 0 and not is_new_size:
+            return
+        self._blocks_until_review = len(self._blocks.get(new, ())) // PROBES  # this looks at every block
         unused = {key: [block for block in blocks if block.is_unused()] for key, blocks in self._blocks.items()}
         size = new[0] * new[1].itemsize
         in_use = size + self.size - sum(block.size for blocks in unused.values() for block in blocks)
@@ -99,9 +126,10 @@ class Pool:
             if is_stale or self.size + size > self._most_in_use + SPARE_BYTES:
                 self._forget(key, blocks)
 
-    def _forget(self, key: tuple[int, torch.dtype], blocks: list[_Block]) -> None:
+    def _forget(self, key: _Size, blocks: list[_Block]) -> None:
         self.size -= sum(block.size for block in blocks)
-        self._blocks[key] = [block for block in self._blocks[key] if block not in blocks]
+        forgotten = set(blocks)
+        self._blocks[key] = collections.deque(block for block in self._blocks[key] if block not in forgotten)
         if not self._blocks[key]:
             del self._blocks[key]
 
