@@ -34,7 +34,7 @@ import torch
 
 from thunder_core import BoundSymbol, KernelSpec, Tag, TensorProxy, tensors_among
 from thunder_core.ir.sizes import example
-from thunder_triton.compiler import compile_kernel
+from thunder_triton.runtime.compiler import compile_kernel
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from gpu.relabelling import compile_for_cuda

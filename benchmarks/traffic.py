@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from run import make_step, seconds
 
-from thunder_cpu.pool import pool
+from thunder_cpu.runtime.pool import pool
 
 MB = 1e6
 

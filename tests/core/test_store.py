@@ -77,7 +77,7 @@ def test_racing_writers_never_show_half_a_file(root):
 
 PROGRAM = """
 import sys, torch, thunder
-from thunder_cpu import linking
+from thunder_cpu.llvm import linking
 
 compiled, compile = [], linking.machine_code
 linking.machine_code = lambda *arguments: compiled.append(1) or compile(*arguments)

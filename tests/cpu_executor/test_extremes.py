@@ -132,7 +132,7 @@ def test_slices_change_no_bit(monkeypatch):
 
     x = torch.randn(3000, 700)
     whole = strict(program)(x)
-    monkeypatch.setattr("thunder_cpu.kernel_code.WORK_BETWEEN_SIGNALS", 10**6)
+    monkeypatch.setattr("thunder_cpu.codegen.kernel_code.WORK_BETWEEN_SIGNALS", 10**6)
     monkeypatch.setattr("thunder_loops.structure_of", lambda region: object())
     sliced = strict(program)
     assert all(map(torch.equal, sliced(x), whole))

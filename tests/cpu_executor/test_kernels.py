@@ -9,7 +9,7 @@ from cpu_executor.kernel_checks import assert_same_as_eager, check, fusions
 from torch import randn
 
 import thunder
-from thunder_cpu import linking
+from thunder_cpu.llvm import linking
 from thunder_cpu.processor import Processor, host
 
 
@@ -82,7 +82,8 @@ OTHER_TARGETS = {
 
 @pytest.mark.parametrize("register", OTHER_TARGETS)
 def test_compiles_for_other_processors(register, monkeypatch):
-    from thunder_cpu import kernel_code, lowering
+    from thunder_cpu import lowering
+    from thunder_cpu.codegen import kernel_code
 
     target, assembly = OTHER_TARGETS[register], []
 

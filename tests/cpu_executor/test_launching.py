@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from cpu_executor.kernel_checks import check, fusions
 
 import thunder
-from thunder_cpu import kernel_code, torch_private
+from thunder_cpu import private
+from thunder_cpu.codegen import kernel_code
 
 
 def kernel_of(program, *arguments):
@@ -133,15 +134,15 @@ def test_guard_zones_catch_a_stray_write(monkeypatch):
 
 
 def test_the_private_api_is_as_we_take_it_to_be():
-    assert torch_private.tensor_layout() is not None
-    tensor = torch_private.empty_strided((2, 3), (1, 2), torch.float16)
-    assert (tensor.stride(), tensor.dtype, torch_private.is_plain(tensor)) == ((1, 2), torch.float16, True)
+    assert private.tensor_layout() is not None
+    tensor = private.empty_strided((2, 3), (1, 2), torch.float16)
+    assert (tensor.stride(), tensor.dtype, private.is_plain(tensor)) == ((1, 2), torch.float16, True)
     storage = tensor.untyped_storage()
-    before, _ = torch_private.storage_references(storage)
-    view = torch_private.view_of(tensor, (6,), (1,))
+    before, _ = private.storage_references(storage)
+    view = private.view_of(tensor, (6,), (1,))
     assert (view.data_ptr(), view._base) == (tensor.data_ptr(), None)
-    assert torch_private.storage_references(storage)[0] == before + 1
-    assert not torch_private.is_copy_on_write(tensor)
+    assert private.storage_references(storage)[0] == before + 1
+    assert not private.is_copy_on_write(tensor)
 
 
 def test_a_tensor_that_a_kernel_cannot_write_gets_only_the_programs_writes():

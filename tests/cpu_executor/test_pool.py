@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from thunder_cpu import torch_private
-from thunder_cpu.pool import MIN_BYTES, PROBES, Pool
+from thunder_cpu import private
+from thunder_cpu.runtime.pool import MIN_BYTES, PROBES, Pool
 
 COUNT = MIN_BYTES // 4
 
@@ -82,7 +82,7 @@ def test_many_sizes_that_do_return_are_all_kept():
 
 
 def test_it_keeps_little_more_than_was_ever_in_use_at_once(monkeypatch):
-    monkeypatch.setattr("thunder_cpu.pool.SPARE_BYTES", 2 * MIN_BYTES)
+    monkeypatch.setattr("thunder_cpu.runtime.pool.SPARE_BYTES", 2 * MIN_BYTES)
     pool = Pool(1000 * MIN_BYTES)
     for count in (4 * COUNT, 4 * COUNT + 1, 4 * COUNT + 2) * 2:
         pool.empty((count,), (1,), torch.float32, count)
@@ -91,8 +91,8 @@ def test_it_keeps_little_more_than_was_ever_in_use_at_once(monkeypatch):
 
 @pytest.mark.parametrize("capacity", [100, 1000])
 def test_a_request_looks_at_few_blocks_however_many_are_in_use(capacity, monkeypatch):
-    looks, references = [], torch_private.storage_references
-    monkeypatch.setattr(torch_private, "storage_references", lambda storage: looks.append(1) or references(storage))
+    looks, references = [], private.storage_references
+    monkeypatch.setattr(private, "storage_references", lambda storage: looks.append(1) or references(storage))
     pool = Pool(capacity * MIN_BYTES)
     for _ in range(2):
         held = [take(pool) for _ in range(400)]

@@ -93,5 +93,5 @@ def test_the_ranking_and_the_public_names():
 def test_compiling_for_the_cpu_loads_no_gpu_library():
     code = "import sys, torch, thunder; thunder.jit(lambda x: x.sin() + 1)(torch.ones(2)); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
-    unwanted = {"triton", "thunder_triton.kernel_code"}
+    unwanted = {"triton", "thunder_triton.codegen.kernel_code"}
     assert unwanted.union(() if torch.cuda.is_available() else ("cudnn", "nvfuser_direct")).isdisjoint(loaded)

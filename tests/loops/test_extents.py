@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thunder_loops.extents import Unknown, exact_quotient, extent_of, known_at_most, value_of
+from thunder_loops.ir.extents import Unknown, exact_quotient, extent_of, known_at_most, value_of
 
 n, m = (extent_of(Unknown(name, 5, is_positive=True)) for name in "nm")
 shift = extent_of(Unknown("shift", 5))

@@ -21,8 +21,10 @@ from thunder_core import TensorProxy, Trace
 from thunder_core.fusion.partition import make_region
 from thunder_core.testing import claimed_lines
 from thunder_prims import prims
-from thunder_triton import compiler, lowering, schedules
+from thunder_triton import lowering
 from thunder_triton.executor import triton_executor
+from thunder_triton.runtime import compiler
+from thunder_triton.schedule import schedules
 
 BF16 = torch.bfloat16
 TINY = schedules.Schedule(

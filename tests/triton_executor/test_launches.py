@@ -14,8 +14,9 @@ from torch import randn
 from triton_executor.without_a_gpu import HAS_TRITON
 
 import thunder
-from thunder_triton import driver, lowering, private, tuning
-from thunder_triton.compiler import Binary
+from thunder_triton import lowering, private, tuning
+from thunder_triton.runtime import driver
+from thunder_triton.runtime.compiler import Binary
 
 fuser = fuser_fixture([way for way in TRITON if way != "triton-compiled"])
 

@@ -14,8 +14,10 @@ from unittest import mock
 import torch
 
 from thunder_core import KernelSpec
-from thunder_triton import compiler, driver, fusion, private, schedules
+from thunder_triton import fusion, private
 from thunder_triton.executor import TritonExecutor
+from thunder_triton.runtime import compiler, driver
+from thunder_triton.schedule import schedules
 
 H100 = schedules.Device("NVIDIA H100", 90, 132, 2048, 65536)
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -14,7 +14,7 @@ from trust.children import Child, barrier
 
 from thunder_core import store
 from thunder_core.testing import claimed_lines
-from thunder_cpu import linking
+from thunder_cpu.llvm import linking
 
 
 def program(x):

@@ -8,14 +8,14 @@ import torch
 
 from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
 from thunder_core.ir.sizes import example
-from thunder_cpu.dtypes import HALVES
-from thunder_cpu.operations import supports
+from thunder_cpu.llvm.dtypes import HALVES
+from thunder_cpu.math.operations import supports
 from thunder_cpu.processor import host
-from thunder_cpu.runtime import DTYPE_CODES
+from thunder_cpu.runtime.launcher import DTYPE_CODES
 from thunder_loops import can_lower, is_window
-from thunder_loops.convolutions import parts_of
-from thunder_loops.translation import TINY_MATRIX
-from thunder_loops.windows import is_convolution
+from thunder_loops.graph.convolutions import parts_of
+from thunder_loops.graph.translation import TINY_MATRIX
+from thunder_loops.graph.windows import is_convolution
 
 MAX_PRODUCT_ROWS = 128
 SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch

@@ -23,7 +23,7 @@ class CpuExecutor(KernelExecutor):
         if importlib.util.find_spec("llvmlite") is None:
             return "llvmlite is missing: pip install llvmlite"
         from thunder_cpu import settings
-        from thunder_cpu.torch_private import tensor_layout
+        from thunder_cpu.private import tensor_layout
 
         for read in (settings.pool_bytes, settings.vector_bits):
             read()  # a bad one raises here, and not later, where it would only leave the program unfused
@@ -57,7 +57,7 @@ class CpuExecutor(KernelExecutor):
             return Decline(str(error))
 
     def build(self, kernel: KernelSpec) -> bytes:
-        from thunder_cpu import linking
+        from thunder_cpu.llvm import linking
 
         return linking.build(kernel)
 

@@ -11,11 +11,12 @@ import torch
 from thunder_core import FusionSpec, KernelExecutor, Region
 from thunder_core.ir.layout import may_overlap_itself
 from thunder_core.pipeline.compilation import compilation_of
-from thunder_cpu import guard_zones, torch_private
+from thunder_cpu import private
 from thunder_cpu.lowering import lower, name_of
 from thunder_cpu.outgrowing import unfused, without_products
-from thunder_cpu.pool import pool
-from thunder_cpu.runtime import DTYPE_CODES, Status, make_builtin
+from thunder_cpu.runtime import guard_zones
+from thunder_cpu.runtime.launcher import DTYPE_CODES, Status, make_builtin
+from thunder_cpu.runtime.pool import pool
 
 MAX_VARIANTS = 16
 
@@ -44,9 +45,9 @@ def load_fusion(executor: KernelExecutor, spec: FusionSpec, code: bytes, region:
         "kernel": kernel,
         "recorded": _recorded(kernel, f"thunder::cpu_fusion({', '.join(operators)})"),
         "profiler": torch.autograd.profiler,
-        "empty": torch_private.empty_strided,
+        "empty": private.empty_strided,
         "pooled": pool.empty,
-        "mark_written": torch_private.mark_written,
+        "mark_written": private.mark_written,
         "recover": _Recovery(executor, spec, region),
     }
     exec(compile(spec.launch["python"], f"<{region.name}>", "exec"), namespace)
@@ -84,9 +85,9 @@ class _Recovery:
             given = arguments[position]
             self._check(position, given, shape)
             has_strides = all(size == 1 or a == b for size, a, b in zip(shape, strides, given.stride()))
-            if 0 in shape or (has_strides and torch_private.is_plain(given)):
+            if 0 in shape or (has_strides and private.is_plain(given)):
                 continue
-            if position in self._written and not torch_private.is_plain(given):
+            if position in self._written and not private.is_plain(given):
                 return self._unfused(*arguments)  # copying it out and back would write every element
             if not has_strides and (self._written or may_overlap_itself(shape, strides)):
                 return self.specialized(*arguments)
@@ -135,7 +136,7 @@ class _Recovery:
 
 def _copy(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     """A plain tensor. Along a stride of 0 the original repeats one element too, and it is copied once."""
-    copy = torch_private.empty_strided(tuple(tensor.shape), strides, tensor.dtype)
+    copy = private.empty_strided(tuple(tensor.shape), strides, tensor.dtype)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[once].copy_(tensor[once])
     return copy

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from thunder_core import FusionSpec, Region
-from thunder_cpu import linking
+from thunder_cpu.codegen.kernel_code import write_kernel
 from thunder_cpu.costs import CPU
-from thunder_cpu.kernel_code import write_kernel
+from thunder_cpu.llvm import linking
 from thunder_cpu.outgrowing import outgrown_conditions
-from thunder_cpu.pool import MIN_BYTES
+from thunder_cpu.private import IS_PROFILING
 from thunder_cpu.processor import host
-from thunder_cpu.runtime import Argument, Earlier, TensorArgument, encode_arguments
-from thunder_cpu.torch_private import IS_PROFILING
+from thunder_cpu.runtime.launcher import Argument, Earlier, TensorArgument, encode_arguments
+from thunder_cpu.runtime.pool import MIN_BYTES
 from thunder_loops import Extent, Plan, plan_region
-from thunder_loops.extents import estimate
-from thunder_loops.printing import format_tuple
+from thunder_loops.ir.extents import estimate
+from thunder_loops.ir.printing import format_tuple
 from thunder_loops.signature import Tensor
 
 

@@ -11,7 +11,7 @@ from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu.claims import MAX_PRODUCT_DEPTH, MAX_PRODUCT_ROWS, SMALL_PRODUCT, is_product
 from thunder_cpu.executor import CpuExecutor
 from thunder_loops import Plan, Product
-from thunder_loops.extents import estimate, product
+from thunder_loops.ir.extents import estimate, product
 
 
 def outgrown_conditions(plan: Plan) -> list[str]:

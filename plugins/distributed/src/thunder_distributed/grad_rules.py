@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_core import GradRule, Symbol, TensorProxy, get_grad, put_grad
-from thunder_distributed import plan_symbols, prims
-from thunder_distributed.plan import Plan
+from thunder_distributed.collectives import prims
+from thunder_distributed.data_parallel import plan_symbols
+from thunder_distributed.data_parallel.plan import Plan
 from thunder_prims.prims import detach
 
 

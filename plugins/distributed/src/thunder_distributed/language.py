@@ -3,10 +3,11 @@
 import torch.distributed as dist
 
 from thunder_core import Language
-from thunder_distributed import forward, prims, stand_ins
-from thunder_distributed.communication import reduction_name
-from thunder_distributed.groups import resolve_group
-from thunder_distributed.plan import Plan
+from thunder_distributed.collectives import prims, stand_ins
+from thunder_distributed.collectives.communication import reduction_name
+from thunder_distributed.collectives.groups import resolve_group
+from thunder_distributed.data_parallel import forward
+from thunder_distributed.data_parallel.plan import Plan
 
 language = Language(
     "distributed",

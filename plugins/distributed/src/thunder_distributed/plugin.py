@@ -30,6 +30,7 @@ def thunder_grad_rules() -> list[GradRule]:
 def thunder_transforms() -> list[Transform]:
     if not dist.is_available():
         return []
-    from thunder_distributed import bucketing, futures, tracking
+    from thunder_distributed.collectives import futures
+    from thunder_distributed.data_parallel import bucketing, tracking
 
     return [*tracking.TRANSFORMS, bucketing.bucket_collectives, *futures.TRANSFORMS]

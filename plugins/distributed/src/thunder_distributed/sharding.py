@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch.distributed import ProcessGroup
 
-from thunder_distributed import prims
+from thunder_distributed.collectives import prims
 
 _RECORD = "_thunder_shardings"
 

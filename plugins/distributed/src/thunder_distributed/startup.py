@@ -11,8 +11,9 @@ from torch.distributed import ProcessGroup
 
 from thunder_core.runtime.jit import compiler_of
 from thunder_core.runtime.wrappers import call_with_items
-from thunder_distributed import prims, private
-from thunder_distributed.groups import device_for, require_agreement
+from thunder_distributed import private
+from thunder_distributed.collectives import prims
+from thunder_distributed.collectives.groups import device_for, require_agreement
 from thunder_distributed.sharding import Sharding, record_sharding, shardings_in
 
 Initializer = Callable[[torch.nn.Module], Any]

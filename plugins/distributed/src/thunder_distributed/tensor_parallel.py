@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from thunder_distributed import prims
-from thunder_distributed.data_parallel import Module, plans_in
-from thunder_distributed.forward import replace_forward
-from thunder_distributed.groups import resolve_group
+from thunder_distributed.collectives import prims
+from thunder_distributed.collectives.groups import resolve_group
+from thunder_distributed.data_parallel.forward import replace_forward
+from thunder_distributed.data_parallel.wrappers import Module, plans_in
 from thunder_distributed.sharding import Sharding, gather_uneven, shardings_in
 from thunder_distributed.startup import distribute, unwrapped
 

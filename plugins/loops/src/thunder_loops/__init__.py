@@ -9,13 +9,13 @@
 5. `nests`: loops that need only each other's rows are grouped, to take turns while a row is in cache.
 """
 
-from thunder_loops.extents import Extent, Polynomial, Unknown
-from thunder_loops.ir import POSITIONS, Access, Buffer, Instruction, Loop, Product, Store
-from thunder_loops.nests import Nest
+from thunder_loops.graph.translation import Unsupported, can_lower, is_window
+from thunder_loops.ir.extents import Extent, Polynomial, Unknown
+from thunder_loops.ir.loops import POSITIONS, Access, Buffer, Instruction, Loop, Product, Store
 from thunder_loops.planning import Plan, plan_region
+from thunder_loops.scheduling.nests import Nest
 from thunder_loops.signature import Signature, structure_of
 from thunder_loops.target import Target
-from thunder_loops.translation import Unsupported, can_lower, is_window
 
 __all__ = [
     "POSITIONS",

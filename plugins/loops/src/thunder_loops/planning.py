@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunder_core import Region
-from thunder_loops.axes import in_memory_order
-from thunder_loops.ir import Buffer, Loop, Step
-from thunder_loops.lowering import lower
-from thunder_loops.merging import merge_loops
-from thunder_loops.narrow import with_long_inner_axis, with_packed_loads, without_short_inner_axes
-from thunder_loops.nests import Nest, Part, group_into_nests
-from thunder_loops.printing import format_step
+from thunder_loops.graph.translation import translate
+from thunder_loops.ir.axes import in_memory_order
+from thunder_loops.ir.loops import Buffer, Loop, Step
+from thunder_loops.ir.printing import format_step
+from thunder_loops.scheduling.lowering import lower
+from thunder_loops.scheduling.merging import merge_loops
+from thunder_loops.scheduling.narrow import with_long_inner_axis, with_packed_loads, without_short_inner_axes
+from thunder_loops.scheduling.nests import Nest, Part, group_into_nests
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
-from thunder_loops.translation import translate
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 
 from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, TensorProxy
 from thunder_core.ir.sizes import Atom, substitute
-from thunder_loops.extents import Extent, Unknown, extent_of, product
-from thunder_loops.ir import Access, Buffer
+from thunder_loops.ir.extents import Extent, Unknown, extent_of, product
+from thunder_loops.ir.loops import Access, Buffer
 from thunder_prims.tags import OperatorTag
 
 

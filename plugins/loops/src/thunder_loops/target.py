@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from thunder_loops.ir import Loop
+from thunder_loops.ir.loops import Loop
 
 
 @dataclass(frozen=True)

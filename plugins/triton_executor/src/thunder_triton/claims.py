@@ -5,8 +5,8 @@ from __future__ import annotations
 from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
 from thunder_core.ir.sizes import example
 from thunder_loops import can_lower, is_window
+from thunder_triton.codegen.operations import DTYPES, supports
 from thunder_triton.library import why_not_on
-from thunder_triton.operations import DTYPES, supports
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:

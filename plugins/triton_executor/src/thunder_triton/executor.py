@@ -69,13 +69,13 @@ class TritonExecutor(KernelExecutor):
         return FusionSpec(spec.kernels, {**spec.launch, "schedule": schedule and dataclasses.asdict(schedule)})
 
     def build(self, kernel: KernelSpec) -> bytes:
-        from thunder_triton import compiler
+        from thunder_triton.runtime import compiler
 
         return compiler.build(kernel).to_bytes()
 
     def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
         from thunder_triton.fusion import Loader
-        from thunder_triton.schedules import Schedule
+        from thunder_triton.schedule.schedules import Schedule
         from thunder_triton.tuning import tuning
 
         loader = Loader(self, region)
@@ -86,8 +86,8 @@ class TritonExecutor(KernelExecutor):
 
 
 def _default_variant(region: Region) -> Variant:
-    from thunder_triton import schedules
     from thunder_triton.lowering import Variant
+    from thunder_triton.schedule import schedules
 
     device = schedules.device_of(region.device)
     lossy = get_compile_option("lossy_casts")

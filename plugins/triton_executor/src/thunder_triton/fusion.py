@@ -12,12 +12,13 @@ from thunder_core import FusionSpec, KernelExecutor, Region
 from thunder_core.ir import layout
 from thunder_core.pipeline.compilation import compilation_of
 from thunder_core.pipeline.handover import Handover
-from thunder_triton import driver, private
-from thunder_triton.compiler import Binary
-from thunder_triton.launch_code import name_of, python_of
+from thunder_triton import private
+from thunder_triton.codegen.launch_code import name_of, python_of
+from thunder_triton.codegen.operations import DTYPES
 from thunder_triton.lowering import Variant, lower
-from thunder_triton.operations import DTYPES
-from thunder_triton.schedules import VECTOR_BYTES
+from thunder_triton.runtime import driver
+from thunder_triton.runtime.compiler import Binary
+from thunder_triton.schedule.schedules import VECTOR_BYTES
 
 Fusion = Callable[..., tuple[torch.Tensor, ...]]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]

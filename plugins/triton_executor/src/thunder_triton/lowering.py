@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from thunder_core import FusionSpec, KernelSpec, NumberProxy, Region
 from thunder_loops import Buffer, Extent, Plan, plan_region
-from thunder_loops.extents import estimate, product
-from thunder_triton import compiler
-from thunder_triton.grouping import group_into_launches
-from thunder_triton.kernel_code import KernelWriter
-from thunder_triton.launch_code import write_launch
-from thunder_triton.module_code import Module, write_module
-from thunder_triton.schedules import MAX_REGISTERS, VECTOR_BYTES, WARP, Device, Schedule, target_for
-from thunder_triton.scheduling import schedule_kernels
-from thunder_triton.traffic import traffic_of
+from thunder_loops.ir.extents import estimate, product
+from thunder_triton.codegen.kernel_code import KernelWriter
+from thunder_triton.codegen.launch_code import write_launch
+from thunder_triton.codegen.module_code import Module, write_module
+from thunder_triton.runtime import compiler
+from thunder_triton.schedule.grouping import group_into_launches
+from thunder_triton.schedule.schedules import MAX_REGISTERS, VECTOR_BYTES, WARP, Device, Schedule, target_for
+from thunder_triton.schedule.scheduling import schedule_kernels
+from thunder_triton.schedule.traffic import traffic_of
 
 NARROW_LIMIT = 2**30  # of counts and addresses in 32 bits, with room for the lanes past the end of a block
 MOST_GROWTH = 32

@@ -14,7 +14,7 @@ import torch
 from thunder_core import FusionSpec, store
 from thunder_triton.fusion import Fusion, Loader
 from thunder_triton.lowering import Variant, lower
-from thunder_triton.schedules import Schedule, candidate_schedules
+from thunder_triton.schedule.schedules import Schedule, candidate_schedules
 
 ROUNDS = 7
 LEAST_GAIN = 1.02  # over the default, so that noise decides nothing

@@ -1,6 +1,6 @@
 """The collectives as primitives."""
 
-from thunder_distributed.prims import (
+from thunder_distributed.collectives.prims import (
     DistributedReduceOps,
     FutureProxy,
     all_gather,

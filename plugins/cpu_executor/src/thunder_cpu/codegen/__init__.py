@@ -1,0 +1,1 @@
+"""From a plan of loops to the LLVM IR of one kernel."""

@@ -1,0 +1,284 @@
+"""Writes a kernel: the function that finds memory for temporaries and runs the stages, on PyTorch's threads."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from thunder_cpu.codegen.matmuls import tile_product
+from thunder_cpu.codegen.phases import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
+from thunder_cpu.codegen.routines import STATUS, Callee, Job, Routines, evaluate
+from thunder_cpu.codegen.tiling import tile_nest
+from thunder_cpu.llvm.builder import Function, Module, Value
+from thunder_cpu.llvm.linking import torch_function
+from thunder_cpu.processor import Processor
+from thunder_cpu.runtime import guard_zones
+from thunder_cpu.runtime.launcher import Status, slot_of
+from thunder_loops import Buffer, Extent, Nest, Plan
+from thunder_loops.ir.extents import estimate, known_at_most
+
+MAX_STACK_BYTES = 64 << 10
+SLICE = "slice"
+SLICES = "slices"
+WORK_BETWEEN_SIGNALS = 1 << 29  # it takes a core between 20 ms and half a second
+
+
+class KernelCode(NamedTuple):
+    source: str
+    runs_long: bool
+
+
+def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
+    """The arguments are names of numbers and buffers, in the order of their slots."""
+    stages = _tile(plan, processor)
+    function = Function(Module())
+    frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
+    frame.slot_numbers = {key: slot_of(position) for position, key in enumerate(arguments)}
+    frame.local[STATUS] = frame.slots
+    workers = {number: _write_worker(stage, frame.routines) for number, stage in enumerate(stages) if stage.grid}
+    context_size = max((len(worker.needs) for worker in workers.values()), default=0)
+    context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
+    signals = _Signals(frame, stages)
+    may_have_failed = False
+    with frame.memory_for(_share_memory(_lifetimes(stages))):
+        for number, stage in enumerate(stages):
+            with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
+                if stage.grid:
+                    _run_in_slices(stage, workers[number], frame, context, signals if number < signals.end else None)
+                else:
+                    frame.run(stage.jobs)
+            may_have_failed |= bool(stage.scratch) or any(job.may_raise for job in stage.jobs) or number < signals.end
+    function.module.define(function, "kernel", exported=True)
+    runs_long = bool(workers) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
+    return KernelCode(str(function.module), runs_long)
+
+
+def _tile(plan: Plan, processor: Processor) -> list[Stage]:
+    touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.stages]
+    users = collections.Counter(buffer for buffers in touched for buffer in buffers)
+    stages: list[Stage] = []
+    for part, buffers in zip(plan.stages, touched):
+        if isinstance(part, Nest):
+            stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
+        else:
+            stages += tile_product(part, processor)
+    return stages
+
+
+def _lifetimes(stages: Sequence[Stage]) -> dict[Buffer, range]:
+    """The stages during which each temporary is needed, in order of first use."""
+    lifetimes: dict[Buffer, range] = {}
+    for number, stage in enumerate(stages):
+        for buffer in (buffer for job in stage.jobs for buffer in job.buffers):
+            if buffer.is_temporary and buffer not in stage.scratch:
+                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
+    return lifetimes
+
+
+def _bytes(buffer: Buffer) -> Extent:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
+    """Group buffers that are never needed at the same time. The first of a group is the largest."""
+    groups: list[list[Buffer]] = []
+    for buffer, lifetime in lifetimes.items():
+        free = (group for group in groups if lifetimes[group[-1]].stop <= lifetime.start)
+        fitting = (group for group in free if known_at_most(_bytes(buffer), _bytes(group[0])))
+        tightest = min(fitting, key=lambda group: estimate(_bytes(group[0])), default=None)
+        if tightest is None:
+            groups.append([buffer])
+        else:
+            tightest.append(buffer)
+    return groups
+
+
+class _Frame:
+    """Finds what routines ask for: among the function's own values, or else in the slots that its caller has filled."""
+
+    def __init__(self, function: Function, slots: Value, routines: Routines) -> None:
+        self.function = function
+        self.slots = slots
+        self.routines = routines
+        self.local: dict[Hashable, Value] = {}
+        self.slot_numbers: dict[Hashable, int] = {}
+        self.needs: dict[Hashable, str] = {}  # the type of each slot that is read
+
+    def lookup(self, key: Hashable, type: str) -> Value:
+        if key in self.local:
+            return self.local[key]
+        self.needs[key] = type
+        return self.slots.offset(self.slot_numbers.setdefault(key, len(self.slot_numbers)), "i64").load(type)
+
+    def index(self, extent: Extent) -> Value:
+        number = evaluate(extent, self.lookup)
+        return self.function.constant(number) if isinstance(number, int) else number
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            name, needs = self.routines.define(job)
+            self.function.call_own(name, [self.lookup(*need) for need in needs.items()])
+
+    def unless_failed(self) -> contextlib.AbstractContextManager[None]:
+        return self.function.only_if(self.lookup(STATUS, "ptr").load("i64").equals(Status.DONE))
+
+    def fail(self, status: Status) -> None:
+        self.lookup(STATUS, "ptr").store(self.function.constant(status))
+
+    @contextlib.contextmanager
+    def memory_for(self, groups: Sequence[Sequence[Buffer]]) -> Iterator[None]:
+        """The buffers of a group get the same address. The block is skipped if there is no memory."""
+        function = self.function
+        zone = guard_zones.ZONE_BYTES if guard_zones.are_enabled() else 0
+        sizes = [evaluate(_bytes(first), self.lookup) for first, *_ in groups]
+        offsets: list[int | Value] = [zone]
+        for size in sizes:
+            offsets.append(offsets[-1] + ((size + zone + 63) & -64))
+        total = offsets.pop()
+
+        @contextlib.contextmanager
+        def placed_in(memory: Value) -> Iterator[None]:
+            for group, offset in zip(groups, offsets):
+                self.local.update(dict.fromkeys(group, memory.offset(offset)))
+            ends = [offset + size for offset, size in zip(offsets, sizes)]
+            zones = [memory.offset(start) for start in (0, *ends)] if zone else []
+            filler = function.constant(guard_zones.FILLER, "i8", guard_zones.ZONE_BYTES)
+            for start in zones:
+                start.store(filler)
+            yield
+            for start in zones:
+                with function.only_if(start.load("i8", zone).differs(filler).any()):
+                    self.fail(Status.STRAY_WRITE)
+
+        if isinstance(total, int) and total <= MAX_STACK_BYTES:
+            with placed_in(function.assign("ptr", 1, f"alloca [{total} x i8], align 64")):
+                yield
+            return
+        memory = function.call("thunder_borrow", [function.constant(total) if isinstance(total, int) else total], "ptr")
+        has_failed = function.pure("i1", 1, f"icmp eq {memory}, null")
+        with function.only_if(has_failed):
+            self.fail(Status.OUT_OF_MEMORY)
+        with function.only_if(~has_failed):
+            with placed_in(memory):
+                yield
+            function.call("thunder_give_back", [memory], "void")
+
+
+class _Signals:
+    """Lets Python handle signals such as Ctrl-C during a long kernel, up to the first stage that writes an argument."""
+
+    def __init__(self, frame: _Frame, stages: Sequence[Stage]) -> None:
+        writes = (number for number, stage in enumerate(stages) if any(job.writes_input for job in stage.jobs))
+        self.end = 0 if _is_short(sum(stage.work for stage in stages)) else next(writes, len(stages))
+        self._frame = frame
+        if self.end:
+            self.threads = _count_threads(frame.function)
+            self._done = frame.function.assign("ptr", 1, "alloca i64")
+            self._done.store(frame.function.constant(0))
+
+    def after(self, work: Value) -> None:
+        function = self._frame.function
+        done = self._done.load("i64") + work
+        is_due = done > WORK_BETWEEN_SIGNALS // 2
+        self._done.store(is_due.select(0, done))
+        with function.only_if(is_due), function.only_if(function.call("thunder_handle_signals", [], "i32").differs(0)):
+            self._frame.fail(Status.INTERRUPTED)
+
+
+def _is_short(work: Extent) -> bool:
+    return isinstance(work, int) and work < WORK_BETWEEN_SIGNALS
+
+
+def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
+    """Along each axis of the grid."""
+    *outer, last = map(frame.index, stage.grid)
+    return [*outer, (last + (stage.block - 1)).binary("udiv", stage.block)]
+
+
+def _run_in_slices(stage: Stage, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
+    """A slice is a part of the tasks, or of each chunk's. Slicing changes no order of summation."""
+    function = frame.function
+    zero = frame.function.constant(0)
+    tasks = functools.reduce(operator.mul, _count_tasks(stage, frame))
+    work = frame.index(stage.work)
+    slices = function.constant(1)
+    is_whole = signals is None or _is_short(stage.work)
+    if signals is not None and not is_whole:
+        threads = signals.threads
+        most = tasks.binary("udiv", stage.chunks or threads * 2)  # so that every thread has some
+        slices = work.binary("udiv", threads * WORK_BETWEEN_SIGNALS).intrinsic("umin", most) + 1
+
+    def run_slice(number: Value, carried: list[Value]) -> None:
+        frame.local[SLICE] = number
+        frame.local[SLICES] = slices
+        with contextlib.nullcontext() if is_whole else frame.unless_failed():
+            begin, end = _share(zero, tasks, frame) if stage.chunks is None else (zero, function.constant(stage.chunks))
+            _run_tasks(stage, worker, frame, context, begin, end)
+            if signals is not None:
+                signals.after(work.binary("udiv", slices))
+
+    function.loop(0, 1 if is_whole else slices, run_slice)
+
+
+def _count_threads(function: Function) -> Value:
+    if not torch_function("torch_get_num_threads"):
+        return function.constant(1)
+    count = function.assign("ptr", 1, "alloca i32")
+    function.call("torch_get_num_threads", [count], "i32")
+    return count.load("i32").convert("zext", "i64")
+
+
+def _share(first: Value, last: Value, frame: _Frame) -> tuple[Value, Value]:
+    """The current slice's part of a range."""
+    number = frame.lookup(SLICE, "i64")
+    slices = frame.lookup(SLICES, "i64")
+    begin, end = (first + ((last - first) * part).binary("udiv", slices) for part in (number, number + 1))
+    return begin, end
+
+
+def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value, begin: Value, end: Value) -> None:
+    function = frame.function
+    for slot, need in enumerate(worker.needs.items()):
+        context.offset(slot, "i64").store(frame.lookup(*need))
+    if torch_function("torch_parallel_for"):
+        grain = (frame.index(stage.work) < WORTH_THREADS).select(end - begin, 0)
+        address = Value(function, "ptr", 1, f"@{worker.name}")
+        function.call("torch_parallel_for", [begin, end, grain, address, context], "i32")
+    else:
+        function.call_own(worker.name, [begin, end, context])
+
+
+def _write_worker(stage: Stage, routines: Routines) -> Callee:
+    """The function that a thread calls with its range of tasks, or of chunks. What it needs comes in slots."""
+    function = Function(routines.module)
+    begin = function.parameter("begin", "i64")
+    end = function.parameter("end", "i64")
+    frame = _Frame(function, function.parameter("context", "ptr"), routines)
+    counts = _count_tasks(stage, frame)
+
+    def run_task(task: Value, carried: list[Value]) -> None:
+        for axis in reversed(range(1, len(counts))):
+            frame.local[task_name(axis)], task = task.binary("urem", counts[axis]), task.binary("udiv", counts[axis])
+        frame.local[task_name(0)] = task
+        remaining = frame.index(stage.grid[-1]) - frame.local[task_name(len(counts) - 1)] * stage.block
+        frame.local[BLOCK_LENGTH] = remaining.intrinsic("smin", stage.block)
+        frame.run(stage.jobs)
+
+    def run_chunk(chunk: Value, carried: list[Value]) -> None:
+        frame.local[CHUNK] = chunk
+        with function.only_if(frame.lookup(SLICE, "i64").equals(0)):
+            frame.run(stage.before_each_chunk)
+        tasks = functools.reduce(operator.mul, counts)
+        first, last = ((tasks * number).binary("udiv", stage.chunks or 1) for number in (chunk, chunk + 1))
+        function.loop(*_share(first, last, frame), run_task)
+
+    frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
+    with frame.memory_for([[buffer] for buffer in stage.scratch]):
+        function.loop(begin, end, run_task if stage.chunks is None else run_chunk)
+    if stage.needs_fence:
+        function.call("llvm.x86.sse.sfence", [], "void")
+    return Callee(function.module.define(function, "worker"), frame.needs)

@@ -1,0 +1,61 @@
+"""What a kernel is made of: stages that run one after another, each a grid of tasks that threads share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from thunder_cpu.codegen.routines import Job
+from thunder_loops import Access, Buffer, Extent, Unknown
+from thunder_loops.ir.extents import exact_quotient, extent_of, terms_of
+
+# The unknowns that tell a job which task it is in, besides those of `task_name`.
+CHUNK = "chunk"
+BLOCK_LENGTH = "length"
+
+WORTH_THREADS = 120_000
+"""Work, in iterations times their cost, that takes several times as long as waking a thread."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """With an empty `grid` the jobs just run. Otherwise they run once a task, and find its indices in unknowns.
+
+    A task has one index of each axis but the last, and `block` of that. Reductions across tasks take a fixed number
+    of `chunks`, each with results of its own, so that the number of threads cannot change a sum.
+    """
+
+    jobs: Sequence[Job]
+    work: Extent = 0
+    grid: tuple[Extent, ...] = ()
+    block: int = 1
+    chunks: int | None = None
+    before_each_chunk: Sequence[Job] = ()
+    scratch: Sequence[Buffer] = ()  # that each thread has its own of
+    needs_fence: bool = False  # because some stores go past the cache
+
+
+def block_length(extent: Extent, block: int) -> Extent:
+    """How many indices of an axis a task has: the last one may have fewer."""
+    is_even = block == 1 or exact_quotient(extent, block) is not None
+    return block if is_even else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+
+
+def is_bounded(extent: Extent) -> bool:
+    """Whether the extent is never more than its estimate."""
+    return all(unknown.name == BLOCK_LENGTH for monomial, _ in terms_of(extent) for unknown in monomial)
+
+
+def task_name(axis: int) -> str:
+    return f"task{axis}"
+
+
+def differs_between_tasks(access: Access) -> bool:
+    return any(unknown.name.startswith("task") for monomial, _ in terms_of(access.offset) for unknown in monomial)
+
+
+def within_task(access: Access, depth: int, block: int) -> Access:
+    """The access as a task sees it: the first `depth` axes become one, which runs over the task's block."""
+    steps = (*access.strides[: depth - 1], access.strides[depth - 1] * block)
+    start = sum(step * extent_of(Unknown(task_name(axis), 0)) for axis, step in enumerate(steps))
+    return access._replace(strides=access.strides[depth - 1 :], offset=access.offset + start)

@@ -1,0 +1,53 @@
+"""Keeps memory busy, for nests that are too large for the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from thunder_cpu.codegen.phases import differs_between_tasks
+from thunder_cpu.codegen.vectorizing import VectorLoop
+from thunder_cpu.costs import iteration_cost
+from thunder_cpu.llvm.memory import CACHE_LINE
+from thunder_loops import Access, Buffer, Extent
+from thunder_loops.ir.extents import dense_strides, exact_quotient, product
+
+
+def with_stores_past_cache(schedule: VectorLoop, outputs: Collection[Buffer]) -> VectorLoop:
+    """An ordinary store first reads its cache line, which is a third of the traffic of `y = f(x)`."""
+    axis = schedule.vector_axis
+
+    def fills_cache_lines(access: Access) -> bool:
+        if axis != len(access.strides) - 1 or access.strides[-1] != 1:
+            return False
+        steps = (schedule.lanes, access.offset, *access.strides[:-1])  # PyTorch aligns each tensor that it allocates
+        return all(exact_quotient(step * access.buffer.dtype.itemsize, CACHE_LINE) is not None for step in steps)
+
+    stores = (store.access for store in schedule.loop.stores if not store.combine and store.access.buffer in outputs)
+    return dataclasses.replace(schedule, past_cache=tuple(filter(fills_cache_lines, stores)))
+
+
+def with_prefetches(schedules: Sequence[VectorLoop]) -> list[VectorLoop]:
+    """Let the loops that compute on cached rows fetch what the others will need next."""
+    schedules = list(schedules)
+    streams: dict[Buffer, tuple[int, Access]] = {}  # each with the first loop that touches it
+    for number, schedule in enumerate(schedules):
+        loop = schedule.loop
+        for access in loop.reads + loop.writes:
+            is_dense = not access.gathered and access.strides == dense_strides(loop.extents)
+            is_fetched = not access.buffer.is_temporary and access not in schedule.past_cache
+            if is_dense and is_fetched and differs_between_tasks(access):
+                streams.setdefault(access.buffer, (number, access))
+    for first, access in streams.values():
+        size = product(schedules[first].loop.extents)
+        helpers = [number for number, other in enumerate(schedules) if number != first and _walks(other, size)]
+        if helpers:
+            number = max(helpers, key=lambda n: iteration_cost(schedules[n].loop) / (1 + len(schedules[n].prefetches)))
+            helper = schedules[number]
+            ahead = Access(access.buffer, dense_strides(helper.loop.extents), access.offset + size * (number > first))
+            schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))
+    return schedules
+
+
+def _walks(schedule: VectorLoop, size: Extent) -> bool:
+    return product(schedule.loop.extents) == size and schedule.vector_axis == len(schedule.loop.extents) - 1

@@ -1,0 +1,1 @@
+"""The pointwise operations on vectors, with eager's results."""

@@ -1,0 +1,1 @@
+"""State dicts and checkpoints of modules whose parameters may be sharded."""

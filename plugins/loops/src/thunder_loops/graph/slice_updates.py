@@ -1,0 +1,170 @@
+"""A tensor that is filled or summed slice by slice, as `out[t] = h` in a loop and the gradient of `x[t]` are.
+
+As nested values, each step would copy all that came before. A patchwork lists the latest value of each slice instead.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from thunder_core import BoundSymbol, TensorProxy
+from thunder_core.ir.sizes import known_same_shape
+from thunder_loops.graph.recipes import apply, constant, joined, narrowed
+from thunder_loops.graph.values import Value
+
+MAX_PATCHES_READ = 3  # by one slice. A wider one reads the whole, which is then kept in memory
+_SLICES = ("slice", "slice_scatter")
+
+
+class _Patch(NamedTuple):
+    source: Value
+    start: int  # the place in the whole of the source's first element, which may lie before the patch
+    is_sum: bool = False  # no element is -0.0, so adding a zero changes none
+
+
+def _plus_zero(patch: _Patch) -> _Patch:
+    return (
+        patch
+        if patch.is_sum
+        else _Patch(apply("add", patch.source, constant(0, patch.source.dtype)), patch.start, True)
+    )
+
+
+@dataclass(frozen=True)
+class Patchwork:
+    dim: int
+    bounds: tuple[int, ...]  # from 0 to the size
+    patches: tuple[_Patch, ...]
+    is_sum: bool = False  # every patch is
+
+    @staticmethod
+    def of(value: Value, dim: int) -> Patchwork:
+        size = value.shape[dim]
+        assert isinstance(size, int)
+        return Patchwork(dim, (0, size), (_Patch(value, 0),))
+
+    @cached_property
+    def value(self) -> Value:
+        return self._between(0, self.bounds[-1])
+
+    def part(self, start: int, stop: int) -> Value | None:
+        first, end = self._overlapped(start, stop)
+        return self._between(start, stop) if end - first <= MAX_PATCHES_READ else None
+
+    def replaced(self, start: int, stop: int, source: Value, is_sum: bool = False) -> Patchwork:
+        first, end = self._overlapped(start, stop)
+        before = first + (self.bounds[first] < start)
+        after = end - (self.bounds[end] > stop)
+        bounds = (*self.bounds[:before], start, stop, *self.bounds[after + 1 :])
+        return Patchwork(
+            self.dim, bounds, (*self.patches[:before], _Patch(source, start, is_sum), *self.patches[after:])
+        )
+
+    def plus(self, start: int, stop: int, term: Value) -> Patchwork | None:
+        """The sum with a tensor that is `term` in this slice and zero elsewhere."""
+        if (old := self.part(start, stop)) is None:
+            return None
+        is_sum = all(patch.is_sum for patch in self.patches[slice(*self._overlapped(start, stop))])
+        total = self if self.is_sum else dataclasses.replace(self, patches=tuple(map(_plus_zero, self.patches)))
+        return dataclasses.replace(total.replaced(start, stop, apply("add", old, term), is_sum), is_sum=is_sum)
+
+    def _overlapped(self, start: int, stop: int) -> tuple[int, int]:
+        return bisect.bisect_right(self.bounds, start) - 1, bisect.bisect_left(self.bounds, stop)
+
+    def _between(self, start: int, stop: int) -> Value:
+        parts = []
+        for number in range(*self._overlapped(start, stop)):
+            low = max(self.bounds[number], start)
+            high = min(self.bounds[number + 1], stop)
+            patch = self.patches[number]
+            parts.append(narrowed(patch.source, self.dim, low - patch.start, high - low))
+        return joined(parts, self.dim)
+
+
+class _Box(NamedTuple):
+    """A slice along one dimension."""
+
+    dim: int
+    start: int
+    stop: int
+
+
+class Patcher:
+    """Translates the lines that change one slice of a tensor or read one back, where sizes are constants."""
+
+    def __init__(self, lines: Sequence[BoundSymbol], values: dict[str, Value]) -> None:
+        self._values = values
+        self._patchworks: dict[str, Patchwork] = {}
+        self._padded: dict[str, tuple[_Box, Value]] = {}  # short slices among zeros
+        # What is read whole is kept in memory, and the next step starts from that.
+        self._read_whole = {
+            arg.name
+            for line in lines
+            if line.sym.name != "add"
+            for arg in line.flat_proxy_args[line.sym.name in _SLICES :]
+        }
+
+    def value_of(self, name: str) -> Value:
+        if name not in self._values:
+            self._values[name] = self._patchworks[name].value
+        return self._values[name]
+
+    def translate(self, line: BoundSymbol) -> bool:
+        """Whether the line has its result."""
+        if line.sym.name == "pad":
+            self._note_padding(line)
+        if line.sym.name == "add":
+            return self._add(line, *line.args) or self._add(line, *line.args[::-1])
+        if line.sym.name not in _SLICES or (box := _only_slice(line.args[0].shape, *line.args[-3:])) is None:
+            return False
+        name = line.args[0].name
+        if line.sym.name == "slice_scatter":
+            source = self.value_of(line.args[1].name)
+            self._patchworks[line.output.name] = self._open(name, box.dim).replaced(box.start, box.stop, source)
+            return True
+        part = self._open(name, box.dim).part(box.start, box.stop) if name not in self._values else None
+        if part is not None:
+            self._values[line.output.name] = part
+        return part is not None
+
+    def _open(self, name: str, dim: int) -> Patchwork:
+        patchwork = self._patchworks.get(name)
+        if patchwork is None or patchwork.dim != dim or name in self._values or name in self._read_whole:
+            return Patchwork.of(self.value_of(name), dim)
+        return patchwork
+
+    def _note_padding(self, line: BoundSymbol) -> None:
+        tensor, number, padding = line.args
+        sizes = line.output.shape
+        if repr(number) in ("0", "0.0") and all(
+            type(count) is int and count >= 0 for pair in padding for count in pair
+        ):
+            starts = [before for before, _ in padding]
+            stops = [size - after for size, (_, after) in zip(sizes, padding)]
+            box = _only_slice(sizes, starts, stops, [1] * len(sizes))
+            if box is not None and 4 * (box.stop - box.start) <= sizes[box.dim]:
+                self._padded[line.output.name] = box, self.value_of(tensor.name)
+
+    def _add(self, line: BoundSymbol, total: Any, term: Any) -> bool:
+        if not (isinstance(total, TensorProxy) and isinstance(term, TensorProxy) and term.name in self._padded):
+            return False
+        box, value = self._padded[term.name]
+        patchwork = self._open(total.name, box.dim).plus(box.start, box.stop, value)
+        if patchwork is not None:
+            self._patchworks[line.output.name] = patchwork
+        return patchwork is not None
+
+
+def _only_slice(shape: Sequence[Any], starts: Sequence[Any], stops: Sequence[Any], steps: Sequence[Any]) -> _Box | None:
+    """If the slice is whole along all dimensions but one, and along that is constant and has no gaps."""
+    is_whole = (known_same_shape(given, (0, size, 1)) for size, *given in zip(shape, starts, stops, steps))
+    partial = [dim for dim, whole in enumerate(is_whole) if not whole]
+    if len(partial) != 1 or any(type(each[partial[0]]) is not int for each in (shape, starts, stops, steps)):
+        return None
+    box = _Box(partial[0], starts[partial[0]], stops[partial[0]])
+    return box if steps[box.dim] == 1 and 0 <= box.start < box.stop <= shape[box.dim] else None

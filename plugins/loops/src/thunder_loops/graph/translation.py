@@ -1,0 +1,289 @@
+"""From a region's primitives to a graph of values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region, Size, Tag, TensorProxy
+from thunder_core.ir.sizes import known_equal
+from thunder_loops.graph import recipes, statistics
+from thunder_loops.graph.recipes import Shape, apply, cast, constant
+from thunder_loops.graph.slice_updates import Patcher
+from thunder_loops.graph.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
+from thunder_loops.graph.windows import WINDOW_RULES, can_lower_window
+from thunder_loops.ir.extents import Extent, product
+from thunder_loops.signature import Signature
+from thunder_loops.target import Target
+from thunder_prims.tags import OperatorTag
+
+TINY_MATRIX = 4  # a product with one, such as a change of colour space or a rotation, is written out
+
+_RULES: dict[str, Callable[..., Any]] = {}
+
+
+class Unsupported(Exception):
+    """The region cannot be written as loops."""
+
+
+def can_lower(line: BoundSymbol) -> bool | Decline:
+    """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name."""
+    if is_window(line):
+        return can_lower_window(line)
+    if not str(line.sym.id).startswith("prims.") or not (line.sym.name in _RULES or Tag.POINTWISE in line.sym.tags):
+        return Decline(f"it has no loop for {line.sym.name}")
+    if line.sym.name == "slice_scatter":
+        a, source, starts, _, steps = line.args
+        for *numbers, step in zip(a.shape, source.shape, starts, steps):
+            if not known_equal(step, 1) and not all(isinstance(number, int) for number in (*numbers, step)):
+                return Decline("it scatters with a step only along axes of a known size")
+    if any(isinstance(arg, complex) or getattr(arg, "python_type", None) is complex for arg in _numbers(line)):
+        return Decline("it has no complex numbers")
+    return True
+
+
+def is_window(line: BoundSymbol) -> bool:
+    return line.sym.name in WINDOW_RULES and str(line.sym.id).startswith("torch.")
+
+
+def _numbers(line: BoundSymbol) -> list[Any]:
+    return [arg for arg in line.args if not isinstance(arg, TensorProxy)]
+
+
+def translate(region: Region, signature: Signature, target: Target) -> Graph:
+    translator = _Translator(region, signature, target)
+    for position, tensor in signature.inputs.items():
+        translator.values[region.inputs[position].name] = Stored(tensor.shape, tensor.buffer.dtype, (), tensor.access)
+    for line in region.primitives:
+        translator.add(line)
+    for proxy, tensor in zip(region.outputs, signature.outputs):
+        translator.graph.outputs.append((translator.patcher.value_of(proxy.name), tensor.access))
+    return translator.graph
+
+
+def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A rule takes the primitive's own arguments, with values for tensors and extents for symbolic sizes."""
+
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        _RULES.update(dict.fromkeys(names or [rule.__name__], rule))
+        return rule
+
+    return register
+
+
+class _Translator:
+    shapes: list[Shape]  # of the current line's results
+    name: str  # of its primitive
+
+    def __init__(self, region: Region, signature: Signature, target: Target) -> None:
+        self.values: dict[str, Value] = {}
+        self.patcher = Patcher(region.primitives, self.values)
+        self.graph = Graph()
+        self._signature = signature
+        self._target = target
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    def add(self, line: BoundSymbol) -> None:
+        outputs = [output for output in line.flat_outs if isinstance(output, TensorProxy)]
+        self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
+        if self.patcher.translate(line):
+            return
+        is_approximated = OperatorTag.HALF_PRECISION in line.marks and self.name in self._target.approximated
+        if is_approximated and outputs[0].dtype.is_floating_point and outputs[0].dtype is not torch.float64:
+            self.name = f"approximate_{self.name}"
+        keywords = {name: self._argument(value) for name, value in line.kwargs.items()}
+        result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
+        self.values.update(zip((output.name for output in outputs), result if isinstance(result, tuple) else [result]))
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, TensorProxy):
+            return self.patcher.value_of(argument.name)
+        if isinstance(argument, Size | IntegerProxy):
+            return self._signature.extent(argument)
+        return tuple(map(self._argument, argument)) if isinstance(argument, list | tuple) else argument
+
+    def _operand(self, operand: Any, dtype: torch.dtype) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, NumberProxy):
+            number = self._signature.number(operand)
+            return cast(
+                Pointwise((), torch.float64 if number.is_float else torch.int64, (), "parameter", number.name), dtype
+            )
+        return constant(operand, dtype) if isinstance(operand, float) else recipes.scalar(operand, dtype)
+
+    def pointwise(self, *operands: Any) -> Value:
+        dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
+        if self.name == "pow" and isinstance(operands[1], int | float):
+            return recipes.power(*operands)
+        return apply(self.name, *(self._operand(operand, dtype) for operand in operands))
+
+    @_rule(*WINDOW_RULES)
+    def window(self, x: Value, *options: Any, **named: Any) -> Value | tuple[Value, ...]:
+        if 0 in x.shape:
+            return tuple(recipes.filled(shape, constant(0, x.dtype)) for shape in self.shapes)
+        return WINDOW_RULES[self.name](self.shape, x, *options, **named)
+
+    @_rule()
+    def polygamma(self, n: int, a: Value) -> Value:
+        return apply("polygamma", a, attribute=n)
+
+    @_rule()
+    def convert_element_type(self, a: Value, dtype: torch.dtype) -> Value:
+        return cast(a, dtype)
+
+    @_rule("detach", "restride", "with_history")
+    def same_elements(self, a: Value, *layout: Any, **named_layout: Any) -> Value:
+        return a
+
+    @_rule()
+    def full(self, shape: Shape, value: Any, *, device: torch.device, dtype: torch.dtype) -> Value:
+        return recipes.filled(self.shape, self._operand(value, dtype))
+
+    @_rule()
+    def iota(self, length: Extent, *, start: Extent, step: Extent, device: torch.device, dtype: torch.dtype) -> Value:
+        return cast(recipes.positions(self.shape, [step], start), dtype)
+
+    @_rule()
+    def uniform_philox(self, shape: Shape, seed: Value) -> Value:
+        return apply("uniform_philox", seed, recipes.row_major_positions(self.shape), dtype=torch.float32)
+
+    @_rule()
+    def broadcast_in_dim(self, a: Value, shape: Shape, broadcast_dimensions: Sequence[int]) -> Value:
+        return recipes.broadcast(a, self.shape, broadcast_dimensions)
+
+    @_rule()
+    def reshape(self, a: Value, shape: Shape) -> Value:
+        return recipes.reshaped(a, self.shape)
+
+    @_rule()
+    def squeeze(self, a: Value, dims: Sequence[int]) -> Value:
+        kept = [dim for dim in range(len(a.shape)) if dim not in dims]
+        walks = [Walk(None if dim in dims else kept.index(dim)) for dim in range(len(a.shape))]
+        return recipes.rearranged(a, self.shape, walks)
+
+    @_rule()
+    def transpose(self, a: Value, permutation: Sequence[int]) -> Value:
+        return recipes.rearranged(a, self.shape, [Walk(permutation.index(dim)) for dim in range(len(a.shape))])
+
+    @_rule()
+    def slice(self, a: Value, starts: Shape, ends: Shape, steps: Shape) -> Value:
+        return recipes.rearranged(a, self.shape, list(map(Walk, range(len(a.shape)), steps, starts)))
+
+    @_rule()
+    def flip(self, a: Value, dims: Sequence[int]) -> Value:
+        walks = [Walk(dim, -1, size - 1) if dim in dims else Walk(dim) for dim, size in enumerate(a.shape)]
+        return recipes.rearranged(a, self.shape, walks)
+
+    @_rule()
+    def cat(self, tensors: Sequence[Value], dim: int) -> Value:
+        return recipes.joined(tensors, dim)
+
+    @_rule()
+    def pad(self, a: Value, value: Any, padding: Sequence[tuple[Extent, Extent]]) -> Value:
+        return recipes.padded(a, padding, self._operand(value, a.dtype))
+
+    @_rule()
+    def slice_scatter(self, a: Value, source: Value, starts: Shape, ends: Shape, steps: Shape) -> Value:
+        def replaced(part: Value, dim: int) -> Value:
+            if dim == len(starts):
+                return source
+            walks = [Walk(d, steps[d], starts[d]) if d == dim else Walk(d) for d in range(len(starts))]
+            sliced = recipes.rearranged(part, recipes.resized(part.shape, dim, source.shape[dim]), walks)
+            return recipes.scattered(part, replaced(sliced, dim + 1), dim, starts[dim], steps[dim])
+
+        return replaced(a, 0)
+
+    @_rule()
+    def take(self, a: Value, index: Value, dim: int) -> Value:
+        after = range(dim + len(index.shape), len(self.shape))
+        spread = recipes.broadcast(_checked(index, a.shape[dim]), self.shape, range(dim, after.start))
+        return self._gathered(a, spread, [*map(Walk, range(dim)), None, *map(Walk, after)])
+
+    @_rule()
+    def take_along_axis(self, a: Value, index: Value, dim: int) -> Value:
+        if not a.shape:
+            a = recipes.reshaped(a, (1,))
+        walks = [None if other == dim else Walk(other) for other in range(len(a.shape))]
+        return self._gathered(a, _checked(index, a.shape[dim]), walks)
+
+    def _gathered(self, a: Value, index: Value, walks: Sequence[Walk | None]) -> Value:
+        if 0 in a.shape and 0 not in self.shape:
+            raise IndexError("index out of range: the tensor is empty")
+        return Gathered(self.shape, a.dtype, (a, index), tuple(walks))
+
+    @_rule("sum", "prod", "amax", "amin")
+    def reduction(self, a: Value, dims: Sequence[int]) -> Value:
+        online = statistics.online_exp_sum(a, dims, self._target) if self.name == "sum" else None
+        return online or recipes.reduced(self.name, a, dims)
+
+    @_rule("argmax", "argmin")
+    def position_of_extreme(self, a: Value, dim: int) -> Value:
+        extreme = recipes.reduced(self.name.replace("arg", "a"), a, [dim])
+        is_extreme = apply("eq", a, recipes.unreduced(extreme, a.shape, [dim]))
+        if a.dtype.is_floating_point:
+            is_extreme = apply("bitwise_or", is_extreme, apply("ne", a, a))
+        length = a.shape[dim]
+        dtype = torch.int32 if isinstance(length, int) and length < 2**31 else torch.int64  # twice the lanes
+        index = cast(recipes.positions(a.shape, [int(other == dim) for other in range(len(a.shape))]), dtype)
+        candidates = apply("where", is_extreme, index, recipes.scalar(length - 1, dtype))
+        return cast(recipes.reduced("amin", candidates, [dim]), torch.int64)
+
+    @_rule()
+    def var_mean(self, a: Value, dims: Sequence[int], *, correction: Any) -> tuple[Value, Value]:
+        x = recipes.widened(a)
+        count = recipes.scalar(product(a.shape[dim] for dim in dims), x.dtype)
+        mean, squares = statistics.mean_and_squared_deviations(x, dims, self._target)
+        freedom = apply("maximum", apply("sub", count, self._operand(correction, x.dtype)), constant(0, x.dtype))
+        return cast(apply("div", squares, freedom), a.dtype), cast(mean, a.dtype)
+
+    @_rule()
+    def matmul(self, a: Value, b: Value) -> Value:
+        return cast(_matrix_product(a, b, self.shape), a.dtype)
+
+    @_rule()
+    def linear(self, a: Value, weight: Value, bias: Value | None) -> Value:
+        result = _matrix_product(a, recipes.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)]), self.shape)
+        if bias is not None:
+            result = apply(
+                "add", result, recipes.broadcast(cast(bias, result.dtype), self.shape, [len(self.shape) - 1])
+            )
+        return cast(result, a.dtype)
+
+    @_rule()
+    def copy_(self, source: Value, destination: Value) -> tuple[()]:
+        if not (isinstance(destination, Stored) and destination.access.buffer.is_input):
+            raise Unsupported("it writes to a tensor that is no plain view of an input")
+        self.graph.writes.append((source, destination.access))
+        return ()
+
+
+def _checked(index: Value, extent: Extent) -> Value:
+    return apply("checked_index", cast(index, torch.int64), attribute=extent)
+
+
+def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
+    """Of 16-bit floats it is a float32. The right operand, which is usually the larger, is widened as it is read."""
+    a = recipes.widened(a)
+    if 0 in a.shape + b.shape:
+        return recipes.filled(shape, constant(0, a.dtype))
+    depth = a.shape[-1]
+    if len(b.shape) == 1:
+        b = recipes.reshaped(b, (depth, 1))
+    if len(b.shape) == 2 or len(a.shape) == 1:
+        a = recipes.reshaped(a, (product(a.shape[:-1]), depth))  # the same matrix for every batch: they are just rows
+    batch = shape[: max(len(a.shape), len(b.shape)) - 2]
+    rank = len(batch) + 2
+    a, b = (recipes.broadcast(x, (*batch, *x.shape[-2:]), range(rank - len(x.shape), rank)) for x in (a, b))
+    product_shape = (*batch, a.shape[-2], b.shape[-1])
+    if all(isinstance(size, int) and size <= TINY_MATRIX for size in b.shape[-2:]):
+        terms = (*product_shape, depth)
+        a = recipes.broadcast(a, terms, [*range(rank - 1), rank])
+        b = recipes.rearranged(cast(b, a.dtype), terms, [*map(Walk, range(rank - 2)), Walk(rank), Walk(rank - 1)])
+        return recipes.reshaped(recipes.reduced("sum", apply("mul", a, b), [rank]), shape)
+    return recipes.reshaped(Multiplied(product_shape, a.dtype, (a, b)), shape)

@@ -1,0 +1,99 @@
+"""The operators that slide a window over images. They have no decomposition, so the rules take PyTorch's arguments."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from thunder_core import BoundSymbol, Decline, tensors_among
+from thunder_loops.graph import recipes
+from thunder_loops.graph.convolutions import can_lower_convolution, convolution, convolution_backward
+from thunder_loops.graph.recipes import Shape, apply, cast, constant, widened
+from thunder_loops.graph.sliding import MAX_TAPS, taps
+from thunder_loops.graph.values import Value
+from thunder_loops.ir.extents import estimate
+from thunder_prims.clang.shapes import for_each_axis
+
+
+def can_lower_window(line: BoundSymbol) -> bool | Decline:
+    input = line.args[0]
+    outputs = tensors_among(line.flat_proxy_outs)
+    options = [arg for arg in line.flat_args if arg is not None and not tensors_among([arg])]
+    sizes = [size for tensor in tensors_among((*line.args, *outputs)) for size in tensor.shape[1:]]
+    if not all(isinstance(number, int | float | str) for number in options + sizes) or 0 in sizes:
+        return Decline("it slides windows only over images of a known size")
+    if not input.dtype.is_floating_point or any(output.dtype != input.dtype for output in outputs):
+        return Decline("it slides windows only over floats, and gives no indices")
+    if is_convolution(line):
+        return can_lower_convolution(line)
+    shape = tuple(size if isinstance(size, int) else 2 for size in outputs[0].shape)
+    stand_ins = [Value(t.shape, t.dtype, ()) if tensors_among([t]) else t for t in line.args]
+    return _CHECKS[line.sym.name](shape, *stand_ins, **line.kwargs)
+
+
+def is_convolution(line: BoundSymbol) -> bool:
+    return line.sym.id in ("torch.convolution", "torch.convolution_backward")
+
+
+def _max_pool(
+    rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
+    ceil_mode: bool = False, return_indices: bool = False,
+) -> Value:  # fmt: skip
+    elements = taps(shape, x, for_each_axis(kernel_size, rank), (stride or kernel_size, padding, dilation), -math.inf)
+    return functools.reduce(functools.partial(apply, "maximum"), elements)
+
+
+def _avg_pool(
+    rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> Value:  # fmt: skip
+    elements = taps(shape, widened(x), for_each_axis(kernel_size, rank), (stride or kernel_size, padding, 1), 0)
+    total = functools.reduce(functools.partial(apply, "add"), elements)
+    return cast(apply("div", total, constant(divisor_override or len(elements), total.dtype)), x.dtype)
+
+
+def _check_pool(rank: int, shape: Shape, x: Value, kernel_size: Any, *options: Any, **named: Any) -> bool | Decline:
+    return math.prod(for_each_axis(kernel_size, rank)) <= MAX_TAPS or Decline(
+        f"its window has over {MAX_TAPS} elements"
+    )
+
+
+def _check_avg_pool(
+    rank: int, shape: Shape, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> bool | Decline:  # fmt: skip
+    if ceil_mode or (any(for_each_axis(padding, rank)) and not count_include_pad):
+        return Decline("it divides every window by the same count")
+    return _check_pool(rank, shape, x, kernel_size)
+
+
+def _upsample(shape: Shape, x: Value, *options: Any, **named: Any) -> Value:
+    factors = [estimate(new) // estimate(old) for new, old in zip(shape[2:], x.shape[2:])]
+    repeated = (*x.shape[:2], *itertools.chain(*zip(x.shape[2:], factors)))
+    return recipes.reshaped(recipes.broadcast(x, repeated, [0, 1, *range(2, len(repeated), 2)]), shape)
+
+
+def _check_upsample(
+    shape: Shape, x: Value, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *rest: Any, **named: Any
+) -> bool | Decline:
+    # With other factors, eager's rounding of 1 / factor may pick a neighbour.
+    factors = [estimate(new) / estimate(old) for new, old in zip(shape[2:], x.shape[2:])]
+    is_exact = scale_factor is None or list(for_each_axis(scale_factor, len(factors))) == factors
+    if mode != "nearest" or not is_exact or any(factor not in (1, 2, 4, 8, 16) for factor in factors):
+        return Decline("it resamples only to the nearest pixel, by a power of two")
+    return True
+
+
+WINDOW_RULES: dict[str, Callable[..., Any]] = {
+    "convolution": convolution,
+    "convolution_backward": convolution_backward,
+    "interpolate": _upsample,
+}
+_CHECKS: dict[str, Callable[..., bool | Decline]] = {"interpolate": _check_upsample}
+for _rank in (1, 2, 3):
+    for _kind, _rule, _check in (("max", _max_pool, _check_pool), ("avg", _avg_pool, _check_avg_pool)):
+        WINDOW_RULES[f"{_kind}_pool{_rank}d"] = functools.partial(_rule, _rank)
+        _CHECKS[f"{_kind}_pool{_rank}d"] = functools.partial(_check, _rank)

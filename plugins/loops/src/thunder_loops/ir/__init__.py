@@ -1,0 +1,1 @@
+"""Loops over flat buffers, and the sizes and indices that describe them."""

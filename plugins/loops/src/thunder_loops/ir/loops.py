@@ -1,0 +1,212 @@
+"""Loops over flat buffers.
+
+A loop's body is straight-line code, and each address in it is a stride for every axis plus an offset. So
+reordering, splitting or joining axes touches only strides, and the body has neither branches nor divisions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from thunder_loops.ir.extents import Extent, estimate
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat memory: a tensor that the caller passes, or a temporary."""
+
+    name: str
+    dtype: torch.dtype
+    size: Extent
+    role: Literal["input", "output", "temporary"] = "temporary"
+    storage: Hashable = field(default_factory=object)  # buffers with equal storage may overlap in any way
+
+    @property
+    def is_input(self) -> bool:
+        return self.role == "input"
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.role == "temporary"
+
+
+class Access(NamedTuple):
+    """The element at `offset + sum(stride * index)`, over the axes of a loop."""
+
+    buffer: Buffer
+    strides: tuple[Extent, ...]
+    offset: Extent = 0
+    gathered: tuple[tuple[Extent, Extent], ...] = ()  # a (stride, extent) for each index that is read from data
+
+
+POSITIONS = Buffer("position", torch.int64, 0, "input")
+"""A buffer that takes no memory: element `i` is `i`."""
+
+
+class Instruction(NamedTuple):
+    """One scalar operation. Its operands are earlier instructions, by number.
+
+    Besides the pointwise primitives, which go by their own names, `op` is one of:
+
+    ==============  =================  ==================================================================
+    op              attribute          result
+    ==============  =================  ==================================================================
+    constant        a Python number    that number
+    parameter       a name             a run-time number
+    load            an `Access`        an element; each operand is one of its gathered indices
+    cast                               the operand as `dtype`
+    checked_index   an extent          the operand; if that is out of range 0, and the kernel raises
+    multiply_add                       `a * b + c`, perhaps rounded only once
+    uniform_philox                     a number in [0, 1) for the operands seed and position
+    ==============  =================  ==================================================================
+    """
+
+    op: str
+    dtype: torch.dtype
+    operands: tuple[int, ...] = ()
+    attribute: Any = None
+
+
+class Store(NamedTuple):
+    """Write a value. With `combine` (sum, prod, amax, amin or one of `ONLINE`), reduce it over the axes of stride 0."""
+
+    access: Access
+    value: int
+    combine: str | None = None
+
+
+ONLINE = ("mean", "squared_deviations", "shifted_exp_sum")
+"""Reductions that keep more than one running value: of `x`, `(x - mean(x)) ** 2` and `exp(x - finite(amax(x)))`."""
+
+
+def identity_of(combine: str, dtype: torch.dtype) -> bool | int | float:
+    """The value that a reduction starts from."""
+    if combine in ("sum", "prod"):
+        return int(combine == "prod")
+    if dtype == torch.bool:
+        return combine == "amin"
+    if dtype.is_floating_point:
+        return math.inf if combine == "amin" else -math.inf
+    return torch.iinfo(dtype).max if combine == "amin" else torch.iinfo(dtype).min
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A box of iterations, outermost axis first, that may run in any order. Each loads before it stores."""
+
+    extents: tuple[Extent, ...]
+    instructions: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def reads(self) -> tuple[Access, ...]:
+        loads = (instruction.attribute for instruction in self.instructions if instruction.op == "load")
+        return tuple(access for access in loads if access.buffer is not POSITIONS)
+
+    @cached_property
+    def writes(self) -> tuple[Access, ...]:
+        return tuple(store.access for store in self.stores)
+
+    @cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        """Every address, those of `POSITIONS` too; stores first."""
+        return self.writes + tuple(i.attribute for i in self.instructions if i.op == "load")
+
+    @cached_property
+    def iterations(self) -> int:
+        """An estimate."""
+        return math.prod(estimate(extent) for extent in self.extents)
+
+    @cached_property
+    def may_raise(self) -> bool:
+        return any(
+            i.op == "checked_index" or (i.op in ("div", "fmod", "remainder") and not i.dtype.is_floating_point)
+            for i in self.instructions
+        )
+
+    def footprint(self, access: Access) -> int:
+        """About how many different elements the access touches."""
+        if access.gathered:
+            return self.iterations
+        return math.prod(estimate(e) for e, stride in zip(self.extents, access.strides) if stride != 0)
+
+    def readdressed(self, extents: Iterable[Extent], change: Callable[[Access], Access]) -> Loop:
+        instructions = (i._replace(attribute=change(i.attribute)) if i.op == "load" else i for i in self.instructions)
+        stores = (store._replace(access=change(store.access)) for store in self.stores)
+        return Loop(tuple(extents), tuple(instructions), tuple(stores))
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`result = left @ right`, over the axes `(*batch, rows, columns, depth)`.
+
+    It is summed over the `taps`, each of which adds its two offsets to the operands'. So a convolution is one too.
+    """
+
+    extents: tuple[Extent, ...]
+    left: Access
+    right: Access
+    result: Access
+    taps: tuple[tuple[Extent, Extent], ...] = ((0, 0),)
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return self.left, self.right
+
+    @property
+    def writes(self) -> tuple[Access, ...]:
+        return (self.result,)
+
+
+Step: TypeAlias = Loop | Product
+
+
+class Body:
+    """Collects instructions, each distinct one once."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def add(self, op: str, dtype: torch.dtype, operands: Sequence[int] = (), attribute: Any = None) -> int:
+        instruction = Instruction(op, dtype, tuple(operands), attribute)
+        key = (dtype, repr(attribute)) if op == "constant" else instruction  # 0.0 == -0.0, but they differ
+        number = self._numbers.setdefault(key, len(self.instructions))
+        if number == len(self.instructions):
+            self.instructions.append(instruction)
+        return number
+
+    def load(self, access: Access) -> int:
+        return self.add("load", access.buffer.dtype, (), access)
+
+    def extend(self, loop: Loop, known: dict[Access, int] | None = None) -> list[Store]:
+        """Add a loop's instructions and return its stores. A load of a `known` element is replaced by its value."""
+        numbers: list[int] = []
+        for op, dtype, operands, attribute in loop.instructions:
+            if known and op == "load" and attribute in known:
+                numbers.append(known[attribute])
+            else:
+                numbers.append(self.add(op, dtype, [numbers[operand] for operand in operands], attribute))
+        return [store._replace(value=numbers[store.value]) for store in loop.stores]
+
+    def loop(self, extents: Iterable[Extent], stores: Iterable[Store]) -> Loop:
+        return Loop(tuple(extents), tuple(self.instructions), tuple(stores))
+
+
+def copy_loop(extents: Iterable[Extent], source: Access, destination: Access, combine: str | None = None) -> Loop:
+    body = Body()
+    value = body.load(source)
+    if source.buffer.dtype != destination.buffer.dtype and combine is None:
+        value = body.add("cast", destination.buffer.dtype, [value])
+    return body.loop(extents, [Store(destination, value, combine)])
+
+
+def fill_loop(extents: Iterable[Extent], destination: Access, number: bool | int | float) -> Loop:
+    body = Body()
+    return body.loop(extents, [Store(destination, body.add("constant", destination.buffer.dtype, (), number))])

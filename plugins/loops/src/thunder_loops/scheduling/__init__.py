@@ -1,0 +1,1 @@
+"""From a graph of values to loop nests: what is stored, and which loops run together."""

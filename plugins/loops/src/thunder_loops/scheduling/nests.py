@@ -1,0 +1,167 @@
+"""Group loops that can take turns on the same rows, so that a row is read from memory once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from thunder_loops.ir.axes import coalesced, common_prefix, reordered, split_to
+from thunder_loops.ir.extents import Extent, estimate, exact_quotient, known_at_most, span
+from thunder_loops.ir.loops import Access, Loop, Product
+from thunder_loops.scheduling.clustering import TouchesMemory, cluster, conflicts
+from thunder_loops.target import Target
+
+MAX_LOOPS = 24
+ENOUGH_ROWS = 8  # to share among threads
+SHORT_COLUMN = 32  # up to this many rows can be walked side by side, as separate streams
+LONG_RUN = 64  # of neighbouring elements, which makes a jump to the next run cheap
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Loops whose outer axes are `rows`, and that need of each other only what belongs to the same row.
+
+    A loop may reduce over the rows. Then its result is for later nests alone.
+    """
+
+    rows: tuple[Extent, ...]
+    loops: tuple[Loop, ...]
+
+    @cached_property
+    def reads(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.reads)
+
+    @cached_property
+    def writes(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.writes)
+
+
+Part: TypeAlias = Nest | Product
+Other = TypeVar("Other", bound=TouchesMemory)
+
+
+def group_into_nests(steps: Sequence[Loop | Other], target: Target) -> list[Nest | Other]:
+    """Steps that are not loops only keep their order."""
+    alone: list[Any] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            alone.append(_alone(_with_kept_axes_outside(step, walks_columns=False)))
+        else:
+            alone.append(step)
+    return cluster(alone, functools.partial(_joined, target))
+
+
+def _alone(loop: Loop) -> Nest:
+    return Nest(loop.extents, (loop,))
+
+
+def _with_kept_axes_outside(loop: Loop, walks_columns: bool) -> Loop:
+    """Let each result of a reduction be one row's, unless that would walk down long columns."""
+    targets = [store.access for store in loop.stores if store.combine]
+    reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in targets)]
+    kept = [axis for axis in range(len(loop.extents)) if axis not in reduced]
+    if not reduced or not kept:
+        return loop
+    turned = coalesced(reordered(loop, kept + reduced))
+    results = math.prod(estimate(loop.extents[axis]) for axis in kept)
+    return turned if walks_columns or (results >= ENOUGH_ROWS and _can_walk(loop, kept)) else loop
+
+
+def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
+    """Whether a loop in memory order is still kind to the cache with the `outer` axes moved outside the others."""
+    inner = [axis for axis in range(len(loop.extents)) if axis not in outer]
+    jumps = math.prod(estimate(loop.extents[axis]) for axis in inner if axis < max(outer))
+    run = math.prod(estimate(loop.extents[axis]) for axis in inner if axis > max(outer))
+    return jumps <= SHORT_COLUMN or run >= LONG_RUN
+
+
+def _joined(target: Target, first: Any, second: Any) -> Nest | None:
+    if not (isinstance(first, Nest) and isinstance(second, Nest)) or len(first.loops + second.loops) > MAX_LOOPS:
+        return None
+    if target.max_loads is not None and len({a.buffer for a in first.reads + second.reads}) > 3 * target.max_loads // 2:
+        return None
+    best: Nest | None = None
+    for early, late in _alignments(first, second, target.walks_columns):
+        rows = common_prefix(early.rows, late.rows)
+        rows = rows[: _shared_depth(rows, _split(early, rows), _split(late, rows))]
+        if _count(rows) > (_count(best.rows) if best else 1):
+            best = Nest(rows, _split(early, rows).loops + _split(late, rows).loops)
+    if best is None or _count(best.rows) < min(ENOUGH_ROWS, _count(first.rows), _count(second.rows)):
+        return None
+    return best
+
+
+def _alignments(first: Nest, second: Nest, walks_columns: bool) -> Iterator[tuple[Nest, Nest]]:
+    """The pairs of axis orders in which two nests might share rows. Only a lone loop can change its order."""
+
+    def orders(nest: Nest) -> list[Nest]:
+        (loop, *others) = nest.loops
+        if others or not walks_columns or (turned := _with_kept_axes_outside(loop, walks_columns)) is loop:
+            return [nest]
+        return [nest, _alone(turned)]
+
+    for early in orders(first):
+        yield from ((early, late) for late in orders(second))
+        yield from ((early, late) for late in _following(early, second, walks_columns))
+
+
+def _following(first: Nest, second: Nest, walks_columns: bool) -> Iterator[Nest]:
+    """A lone loop with its axes in the order that the data of the earlier nest suggests."""
+    loop = second.loops[0]
+    if len(second.loops) > 1 or any(store.combine for store in loop.stores):
+        return
+    if all(4 * other.iterations < loop.iterations for other in first.loops):
+        return  # it would gain too little to give up its own order
+    for access in dict.fromkeys(late for _, late in conflicts(first, second)):
+        order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
+        outer = [axis for axis in order if access.strides[axis] != 0]
+        if outer and (walks_columns or _can_walk(loop, outer)) and (turned := reordered(loop, order)) is not loop:
+            yield _alone(turned)
+
+
+def _count(rows: Sequence[Extent]) -> int:
+    return math.prod(estimate(extent) for extent in rows)
+
+
+def _split(nest: Nest, rows: tuple[Extent, ...]) -> Nest:
+    return Nest(rows, tuple(split_to(loop, rows) for loop in nest.loops))
+
+
+def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
+    """Along how many of the outer axes the two touch common memory only at equal indices."""
+    loop_pairs = [(early, late) for early in first.loops for late in second.loops]
+    pairs = [(early, a, late, b) for early, late in loop_pairs for a, b in conflicts(early, late)]
+    if not pairs:  # then any depth is safe, and they gain as far as they walk the same large tensor together
+        large = {a.buffer: a for early in first.loops for a in early.reads if 2 * early.footprint(a) > early.iterations}
+        a, b = next(((large[b.buffer], b) for b in second.reads if b.buffer in large), (None, None))
+        if a is None or b is None:
+            return 0
+        return next((axis for axis in range(len(rows)) if a.strides[axis] != b.strides[axis]), len(rows))
+    for axis in range(len(rows)):
+        for early, a, late, b in pairs:
+            is_same_walk = a.buffer is b.buffer and a.strides[axis] == b.strides[axis]
+            if not (is_same_walk and _is_digit(a, early.extents, axis) and _is_digit(b, late.extents, axis)):
+                return axis
+    return len(rows)
+
+
+def _is_digit(access: Access, extents: Sequence[Extent], axis: int) -> bool:
+    """Whether the index along `axis` is `address // stride % extent`, so that the address alone tells it."""
+    stride = access.strides[axis]
+    if not known_at_most(1, stride):
+        return False
+    period = stride * extents[axis]
+    others = [term for other, term in enumerate(zip(access.strides, extents)) if other != axis]
+    minor = [term for term in (*others, *access.gathered) if exact_quotient(term[0], period) is None]
+    if (bounds := span(minor, access.offset)) is None:
+        return False
+    low, high = bounds
+    if isinstance(low, int) and isinstance(period, int):
+        low, high = low % period, high - low // period * period
+    elif exact_quotient(low, period) is not None:
+        low, high = 0, high - low
+    return known_at_most(0, low) and known_at_most(high + 1, stride)

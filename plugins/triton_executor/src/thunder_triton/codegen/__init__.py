@@ -1,0 +1,1 @@
+"""Kernels as Triton source, and their launches as Python source."""

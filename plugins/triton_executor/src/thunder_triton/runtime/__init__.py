@@ -1,0 +1,1 @@
+"""Building kernels with Triton, and launching them through the CUDA driver."""

@@ -1,0 +1,1 @@
+"""From loop nests to kernels: their loops, their blocks and the launches that they share."""

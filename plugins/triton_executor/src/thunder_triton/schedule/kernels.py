@@ -1,0 +1,55 @@
+"""A kernel: loops, and how programs share their iterations.
+
+A kernel has *rows*, the outer axes of all its loops, and each program takes a block of them. A loop's other axes
+are its *columns*. A store reduces over nothing, over all the columns, or over all the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from thunder_loops import Access, Extent, Loop, Store
+from thunder_loops.ir.extents import estimate, product
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    rows: tuple[Extent, ...]
+    loops: tuple[Loop, ...]
+    row_block: int
+    column_blocks: tuple[int, ...]  # for each loop
+    warps: int
+    splits: int = 1  # how many programs share the columns of a block of rows
+    programs: int | None = None  # if it is given, each takes several blocks of rows, and reduces over them
+
+    def columns(self, loop: Loop) -> tuple[Extent, ...]:
+        return loop.extents[len(self.rows) :]
+
+    @property
+    def grid(self) -> int | None:
+        """The number of programs, if it is the same on every call."""
+        count = product(self.rows)
+        return self.programs or (blocks_in(count, self.row_block) * self.splits if isinstance(count, int) else None)
+
+    @cached_property
+    def reads(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.reads)
+
+    @cached_property
+    def writes(self) -> tuple[Access, ...]:
+        return tuple(access for loop in self.loops for access in loop.writes)
+
+
+def reduced_axes(store: Store) -> tuple[int, ...]:
+    return tuple(axis for axis, stride in enumerate(store.access.strides) if stride == 0) if store.combine else ()
+
+
+def blocks_in(length: int, block: int) -> int:
+    return max(-(-length // block), 1)
+
+
+def count_of(extents: Iterable[Extent]) -> int:
+    """An estimate of the indices that these axes have together."""
+    return estimate(product(extents))

@@ -1,0 +1,95 @@
+"""Rewrites of one loop's body."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from thunder_loops import Instruction, Loop, Store
+from thunder_loops.ir.loops import Body
+from thunder_prims.dtypes import can_skip_cast
+from thunder_triton.codegen.operations import rounded
+
+
+def with_stores(loop: Loop, stores: Iterable[Store], keep_checks: bool = True) -> Loop:
+    """The loop with only these stores, and the instructions that they need."""
+    stores = list(stores)
+    needed = {store.value for store in stores}
+    for number, instruction in reversed(list(enumerate(loop.instructions))):
+        if number in needed or (keep_checks and instruction.op == "checked_index"):
+            needed.update((number, *instruction.operands))
+    body = Body()
+    numbers: dict[int, int] = {}
+    for number in sorted(needed):
+        op, dtype, operands, attribute = loop.instructions[number]
+        numbers[number] = body.add(op, dtype, [numbers[operand] for operand in operands], attribute)
+    return body.loop(loop.extents, [store._replace(value=numbers[store.value]) for store in stores])
+
+
+def simplified(loop: Loop, lossy_casts: bool) -> Loop:
+    """The loop with cheaper instructions for the same results."""
+    body = Body()
+    numbers: list[int] = []
+    for old in loop.instructions:
+        new = old._replace(operands=tuple(numbers[operand] for operand in old.operands))
+        new = _exact_product_added(body, _in_16_bits(body, _short_cast(body, _cheap_sigmoid(body, new), lossy_casts)))
+        is_idle = new.op == "cast" and body.instructions[new.operands[0]].dtype == new.dtype
+        numbers.append(new.operands[0] if is_idle else body.add(*new))
+    stores = [store._replace(value=numbers[store.value]) for store in loop.stores]
+    return with_stores(body.loop(loop.extents, stores), stores)
+
+
+def _short_cast(body: Body, cast: Instruction, lossy: bool) -> Instruction:
+    """Collapse a chain of casts. One that rounds stays, unless `lossy`."""
+    while cast.op == "cast" and (middle := body.instructions[cast.operands[0]]).op == "cast":
+        if not can_skip_cast(body.instructions[middle.operands[0]].dtype, middle.dtype, cast.dtype, lossy):
+            break
+        cast = cast._replace(operands=middle.operands)
+    return cast
+
+
+def _in_16_bits(body: Body, cast: Instruction) -> Instruction:
+    """A sum or product of 16-bit floats has the same bits by way of float32. The GPU does two in one instruction."""
+    if cast.op != "cast" or cast.dtype not in (torch.bfloat16, torch.float16):
+        return cast
+    op, dtype, wide_operands, _ = body.instructions[cast.operands[0]]
+    if op not in ("add", "sub", "mul", "neg") or dtype is not torch.float32:
+        return cast
+    operands = []
+    for wide in map(body.instructions.__getitem__, wide_operands):
+        if wide.op == "cast" and body.instructions[wide.operands[0]].dtype is cast.dtype:
+            operands.append(wide.operands[0])
+        elif wide.op == "constant" and rounded(wide.attribute, cast.dtype) == wide.attribute:
+            operands.append(body.add("constant", cast.dtype, (), wide.attribute))
+        else:
+            return cast
+    if op == "neg":
+        op = "mul"
+        operands = [*operands, body.add("constant", cast.dtype, (), -1)]
+    return Instruction(f"narrow_{op}", cast.dtype, tuple(operands))
+
+
+def _exact_product_added(body: Body, total: Instruction) -> Instruction:
+    """Float32 holds the product of two 16-bit floats exactly, so a fused multiply-add changes no bit."""
+    if total.op not in ("add", "sub") or total.dtype is not torch.float32:
+        return total
+    op, _, factors, _ = body.instructions[total.operands[1]]
+    sources = (
+        body.instructions[cast.operands[0]] for cast in map(body.instructions.__getitem__, factors) if cast.op == "cast"
+    )
+    if op != "mul" or sum(source.dtype in (torch.bfloat16, torch.float16) for source in sources) != 2:
+        return total
+    return Instruction(f"fused_{total.op}", total.dtype, (total.operands[0], *factors))
+
+
+def _cheap_sigmoid(body: Body, division: Instruction) -> Instruction:
+    """An approximate division by `1 + exp(x)` need not scale its divisor, which cannot be tiny."""
+    if division.op not in ("approximate_div", "approximate_reciprocal"):
+        return division
+    divisor = body.instructions[division.operands[-1]]
+    terms = {(body.instructions[number].op, body.instructions[number].attribute) for number in divisor.operands}
+    if divisor.op != "add" or terms != {("constant", 1), ("approximate_exp", None)}:
+        return division
+    operands = (body.add("constant", division.dtype, (), 1), *division.operands)[-2:]
+    return Instruction("divide_by_large", division.dtype, operands)
