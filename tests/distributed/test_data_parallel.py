@@ -145,7 +145,7 @@ def deep(width=16, depth=6):
     return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
 
 
-def products(names):
+def matmuls(names):
     return [index for index, name in enumerate(names) if name in ("linear", "mm", "matmul", "addmm")]
 
 
@@ -156,7 +156,7 @@ def test_buckets_set_out_during_backward_and_are_awaited_at_its_end(world):
     names = final_lines(model)[1]
     starts = [index for index, name in enumerate(names) if name == "all_reduce"]
     assert len(starts) == names.count("wait") == 6
-    assert starts[4] < products(names)[-1] < names.index("wait")
+    assert starts[4] < matmuls(names)[-1] < names.index("wait")
 
 
 @two_ranks

@@ -6,7 +6,7 @@ from torch import randn
 
 import thunder
 from thunder_core import Decline, FusionExecutor
-from thunder_cpu.costs import CPU
+from thunder_cpu.target import CPU
 from thunder_loops import Nest, can_lower, plan_region, structure_of
 
 
@@ -37,7 +37,7 @@ def plan_of(program, *arguments):
 
 
 def loops_of(plan):
-    return [loop for stage in plan.stages if isinstance(stage, Nest) for loop in stage.loops]
+    return [loop for part in plan.parts if isinstance(part, Nest) for loop in part.loops]
 
 
 def count(plan, op):
@@ -66,13 +66,13 @@ def test_a_plan_prints_as_python():
 
 def test_softmax_takes_turns_on_each_row_and_computes_exp_once():
     plan = plan_of(lambda x: x.softmax(-1), randn(6, 10, 50))
-    assert [stage.rows for stage in plan.stages] == [(60,)]
+    assert [part.rows for part in plan.parts] == [(60,)]
     assert count(plan, "exp") == 1
 
 
 def test_what_needs_a_column_sum_waits_for_all_rows():
     plan = plan_of(lambda x: x - x.sum(0), randn(100, 50))
-    assert [[loop.extents for loop in stage.loops] for stage in plan.stages] == [[(100, 50)], [(100, 50)]]
+    assert [[loop.extents for loop in part.loops] for part in plan.parts] == [[(100, 50)], [(100, 50)]]
 
 
 def test_row_sums_and_column_sums_share_a_pass():
@@ -116,12 +116,12 @@ def test_writes_at_the_same_index_need_no_temporary():
 
 def test_a_write_waits_for_reads_at_other_indices():
     plan = plan_of(lambda x: x.copy_(x.flip(0) + 1) is None, randn(50))
-    assert (len(plan.stages), len(temporaries(plan))) == (2, 1)
+    assert (len(plan.parts), len(temporaries(plan))) == (2, 1)
 
 
 def test_a_product_reads_repeated_heads_where_they_lie():
     plan = plan_of(lambda q, k: q @ k.repeat_interleave(3, 0).mT, randn(6, 2, 8), randn(2, 50, 8))
-    assert ([stage.extents for stage in plan.stages], temporaries(plan)) == ([(2, 3, 2, 50, 8)], [])
+    assert ([part.extents for part in plan.parts], temporaries(plan)) == ([(2, 3, 2, 50, 8)], [])
 
 
 def test_a_long_chain_needs_no_deep_recursion():

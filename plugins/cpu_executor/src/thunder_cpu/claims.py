@@ -12,21 +12,22 @@ from thunder_cpu.llvm.dtypes import HALVES
 from thunder_cpu.math.operations import supports
 from thunder_cpu.processor import host
 from thunder_cpu.runtime.launcher import DTYPE_CODES
-from thunder_loops import can_lower, is_window
-from thunder_loops.graph.convolutions import parts_of
-from thunder_loops.graph.translation import TINY_MATRIX
-from thunder_loops.graph.windows import is_convolution
+from thunder_cpu.target import CPU
+from thunder_cpu.windows.convolutions import Convolution
+from thunder_cpu.windows.rules import can_lower_window, is_convolution, is_window
+from thunder_loops import Matmul, Plan, can_lower
+from thunder_loops.ir.extents import estimate, numel
 
-MAX_PRODUCT_ROWS = 128
-SMALL_PRODUCT = 64**3  # multiply-adds for one matrix of a batch
-MAX_PRODUCT_DEPTH = 1 << 15  # terms of one result, which are summed in float32
+MAX_MATMUL_ROWS = 128
+SMALL_MATMUL = 64**3  # multiply-adds for one matrix of a batch
+MAX_MATMUL_DEPTH = 1 << 15  # terms of one result, which are summed in float32
 FEW_WEIGHTS = 10_000
 SMALL_CONVOLUTION = 100_000_000  # multiply-adds
 MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
-    if not (verdict := can_lower(line)):
+    if not (verdict := can_lower_window(line) if is_window(line) else can_lower(line)):
         return verdict
     for tensor in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)):
         if tensor.device.type != "cpu":
@@ -41,33 +42,33 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
         return Decline("it does not index empty tensors")
     if is_convolution(line):
         return _can_convolve(line)
-    return _can_multiply(line) if is_product(line) else True
+    return _can_fuse_matmul(line) if is_matmul(line) else True
 
 
-def is_product(line: BoundSymbol) -> bool:
+def is_matmul(line: BoundSymbol) -> bool:
     return Tag.MATMUL in line.sym.tags
 
 
-def _can_multiply(line: BoundSymbol) -> bool | Decline:
+def _can_fuse_matmul(line: BoundSymbol) -> bool | Decline:
     left, right = line.args[:2]
     if not left.dtype.is_floating_point:
         return Decline("it multiplies only matrices of floats")
     rows = math.prod(map(example, left.shape[:-1] if right.ndim <= 2 else left.shape[-2:-1]))
     matrix = math.prod(map(example, right.shape[-2:]))
-    if all(isinstance(size, int) and size <= TINY_MATRIX for size in right.shape[-2:]):
+    if all(isinstance(size, int) and size <= CPU.tiny_matrix for size in right.shape[-2:]):
         return True
     if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
         return Decline("PyTorch uses this processor's instructions for 16-bit products")
-    if example(left.shape[-1]) > MAX_PRODUCT_DEPTH:
-        return Decline(f"it does not multiply rows of over {MAX_PRODUCT_DEPTH} elements")
-    if rows > MAX_PRODUCT_ROWS and rows * matrix > SMALL_PRODUCT:
+    if example(left.shape[-1]) > MAX_MATMUL_DEPTH:
+        return Decline(f"it does not multiply rows of over {MAX_MATMUL_DEPTH} elements")
+    if rows > MAX_MATMUL_ROWS and rows * matrix > SMALL_MATMUL:
         return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
     return True
 
 
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
     """PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data."""
-    input, weight, result, window, groups = parts_of(line)
+    input, weight, result, window, groups, _, is_gradient = Convolution.of(line)
     weights = weight.numel()
     shape = [example(size) for size in result.shape]
     if groups != 1:
@@ -77,7 +78,7 @@ def _can_convolve(line: BoundSymbol) -> bool | Decline:
     if weights > FEW_WEIGHTS and weights * math.prod(shape) // shape[1] > SMALL_CONVOLUTION:
         return Decline("PyTorch is as fast for a convolution of this size")
     patches = weights // shape[1] * math.prod(shape) // shape[1] * input.dtype.itemsize
-    if line.sym.name == "convolution_backward" and patches > MAX_PATCH_BYTES:
+    if is_gradient and patches > MAX_PATCH_BYTES:
         return Decline("the gradient of its weights would need too much memory")
     # Vectors run along the image, and skip the edges that the window overhangs.
     pixels = shape[2:]
@@ -93,6 +94,18 @@ def _can_convolve(line: BoundSymbol) -> bool | Decline:
 def is_worth_compiling(region: Region) -> bool | Decline:
     """A lone call that is one step has nothing to fuse with, and PyTorch has a tuned kernel for it."""
     working = [line for line in region.primitives if not line.is_view]
-    if len(working) == 1 and not is_product(working[0]) and not is_window(working[0]):
+    if len(working) == 1 and not is_matmul(working[0]) and not is_window(working[0]):
         return Decline("its region is a single operation")
     return True
+
+
+def too_large_conditions(plan: Plan) -> list[str]:
+    """Python expressions, any of which means that a call's symbolic sizes are too large for the plan's matmuls."""
+    conditions = []
+    for matmul in (part for part in plan.parts if isinstance(part, Matmul)):
+        if not isinstance(depth := matmul.extents[-1], int):
+            conditions.append(f"{depth} > {MAX_MATMUL_DEPTH}")
+        if not isinstance(rows := matmul.extents[-3], int):
+            limit = min(max(8 * estimate(rows), 32), 2 * MAX_MATMUL_ROWS)  # tiles are chosen for the traced size
+            conditions.append(f"{rows} > {limit} and {numel(matmul.extents[-3:])} > {SMALL_MATMUL}")
+    return list(dict.fromkeys(conditions))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region
+from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region, Tag
 
 
 class CpuExecutor(KernelExecutor):
@@ -64,4 +64,11 @@ class CpuExecutor(KernelExecutor):
     def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
         from thunder_cpu.fusion import load_fusion
 
-        return load_fusion(self, spec, binaries[0], region)
+        return load_fusion(self, _WithoutMatmuls(), spec, binaries[0], region)
+
+
+class _WithoutMatmuls(CpuExecutor):
+    """Fuses a region again when a matmul that was small while it was traced is large in a later call."""
+
+    def can_fuse(self, line: BoundSymbol) -> bool | Decline:
+        return Tag.MATMUL not in line.sym.tags and super().can_fuse(line)

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from thunder_core import FusionSpec, KernelExecutor, Region
+from thunder_core import Executor, FusionSpec, KernelExecutor, Region
+from thunder_core.executors.ranking import get_always_executors
 from thunder_core.ir.layout import may_overlap_itself
 from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu import private
-from thunder_cpu.lowering import lower, name_of
-from thunder_cpu.outgrowing import unfused, without_products
+from thunder_cpu.lowering import lower
 from thunder_cpu.runtime import guard_zones
 from thunder_cpu.runtime.launcher import DTYPE_CODES, Status, make_builtin
 from thunder_cpu.runtime.pool import pool
+from thunder_loops.ir.printing import format_dtype
 
 MAX_VARIANTS = 16
 
@@ -35,20 +36,22 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
 }
 
 
-def load_fusion(executor: KernelExecutor, spec: FusionSpec, code: bytes, region: Region) -> Fusion:
+def load_fusion(
+    executor: KernelExecutor, for_large_matmuls: Executor, spec: FusionSpec, code: bytes, region: Region
+) -> Fusion:
     """The function has its loops in `source`, and their code in `llvm_ir`."""
     kernel = make_builtin(executor, spec, code)
     kernel = guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel
     operators = dict.fromkeys(line.sym.name for line in region.lines if not line.is_view)
     namespace: dict[str, Any] = {
-        **{name_of(dtype): dtype for dtype in DTYPE_CODES},
+        **{format_dtype(dtype): dtype for dtype in DTYPE_CODES},
         "kernel": kernel,
         "recorded": _recorded(kernel, f"thunder::cpu_fusion({', '.join(operators)})"),
         "profiler": torch.autograd.profiler,
         "empty": private.empty_strided,
         "pooled": pool.empty,
         "mark_written": private.mark_written,
-        "recover": _Recovery(executor, spec, region),
+        "recover": _Recovery(executor, for_large_matmuls, spec, region),
     }
     exec(compile(spec.launch["python"], f"<{region.name}>", "exec"), namespace)
     fusion = namespace["fusion"]
@@ -68,7 +71,8 @@ def _recorded(kernel: Callable[..., int], label: str) -> Callable[..., int]:
 class _Recovery:
     """The slow path, for calls that raise and for arguments that are not as the trace predicted."""
 
-    def __init__(self, executor: KernelExecutor, spec: FusionSpec, region: Region) -> None:
+    def __init__(self, executor: KernelExecutor, for_large_matmuls: Executor, spec: FusionSpec, region: Region) -> None:
+        self._for_large_matmuls = for_large_matmuls
         self._executor = executor
         self._launch = spec.launch
         self._region = region
@@ -99,15 +103,18 @@ class _Recovery:
 
     @functools.cached_property
     def _unfused(self) -> Fusion:
-        return unfused(self._region)
+        """The region as calls of PyTorch."""
+        return compilation_of(self._region).recompile("a special tensor", self._region, get_always_executors())
 
     @functools.cached_property
     def _layouts(self) -> Callable[..., dict[int, tuple[tuple[int, ...], tuple[int, ...]]]]:
         return eval(self._launch["layouts"])
 
     @functools.cached_property
-    def without_products(self) -> Fusion:
-        return without_products(self._region)
+    def without_matmuls(self) -> Fusion:
+        """The region as several fusions, with PyTorch's matmuls and attention between them."""
+        executors = [self._for_large_matmuls, *get_always_executors()]
+        return compilation_of(self._region).recompile("larger matmuls", self._region, executors)
 
     def specialized(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         """Run code that is made for these very sizes and strides."""

@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
-
 from thunder_core import FusionSpec, Region
+from thunder_cpu.claims import too_large_conditions
 from thunder_cpu.codegen.kernel_code import write_kernel
-from thunder_cpu.costs import CPU
 from thunder_cpu.llvm import linking
-from thunder_cpu.outgrowing import outgrown_conditions
 from thunder_cpu.private import IS_PROFILING
 from thunder_cpu.processor import host
 from thunder_cpu.runtime.launcher import Argument, Earlier, TensorArgument, encode_arguments
 from thunder_cpu.runtime.pool import MIN_BYTES
+from thunder_cpu.target import CPU
 from thunder_loops import Extent, Plan, plan_region
 from thunder_loops.ir.extents import estimate
-from thunder_loops.ir.printing import format_tuple
+from thunder_loops.ir.printing import format_dtype, format_tuple
 from thunder_loops.signature import Tensor
 
 
@@ -53,11 +51,6 @@ def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
     return FusionSpec((linking.spec_for(code.source),), launch)
 
 
-def name_of(dtype: torch.dtype) -> str:
-    """Launches read dtypes from globals, because an attribute of `torch` is slow to read."""
-    return str(dtype).replace(".", "_")
-
-
 def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
     signature = plan.signature
     parameters = ", ".join(f"a{position}" for position in range(count))
@@ -65,9 +58,9 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
     if signature.positive:
         lines.append(f"if {' or '.join(f'{size} < 1' for size in signature.positive)}:")
         lines.append(f"    return recover.specialized({parameters})")
-    if conditions := outgrown_conditions(plan):
+    if conditions := too_large_conditions(plan):
         lines.append(f"if {' or '.join(conditions)}:")
-        lines.append(f"    return recover.without_products({parameters})")
+        lines.append(f"    return recover.without_matmuls({parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
     lines.append(f"if status := (recorded if {IS_PROFILING} else kernel)({', '.join(passed)}):")
     numbers = format_tuple(number.name for number in signature.numbers.values())
@@ -89,12 +82,12 @@ def _write_layouts(plan: Plan) -> str:
 def _allocation(tensor: Tensor) -> str:
     count = tensor.buffer.size
     dtype = tensor.buffer.dtype
-    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {name_of(dtype)}"
+    layout = f"{format_tuple(tensor.shape)}, {format_tuple(tensor.strides)}, {format_dtype(dtype)}"
     if 0 in tensor.shape or estimate(count) * dtype.itemsize < MIN_BYTES:
         return f"empty({layout})"
     return f"pooled({layout}, {count})"
 
 
 def _written_inputs(plan: Plan) -> list[int]:
-    written = {access.buffer for stage in plan.stages for access in stage.writes}
+    written = {access.buffer for part in plan.parts for access in part.writes}
     return [position for position, tensor in plan.signature.inputs.items() if tensor.buffer in written]

@@ -35,26 +35,26 @@ def _join(x: Tensor, sharding: Sharding) -> Tensor:
     return gather_uneven(x, -1, sharding.shape[sharding.dim], sharding.chunk, sharding.group)
 
 
-def _crossing(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Any:
+def _function_with_gradient(forward_function: Callable[..., Tensor], backward_function: Callable[..., Tensor]) -> Any:
     """The loss counts once, not once a rank, so the gradients are not those of the primitives."""
 
-    class Crossing(torch.autograd.Function):
+    class Transfer(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: Tensor, sharding: Sharding) -> Tensor:
             ctx.sharding = sharding
-            return there(x, sharding).detach()
+            return forward_function(x, sharding).detach()
 
         @staticmethod
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-            return back(grad, ctx.sharding), None
+            return backward_function(grad, ctx.sharding), None
 
-    return Crossing
+    return Transfer
 
 
-_Share = _crossing(_keep, _sum)
-_Total = _crossing(_sum, _keep)
-_Split = _crossing(_split, _join)
-_Join = _crossing(_join, _split)
+_Share = _function_with_gradient(_keep, _sum)
+_Total = _function_with_gradient(_sum, _keep)
+_Split = _function_with_gradient(_split, _join)
+_Join = _function_with_gradient(_join, _split)
 
 
 def _column_linear(layer: nn.Linear, sharding: Sharding, gathers: bool, input: Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from thunder_core import IntegerProxy, NumberProxy, Proxy, Region, Size, TensorProxy
 from thunder_core.ir.sizes import Atom, substitute
-from thunder_loops.ir.extents import Extent, Unknown, extent_of, product
+from thunder_loops.ir.extents import Extent, Unknown, extent_of
 from thunder_loops.ir.loops import Access, Buffer
 from thunder_prims.tags import OperatorTag
 
@@ -73,7 +74,7 @@ class Signature:
         size = substitute(size.as_size() if isinstance(size, IntegerProxy) else size, self._integers)
         if not isinstance(size, Size):
             return int(size)
-        return sum(count * product(map(self._unknown, atoms)) for atoms, count in size.terms.items())
+        return sum(count * math.prod(map(self._unknown, atoms)) for atoms, count in size.terms.items())
 
     def shape(self, sizes: Sequence[int | Size]) -> tuple[Extent, ...]:
         shape = tuple(map(self.extent, sizes))

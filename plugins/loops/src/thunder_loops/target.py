@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from thunder_loops.graph.values import Value
 from thunder_loops.ir.loops import Loop
+
+Rule = Callable[..., Value | tuple[Value, ...]]
+"""Takes the shapes of a line's results and then its arguments, with values for tensors. Gives the results."""
+
+Rewrite = Callable[[Loop], Iterable[Loop]]
+"""Gives loops that, run in order, do what the one loop does."""
+
+
+def _unchanged(loop: Loop) -> list[Loop]:
+    return [loop]
 
 
 @dataclass(frozen=True)
 class Target:
-    """Costs and limits. Each code generator has its own, so tuning one changes no other's plans."""
+    """The costs, limits and extra rules of one code generator. The defaults are valid, and tuned for no machine."""
 
     costs: Mapping[str, int] = field(default_factory=dict)
     """Of the instructions that cost more than an addition, which is 1."""
@@ -33,8 +44,26 @@ class Target:
     max_loads: int | None = None
     """Of the distinct buffers that one expression reads."""
 
-    has_vectors: bool = False
-    """Whether the lanes of a vector share the innermost axis. Short axes are then joined, and strided loads packed."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """How it computes operators that are no primitives, by the id of their symbol."""
+
+    before_merging: Rewrite = _unchanged
+    """Applied to each loop, whose axes are in memory order by then."""
+
+    after_merging: Rewrite = _unchanged
+    """Applied to each merged loop."""
+
+    tiny_matrix: int = 0
+    """A matmul with a matrix of at most this many rows and columns is written out as multiplications and sums."""
+
+    enough_rows: int = 1
+    """The fewest rows of a nest that its threads can share well."""
+
+    short_column: int = 1
+    """Up to this many rows can be read side by side, as separate streams."""
+
+    long_run: int = 1
+    """After this many neighbouring elements, a jump to others costs little."""
 
     walks_columns: bool = False
     """Whether a loop may run down long columns, because neighbouring columns are read at the same time."""
@@ -44,6 +73,12 @@ class Target:
 
     longest_cached_row: int = 1 << 16
     """A row of up to this many elements is read a second time for little."""
+
+    longest_cached_column: int = 0
+    """The same for a reduction whose terms are not neighbours in memory."""
+
+    cached_elements: int = 0
+    """A tensor with fewer elements than this is read a second time for little."""
 
     approximated: frozenset[str] = frozenset()
     """The instructions that it also has as `approximate_NAME`, for lines with `OperatorTag.HALF_PRECISION`."""

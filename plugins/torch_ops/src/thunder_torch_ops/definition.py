@@ -37,14 +37,14 @@ class Undecomposed(NotImplementedError):
     """An operator has no decomposition for these arguments. The call becomes an opaque symbol."""
 
 
-def unless(condition: Any, what: str) -> None:
+def opaque_if(condition: Any, what: str) -> None:
     if condition:
         raise Undecomposed(what)
 
 
 def real_only(*values: Any) -> None:
     complex_ = (isinstance(v, complex) or (isinstance(v, TensorProxy) and v.dtype.is_complex) for v in values)
-    unless(any(complex_), "complex numbers")
+    opaque_if(any(complex_), "complex numbers")
 
 
 def path_of(function: Any) -> str:
@@ -140,8 +140,8 @@ def with_out(pure: Callable[..., Any], out: Any, args: Any, kwargs: Any) -> Any:
     results = tree_leaves(pure(*args, **kwargs))
     targets = tree_leaves(out)
     for result, target in zip(results, targets, strict=True):
-        unless(result.shape != target.shape, "out= has to be resized")
-        unless(result.dtype != target.dtype, "out= has another dtype")
+        opaque_if(result.shape != target.shape, "out= has to be resized")
+        opaque_if(result.dtype != target.dtype, "out= has another dtype")
         write(result, target)
     return out
 
@@ -150,7 +150,7 @@ def shape_argument(sizes: tuple[Any, ...], keyword: Any = None) -> tuple[Any, ..
     """The sizes of `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
     sizes = (keyword,) if keyword is not None else sizes
     sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-    unless(any(isinstance(size, (TensorProxy, torch.dtype)) for size in sizes), "sizes that are not numbers")
+    opaque_if(any(isinstance(size, (TensorProxy, torch.dtype)) for size in sizes), "sizes that are not numbers")
     return sizes
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
 from thunder_core.ir.sizes import example
-from thunder_loops import can_lower, is_window
+from thunder_loops import can_lower
 from thunder_triton.codegen.operations import DTYPES, supports
 from thunder_triton.library import why_not_on
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
     name = line.sym.name
-    if Tag.MATMUL in line.sym.tags or is_window(line):
+    if Tag.MATMUL in line.sym.tags:
         return Decline(f"it leaves {name} to PyTorch's tuned kernels")
     if not (verdict := can_lower(line)):
         return verdict

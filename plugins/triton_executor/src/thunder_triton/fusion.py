@@ -12,8 +12,9 @@ from thunder_core import FusionSpec, KernelExecutor, Region
 from thunder_core.ir import layout
 from thunder_core.pipeline.compilation import compilation_of
 from thunder_core.pipeline.handover import Handover
+from thunder_loops.ir.printing import format_dtype
 from thunder_triton import private
-from thunder_triton.codegen.launch_code import name_of, python_of
+from thunder_triton.codegen.launch_code import python_of
 from thunder_triton.codegen.operations import DTYPES
 from thunder_triton.lowering import Variant, lower
 from thunder_triton.runtime import driver
@@ -37,7 +38,7 @@ class Loader:
         """The function has its text in `source`, and `spec`. `trusting(positions)` gives one that checks less."""
         index = torch.empty(0, device=self._device).get_device() if self._device.index is None else self._device.index
         namespace: dict[str, Any] = {
-            **{name_of(dtype): dtype for dtype in DTYPES},
+            **{format_dtype(dtype): dtype for dtype in DTYPES},
             **{f"launch_{n}": driver.load(Binary.from_bytes(binary), index) for n, binary in enumerate(binaries)},
             "device_index": index,
             "empty": private.allocator(),

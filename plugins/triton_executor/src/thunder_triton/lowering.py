@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from thunder_core import FusionSpec, KernelSpec, NumberProxy, Region
 from thunder_loops import Buffer, Extent, Plan, plan_region
-from thunder_loops.ir.extents import estimate, product
+from thunder_loops.ir.extents import estimate, numel
 from thunder_triton.codegen.kernel_code import KernelWriter
 from thunder_triton.codegen.launch_code import write_launch
 from thunder_triton.codegen.module_code import Module, write_module
@@ -43,7 +43,7 @@ def lower(region: Region, variant: Variant) -> FusionSpec:
     plan = plan_region(region, target=target_for(variant.schedule), examples=variant.examples)
     kernels = schedule_kernels(plan, variant.schedule, variant.lossy_casts)
     buffers = list(dict.fromkeys(access.buffer for kernel in kernels for access in kernel.reads + kernel.writes))
-    iterations = (product(loop.extents) for kernel in kernels for loop in kernel.loops)
+    iterations = (numel(loop.extents) for kernel in kernels for loop in kernel.loops)
     counts: list[Extent] = list(dict.fromkeys([*(buffer.size for buffer in buffers), *iterations]))
     is_wide = any(estimate(count) >= NARROW_LIMIT for count in counts)
 

@@ -12,7 +12,9 @@ from thunder_core import BoundSymbol, Executor, Trace, tensors_among, transform
 from thunder_prims import prims
 from thunder_prims.tags import OperatorTag
 
-_APPROXIMATED = frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt"))
+APPROXIMATED = frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt"))
+"""The primitives that kernels also have in a faster form, for results that are rounded to 16 bits."""
+
 _JUMPS = frozenset(("floor", "ceil", "round", "trunc", "fmod", "remainder"))
 
 
@@ -46,7 +48,7 @@ def _keeps_few_digits(line: BoundSymbol, devices: set[Any]) -> bool:
     names = {leaf.sym.name for leaf in leaves}
     converted = (out for leaf in leaves if leaf.sym.name == "convert_element_type" for out in leaf.flat_proxy_outs)
     truncates = any(not tensor.dtype.is_floating_point for tensor in tensors_among(converted))
-    return not names.isdisjoint(_APPROXIMATED) and names.isdisjoint(_JUMPS) and not truncates
+    return not names.isdisjoint(APPROXIMATED) and names.isdisjoint(_JUMPS) and not truncates
 
 
 @transform(stage="finishing", position="first")

@@ -1,4 +1,4 @@
-"""Writes a kernel: the function that finds memory for temporaries and runs the stages, on PyTorch's threads."""
+"""Writes a kernel: the function that finds memory for temporaries and runs the phases, on PyTorch's threads."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from thunder_cpu.codegen.matmuls import tile_product
-from thunder_cpu.codegen.phases import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Stage, task_name
+from thunder_cpu.codegen.matmuls import tile_matmul
+from thunder_cpu.codegen.phases import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Phase, task_name
 from thunder_cpu.codegen.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.codegen.tiling import tile_nest
 from thunder_cpu.llvm.builder import Function, Module, Value
@@ -34,47 +34,47 @@ class KernelCode(NamedTuple):
 
 def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
     """The arguments are names of numbers and buffers, in the order of their slots."""
-    stages = _tile(plan, processor)
+    phases = _tile(plan, processor)
     function = Function(Module())
     frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
     frame.slot_numbers = {key: slot_of(position) for position, key in enumerate(arguments)}
     frame.local[STATUS] = frame.slots
-    workers = {number: _write_worker(stage, frame.routines) for number, stage in enumerate(stages) if stage.grid}
+    workers = {number: _write_worker(phase, frame.routines) for number, phase in enumerate(phases) if phase.grid}
     context_size = max((len(worker.needs) for worker in workers.values()), default=0)
     context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
-    signals = _Signals(frame, stages)
+    signals = _Signals(frame, phases)
     may_have_failed = False
-    with frame.memory_for(_share_memory(_lifetimes(stages))):
-        for number, stage in enumerate(stages):
+    with frame.memory_for(_share_memory(_lifetimes(phases))):
+        for number, phase in enumerate(phases):
             with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
-                if stage.grid:
-                    _run_in_slices(stage, workers[number], frame, context, signals if number < signals.end else None)
+                if phase.grid:
+                    _run_in_slices(phase, workers[number], frame, context, signals if number < signals.end else None)
                 else:
-                    frame.run(stage.jobs)
-            may_have_failed |= bool(stage.scratch) or any(job.may_raise for job in stage.jobs) or number < signals.end
+                    frame.run(phase.jobs)
+            may_have_failed |= bool(phase.scratch) or any(job.may_raise for job in phase.jobs) or number < signals.end
     function.module.define(function, "kernel", exported=True)
-    runs_long = bool(workers) or sum(estimate(stage.work) for stage in stages) > WORTH_THREADS
+    runs_long = bool(workers) or sum(estimate(phase.work) for phase in phases) > WORTH_THREADS
     return KernelCode(str(function.module), runs_long)
 
 
-def _tile(plan: Plan, processor: Processor) -> list[Stage]:
-    touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.stages]
+def _tile(plan: Plan, processor: Processor) -> list[Phase]:
+    touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.parts]
     users = collections.Counter(buffer for buffers in touched for buffer in buffers)
-    stages: list[Stage] = []
-    for part, buffers in zip(plan.stages, touched):
+    phases: list[Phase] = []
+    for part, buffers in zip(plan.parts, touched):
         if isinstance(part, Nest):
-            stages += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
+            phases += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
         else:
-            stages += tile_product(part, processor)
-    return stages
+            phases += tile_matmul(part, processor)
+    return phases
 
 
-def _lifetimes(stages: Sequence[Stage]) -> dict[Buffer, range]:
-    """The stages during which each temporary is needed, in order of first use."""
+def _lifetimes(phases: Sequence[Phase]) -> dict[Buffer, range]:
+    """The phases during which each temporary is needed, in order of first use."""
     lifetimes: dict[Buffer, range] = {}
-    for number, stage in enumerate(stages):
-        for buffer in (buffer for job in stage.jobs for buffer in job.buffers):
-            if buffer.is_temporary and buffer not in stage.scratch:
+    for number, phase in enumerate(phases):
+        for buffer in (buffer for job in phase.jobs for buffer in job.buffers):
+            if buffer.is_temporary and buffer not in phase.scratch:
                 lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
     return lifetimes
 
@@ -169,11 +169,11 @@ class _Frame:
 
 
 class _Signals:
-    """Lets Python handle signals such as Ctrl-C during a long kernel, up to the first stage that writes an argument."""
+    """Lets Python handle signals such as Ctrl-C during a long kernel, up to the first phase that writes an argument."""
 
-    def __init__(self, frame: _Frame, stages: Sequence[Stage]) -> None:
-        writes = (number for number, stage in enumerate(stages) if any(job.writes_input for job in stage.jobs))
-        self.end = 0 if _is_short(sum(stage.work for stage in stages)) else next(writes, len(stages))
+    def __init__(self, frame: _Frame, phases: Sequence[Phase]) -> None:
+        writes = (number for number, phase in enumerate(phases) if any(job.writes_input for job in phase.jobs))
+        self.end = 0 if _is_short(sum(phase.work for phase in phases)) else next(writes, len(phases))
         self._frame = frame
         if self.end:
             self.threads = _count_threads(frame.function)
@@ -193,31 +193,31 @@ def _is_short(work: Extent) -> bool:
     return isinstance(work, int) and work < WORK_BETWEEN_SIGNALS
 
 
-def _count_tasks(stage: Stage, frame: _Frame) -> list[Value]:
+def _count_tasks(phase: Phase, frame: _Frame) -> list[Value]:
     """Along each axis of the grid."""
-    *outer, last = map(frame.index, stage.grid)
-    return [*outer, (last + (stage.block - 1)).binary("udiv", stage.block)]
+    *outer, last = map(frame.index, phase.grid)
+    return [*outer, (last + (phase.block - 1)).binary("udiv", phase.block)]
 
 
-def _run_in_slices(stage: Stage, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
+def _run_in_slices(phase: Phase, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
     """A slice is a part of the tasks, or of each chunk's. Slicing changes no order of summation."""
     function = frame.function
     zero = frame.function.constant(0)
-    tasks = functools.reduce(operator.mul, _count_tasks(stage, frame))
-    work = frame.index(stage.work)
+    tasks = functools.reduce(operator.mul, _count_tasks(phase, frame))
+    work = frame.index(phase.work)
     slices = function.constant(1)
-    is_whole = signals is None or _is_short(stage.work)
+    is_whole = signals is None or _is_short(phase.work)
     if signals is not None and not is_whole:
         threads = signals.threads
-        most = tasks.binary("udiv", stage.chunks or threads * 2)  # so that every thread has some
+        most = tasks.binary("udiv", phase.chunks or threads * 2)  # so that every thread has some
         slices = work.binary("udiv", threads * WORK_BETWEEN_SIGNALS).intrinsic("umin", most) + 1
 
     def run_slice(number: Value, carried: list[Value]) -> None:
         frame.local[SLICE] = number
         frame.local[SLICES] = slices
         with contextlib.nullcontext() if is_whole else frame.unless_failed():
-            begin, end = _share(zero, tasks, frame) if stage.chunks is None else (zero, function.constant(stage.chunks))
-            _run_tasks(stage, worker, frame, context, begin, end)
+            begin, end = _share(zero, tasks, frame) if phase.chunks is None else (zero, function.constant(phase.chunks))
+            _run_tasks(phase, worker, frame, context, begin, end)
             if signals is not None:
                 signals.after(work.binary("udiv", slices))
 
@@ -240,45 +240,45 @@ def _share(first: Value, last: Value, frame: _Frame) -> tuple[Value, Value]:
     return begin, end
 
 
-def _run_tasks(stage: Stage, worker: Callee, frame: _Frame, context: Value, begin: Value, end: Value) -> None:
+def _run_tasks(phase: Phase, worker: Callee, frame: _Frame, context: Value, begin: Value, end: Value) -> None:
     function = frame.function
     for slot, need in enumerate(worker.needs.items()):
         context.offset(slot, "i64").store(frame.lookup(*need))
     if torch_function("torch_parallel_for"):
-        grain = (frame.index(stage.work) < WORTH_THREADS).select(end - begin, 0)
+        grain = (frame.index(phase.work) < WORTH_THREADS).select(end - begin, 0)
         address = Value(function, "ptr", 1, f"@{worker.name}")
         function.call("torch_parallel_for", [begin, end, grain, address, context], "i32")
     else:
         function.call_own(worker.name, [begin, end, context])
 
 
-def _write_worker(stage: Stage, routines: Routines) -> Callee:
+def _write_worker(phase: Phase, routines: Routines) -> Callee:
     """The function that a thread calls with its range of tasks, or of chunks. What it needs comes in slots."""
     function = Function(routines.module)
     begin = function.parameter("begin", "i64")
     end = function.parameter("end", "i64")
     frame = _Frame(function, function.parameter("context", "ptr"), routines)
-    counts = _count_tasks(stage, frame)
+    counts = _count_tasks(phase, frame)
 
     def run_task(task: Value, carried: list[Value]) -> None:
         for axis in reversed(range(1, len(counts))):
             frame.local[task_name(axis)], task = task.binary("urem", counts[axis]), task.binary("udiv", counts[axis])
         frame.local[task_name(0)] = task
-        remaining = frame.index(stage.grid[-1]) - frame.local[task_name(len(counts) - 1)] * stage.block
-        frame.local[BLOCK_LENGTH] = remaining.intrinsic("smin", stage.block)
-        frame.run(stage.jobs)
+        remaining = frame.index(phase.grid[-1]) - frame.local[task_name(len(counts) - 1)] * phase.block
+        frame.local[BLOCK_LENGTH] = remaining.intrinsic("smin", phase.block)
+        frame.run(phase.jobs)
 
     def run_chunk(chunk: Value, carried: list[Value]) -> None:
         frame.local[CHUNK] = chunk
         with function.only_if(frame.lookup(SLICE, "i64").equals(0)):
-            frame.run(stage.before_each_chunk)
+            frame.run(phase.before_each_chunk)
         tasks = functools.reduce(operator.mul, counts)
-        first, last = ((tasks * number).binary("udiv", stage.chunks or 1) for number in (chunk, chunk + 1))
+        first, last = ((tasks * number).binary("udiv", phase.chunks or 1) for number in (chunk, chunk + 1))
         function.loop(*_share(first, last, frame), run_task)
 
-    frame.local[BLOCK_LENGTH] = function.constant(stage.block)  # scratch is sized for the longest block
-    with frame.memory_for([[buffer] for buffer in stage.scratch]):
-        function.loop(begin, end, run_task if stage.chunks is None else run_chunk)
-    if stage.needs_fence:
+    frame.local[BLOCK_LENGTH] = function.constant(phase.block)  # scratch is sized for the longest block
+    with frame.memory_for([[buffer] for buffer in phase.scratch]):
+        function.loop(begin, end, run_task if phase.chunks is None else run_chunk)
+    if phase.needs_fence:
         function.call("llvm.x86.sse.sfence", [], "void")
     return Callee(function.module.define(function, "worker"), frame.needs)

@@ -17,8 +17,8 @@ from thunder_cpu.math.operations import Context, emit_operation
 from thunder_cpu.processor import Processor
 from thunder_cpu.runtime.launcher import Status
 from thunder_loops import POSITIONS, Access, Extent, Instruction, Store
-from thunder_loops.graph.recipes import PAIRWISE
-from thunder_loops.ir.extents import estimate, product, terms_of
+from thunder_loops.graph.builders import PAIRWISE
+from thunder_loops.ir.extents import estimate, numel, terms_of
 from thunder_loops.ir.loops import identity_of
 
 MAX_FLOAT_TERMS = 1024
@@ -164,7 +164,7 @@ class _LoopWriter:
         is_across_lanes = self.schedule.vector_axis is not None and self.schedule.vector_axis >= depth
         width = self.schedule.lanes if is_across_lanes else lanes.width
         dtype = self.loop.instructions[store.value].dtype
-        if is_long_sum(store, dtype, product(self.loop.extents[depth:]), width if is_across_lanes else 1):
+        if is_long_sum(store, dtype, numel(self.loop.extents[depth:]), width if is_across_lanes else 1):
             dtype = torch.float64
         return self._identity(store, self.function.constant(0, dtypes.register_type(dtype), width))
 

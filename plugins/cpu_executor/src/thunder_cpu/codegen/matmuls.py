@@ -12,16 +12,16 @@ from dataclasses import dataclass
 
 import torch
 
-from thunder_cpu.codegen.phases import WORTH_THREADS, Stage, block_length, within_task
+from thunder_cpu.codegen.phases import WORTH_THREADS, Phase, block_length, within_task
 from thunder_cpu.codegen.routines import Routine
 from thunder_cpu.codegen.tiling import tile_loop
 from thunder_cpu.llvm import dtypes, memory
 from thunder_cpu.llvm.builder import Module, Value
 from thunder_cpu.llvm.memory import SCALAR, Lanes
 from thunder_cpu.processor import Processor
-from thunder_loops import Access, Buffer, Extent, Product
+from thunder_loops import Access, Buffer, Extent, Matmul
 from thunder_loops.ir.axes import in_memory_order
-from thunder_loops.ir.extents import dense_strides, estimate, exact_quotient, product
+from thunder_loops.ir.extents import dense_strides, estimate, exact_quotient, numel
 from thunder_loops.ir.loops import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
@@ -32,7 +32,7 @@ DEPTH = -1
 LAYER = 512  # terms that are added one after another, before their sum is added to the result
 
 
-def tile_product(step: Product, processor: Processor) -> list[Stage]:
+def tile_matmul(step: Matmul, processor: Processor) -> list[Phase]:
     lanes = processor.vector_bytes // step.result.buffer.dtype.itemsize
     if len(step.taps) > 1:  # its columns are dense
         return [_shared_among_threads(step, _OuterProducts, COLUMNS, processor)]
@@ -40,7 +40,7 @@ def tile_product(step: Product, processor: Processor) -> list[Stage]:
     if estimate(step.extents[COLUMNS]) < min(estimate(step.extents[ROWS]), lanes):
         step = _transposed(step)  # so that the few are the rows
     rows = estimate(step.extents[ROWS])
-    stages: list[Stage] = []
+    phases: list[Phase] = []
     job_type: type[_Tiles]
     if step.right.strides[COLUMNS] == 1:
         job_type = _OuterProducts
@@ -49,22 +49,22 @@ def tile_product(step: Product, processor: Processor) -> list[Stage]:
         job_type = _DotProducts
         shared_axis = COLUMNS
         if step.left.strides[DEPTH] != 1:
-            step = Product(step.extents, _packed(step, step.left, DEPTH, processor, stages), step.right, step.result)
+            step = Matmul(step.extents, _packed(step, step.left, DEPTH, processor, phases), step.right, step.result)
     else:
         # Vectors run along the rows of a transposed copy of the small operand, and the weights are broadcast.
         job_type = _OuterProducts
         shared_axis = ROWS
-        left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, stages)
-        step = _transposed(Product(step.extents, left, step.right, step.result))
-    return [*stages, _shared_among_threads(step, job_type, shared_axis, processor)]
+        left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, phases)
+        step = _transposed(Matmul(step.extents, left, step.right, step.result))
+    return [*phases, _shared_among_threads(step, job_type, shared_axis, processor)]
 
 
-def _transposed(step: Product) -> Product:
+def _transposed(step: Matmul) -> Matmul:
     def swap(items: tuple[Extent, ...]) -> tuple[Extent, ...]:
         return (*items[:ROWS], items[COLUMNS], items[ROWS], items[DEPTH])
 
     right, left, result = (access._replace(strides=swap(access.strides)) for access in step.reads + step.writes)
-    return Product(swap(step.extents), left, right, result)
+    return Matmul(swap(step.extents), left, right, result)
 
 
 def pitch_for(length: Extent) -> Extent:
@@ -73,29 +73,30 @@ def pitch_for(length: Extent) -> Extent:
     return pitch + 16 if estimate(pitch) % 32 == 0 else pitch
 
 
-def _packed(step: Product, operand: Access, axis: int, processor: Processor, stages: list[Stage]) -> Access:
+def _packed(step: Matmul, operand: Access, axis: int, processor: Processor, phases: list[Phase]) -> Access:
     """A copy of the left operand that is dense along `axis`."""
     rank = len(step.extents)
     shape = (*step.extents[:COLUMNS], 1, step.extents[DEPTH])
     order = sorted(range(rank), key=lambda other: other == rank + axis)
     padded = list(shape)
     padded[axis] = pitch_for(shape[axis])
-    strides = tuple(0 if other == rank + COLUMNS else s for other, s in enumerate(dense_strides(tuple(padded), order)))
-    packed = Access(Buffer("packed", operand.buffer.dtype, product(padded)), strides)
-    stages += tile_loop(in_memory_order(copy_loop(shape, operand, packed)), processor)
+    dense = dense_strides(padded, reversed(order))
+    strides = tuple(0 if other == rank + COLUMNS else stride for other, stride in enumerate(dense))
+    packed = Access(Buffer("packed", operand.buffer.dtype, numel(padded)), strides)
+    phases += tile_loop(in_memory_order(copy_loop(shape, operand, packed)), processor)
     return packed
 
 
-def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, processor: Processor) -> Stage:
+def _shared_among_threads(step: Matmul, job_type: type[_Tiles], axis: int, processor: Processor) -> Phase:
     """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
     batch = step.extents[:ROWS]
     extent = step.extents[axis]
     weights = extent * step.extents[DEPTH]
-    work = product(step.extents) * len(step.taps) + 4 * product(batch) * weights
+    work = numel(step.extents) * len(step.taps) + 4 * numel(batch) * weights
     is_large = estimate(weights) * step.result.buffer.dtype.itemsize > CACHED_BYTES
     job = job_type(step, processor, axis if is_large and len(step.taps) == 1 else None)
     if not batch and isinstance(work, int) and work < 2 * WORTH_THREADS:
-        return Stage([job], work)
+        return Phase([job], work)
     block = job.block_along(axis)
     if isinstance(extent, int) and (extent <= block or (math.prod(map(estimate, batch)) >= 8 and not is_large)):
         block = extent
@@ -106,8 +107,8 @@ def _shared_among_threads(step: Product, job_type: type[_Tiles], axis: int, proc
         as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[axis]))
         return within_task(as_grid, len(batch) + 1, block)._replace(strides=access.strides[ROWS:])
 
-    part = Product(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result), step.taps)
-    return Stage([dataclasses.replace(job, step=part)], work, (*batch, extent), block)
+    part = Matmul(tuple(extents), in_task(step.left), in_task(step.right), in_task(step.result), step.taps)
+    return Phase([dataclasses.replace(job, step=part)], work, (*batch, extent), block)
 
 
 def _moved(pointer: Value, access: Access, count: int | Value) -> Value:
@@ -123,7 +124,7 @@ def _load(pointer: Value, access: Access, lanes: Lanes = SCALAR) -> Value:
 class _Tiles:
     """A product without batch axes, computed in tiles whose sums stay in registers."""
 
-    step: Product
+    step: Matmul
     processor: Processor
     streamed_axis: int | None  # along which the weights come from memory, and so are prefetched
     may_raise = False
@@ -153,10 +154,10 @@ class _Tiles:
 
     def write(self, module: Module) -> Routine:
         function = Routine(module)
-        self._write_product(function)
+        self._write_matmul(function)
         return function
 
-    def _write_product(self, function: Routine) -> None:
+    def _write_matmul(self, function: Routine) -> None:
         raise NotImplementedError
 
     def _at(self, function: Routine, access: Access, *indices: int | Value) -> Value:
@@ -228,7 +229,7 @@ class _OuterProducts(_Tiles):
         cached = CACHED_BYTES // (4 * max(estimate(self.step.extents[ROWS]), 1) * columns)  # of the result
         return max(min(-(-extent // (tasks * columns)), cached), 1) * columns
 
-    def _write_product(self, function: Routine) -> None:
+    def _write_matmul(self, function: Routine) -> None:
         height, width = self.tile
         depth = function.extent(self.step.extents[DEPTH])
 
@@ -301,7 +302,7 @@ class _DotProducts(_Tiles):
     def block_along(self, axis: int) -> int:
         return 16
 
-    def _write_product(self, function: Routine) -> None:
+    def _write_matmul(self, function: Routine) -> None:
         height = min(max(estimate(self.step.extents[ROWS]), 1), 3)
 
         def each_row(columns: list[Value]) -> None:

@@ -1,4 +1,4 @@
-"""What a kernel is made of: stages that run one after another, each a grid of tasks that threads share."""
+"""What a kernel is made of: phases that run one after another, each a grid of tasks that threads share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WORTH_THREADS = 120_000
 
 
 @dataclass(frozen=True)
-class Stage:
+class Phase:
     """With an empty `grid` the jobs just run. Otherwise they run once a task, and find its indices in unknowns.
 
     A task has one index of each axis but the last, and `block` of that. Reductions across tasks take a fixed number

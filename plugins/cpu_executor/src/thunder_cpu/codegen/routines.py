@@ -48,7 +48,7 @@ class Routine(Function):
         )
 
     def fail_if(self, condition: Value, status: Status) -> None:
-        """Report an error, and carry on. The kernel stops after the current stage."""
+        """Report an error, and carry on. The kernel stops after the current phase."""
         with self.only_if(condition.any()):
             self.parameter(STATUS, "ptr").store(self.constant(status))
 

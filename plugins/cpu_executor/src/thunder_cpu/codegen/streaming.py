@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 
 from thunder_cpu.codegen.phases import differs_between_tasks
 from thunder_cpu.codegen.vectorizing import VectorLoop
-from thunder_cpu.costs import iteration_cost
 from thunder_cpu.llvm.memory import CACHE_LINE
+from thunder_cpu.target import iteration_cost
 from thunder_loops import Access, Buffer, Extent
-from thunder_loops.ir.extents import dense_strides, exact_quotient, product
+from thunder_loops.ir.extents import contiguous_strides, exact_quotient, numel
 
 
 def with_stores_past_cache(schedule: VectorLoop, outputs: Collection[Buffer]) -> VectorLoop:
@@ -34,20 +34,22 @@ def with_prefetches(schedules: Sequence[VectorLoop]) -> list[VectorLoop]:
     for number, schedule in enumerate(schedules):
         loop = schedule.loop
         for access in loop.reads + loop.writes:
-            is_dense = not access.gathered and access.strides == dense_strides(loop.extents)
+            is_dense = not access.gathered and access.strides == contiguous_strides(loop.extents)
             is_fetched = not access.buffer.is_temporary and access not in schedule.past_cache
             if is_dense and is_fetched and differs_between_tasks(access):
                 streams.setdefault(access.buffer, (number, access))
     for first, access in streams.values():
-        size = product(schedules[first].loop.extents)
+        size = numel(schedules[first].loop.extents)
         helpers = [number for number, other in enumerate(schedules) if number != first and _walks(other, size)]
         if helpers:
             number = max(helpers, key=lambda n: iteration_cost(schedules[n].loop) / (1 + len(schedules[n].prefetches)))
             helper = schedules[number]
-            ahead = Access(access.buffer, dense_strides(helper.loop.extents), access.offset + size * (number > first))
+            ahead = Access(
+                access.buffer, contiguous_strides(helper.loop.extents), access.offset + size * (number > first)
+            )
             schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))
     return schedules
 
 
 def _walks(schedule: VectorLoop, size: Extent) -> bool:
-    return product(schedule.loop.extents) == size and schedule.vector_axis == len(schedule.loop.extents) - 1
+    return numel(schedule.loop.extents) == size and schedule.vector_axis == len(schedule.loop.extents) - 1

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import torch
 
 from thunder_cpu.codegen.loop_code import is_long_sum, write_loop
-from thunder_cpu.codegen.phases import CHUNK, WORTH_THREADS, Stage, block_length, within_task
+from thunder_cpu.codegen.phases import CHUNK, WORTH_THREADS, Phase, block_length, within_task
 from thunder_cpu.codegen.routines import Routine
 from thunder_cpu.codegen.streaming import with_prefetches, with_stores_past_cache
 from thunder_cpu.codegen.vectorizing import VectorLoop, vectorize
-from thunder_cpu.costs import cost_of, iteration_cost
 from thunder_cpu.llvm.builder import Module
 from thunder_cpu.processor import Processor
+from thunder_cpu.target import cost_of, iteration_cost
 from thunder_loops import Access, Buffer, Extent, Loop, Nest, Store, Unknown
 from thunder_loops.ir.axes import coalesced, in_memory_order, reordered
-from thunder_loops.ir.extents import dense_strides, estimate, extent_of, product
+from thunder_loops.ir.extents import contiguous_strides, estimate, extent_of, numel
 from thunder_loops.ir.loops import copy_loop, fill_loop, identity_of
 
 SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
@@ -61,11 +61,11 @@ class LoopJob:
         return write_loop(self.schedule, self.accumulating, module, self.processor)
 
 
-def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> list[Stage]:
-    """`private` has the buffers that no other stage touches."""
-    work = sum(product(loop.extents) * iteration_cost(loop) for loop in nest.loops)
+def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> list[Phase]:
+    """`private` has the buffers that no other phase touches."""
+    work = sum(numel(loop.extents) * iteration_cost(loop) for loop in nest.loops)
     if not nest.rows or (isinstance(work, int) and work < WORTH_THREADS):
-        return [Stage([job for loop in nest.loops for job in jobs_for(coalesced(loop), processor)], work)]
+        return [Phase([job for loop in nest.loops for job in jobs_for(coalesced(loop), processor)], work)]
 
     depth, block = _choose_block(nest)
     grid = nest.rows[:depth]
@@ -95,15 +95,15 @@ def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> 
     needs_fence = any(job.schedule.past_cache for job in jobs)
     starts = [job for partial in partials.values() for job in jobs_for(partial.start(), processor)]
     wide_sums = dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
-    stages = [
-        Stage(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums], needs_fence)
+    phases = [
+        Phase(jobs, work, grid, block, chunks if shared else None, starts, [*scratch.values(), *wide_sums], needs_fence)
     ]
     for partial in partials.values():
-        stages += tile_loop(partial.finish(), processor)
-    return stages
+        phases += tile_loop(partial.finish(), processor)
+    return phases
 
 
-def tile_loop(loop: Loop, processor: Processor) -> list[Stage]:
+def tile_loop(loop: Loop, processor: Processor) -> list[Phase]:
     """For a loop on its own. It may reduce over its last axis, which then stays within a task."""
     reduces = any(store.combine for store in loop.stores)
     return tile_nest(Nest(loop.extents[:-1] if reduces else loop.extents, (loop,)), (), processor)
@@ -177,8 +177,8 @@ def _scratch_for(buffer: Buffer, nest: Nest, depth: int, block: int) -> Buffer |
         return None
     (row_strides,) = strides
     row_size = row_strides[-1]
-    expected = tuple(stride * row_size for stride in dense_strides(nest.rows[:depth]))
-    if row_strides != expected or buffer.size != row_size * product(nest.rows[:depth]):
+    expected = tuple(stride * row_size for stride in contiguous_strides(nest.rows[:depth]))
+    if row_strides != expected or buffer.size != row_size * numel(nest.rows[:depth]):
         return None
     return Buffer(buffer.name, buffer.dtype, row_size * block)
 
@@ -199,7 +199,7 @@ class _Partials:
         assert store.combine
         self._combine, self._result, self._chunks = store.combine, store.access, chunks
         self._extents = _kept_extents(loop, store)
-        terms = product(extent for extent, stride in zip(loop.extents, store.access.strides) if stride == 0)
+        terms = numel(extent for extent, stride in zip(loop.extents, store.access.strides) if stride == 0)
         dtype = store.access.buffer.dtype
         is_long = is_long_sum(store, dtype, terms, chunks)
         self._step = store.access.buffer.size + 32  # so that no two chunks share a cache line
@@ -237,9 +237,9 @@ def jobs_for(
         if axes and store.combine and store.access.buffer not in running_totals:
             extents = _kept_extents(loop, store)
             result = store.access
-            if is_long_sum(store, result.buffer.dtype, product(loop.extents[axis] for axis in axes)):
-                strides = tuple(0 if n == 1 else stride for n, stride in zip(extents, dense_strides(extents)))
-                store = store._replace(access=Access(Buffer(WIDE_SUM, torch.float64, product(extents)), strides))
+            if is_long_sum(store, result.buffer.dtype, numel(loop.extents[axis] for axis in axes)):
+                strides = tuple(0 if n == 1 else stride for n, stride in zip(extents, contiguous_strides(extents)))
+                store = store._replace(access=Access(Buffer(WIDE_SUM, torch.float64, numel(extents)), strides))
                 after.append(copy_loop(extents, store.access, result))
             before.append(fill_loop(extents, store.access, identity_of(store.combine or "", store.access.buffer.dtype)))
         stores.append(store)

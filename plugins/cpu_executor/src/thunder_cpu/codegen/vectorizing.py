@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from thunder_cpu.codegen.phases import is_bounded
-from thunder_cpu.costs import cost_of, iteration_cost
 from thunder_cpu.llvm.memory import MAX_SHUFFLED_STRIDE
 from thunder_cpu.processor import Processor
+from thunder_cpu.target import cost_of, iteration_cost
 from thunder_loops import POSITIONS, Access, Loop, Store
 from thunder_loops.ir.axes import reordered
 from thunder_loops.ir.extents import estimate

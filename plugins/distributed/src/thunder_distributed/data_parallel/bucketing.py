@@ -24,14 +24,14 @@ _WHOLE = (*symbols.UNSHARDING, *_ENDING_BACKWARD)
 def bucket_collectives(trace: Trace) -> Trace:
     if not any(line.sym in _WHOLE for line in trace.bound_symbols):
         return trace
-    spreader = _Spreader(trace, _with_gathers_in_place(trace.body))
-    for position, line in enumerate(spreader.lines):
+    scheduler = _Scheduler(trace, _with_gathers_in_place(trace.body))
+    for position, line in enumerate(scheduler.lines):
         if line.sym in symbols.UNSHARDING:
-            spreader.gather(position)
-    for position, line in enumerate(spreader.lines):
+            scheduler.gather(position)
+    for position, line in enumerate(scheduler.lines):
         if line.sym is symbols.reduce_gradients:
-            spreader.reduce(position)
-    return trace.with_body(spreader.result())
+            scheduler.reduce(position)
+    return trace.with_body(scheduler.result())
 
 
 def _with_gathers_in_place(body: list[BoundSymbol]) -> list[BoundSymbol]:
@@ -62,7 +62,7 @@ def _with_gathers_in_place(body: list[BoundSymbol]) -> list[BoundSymbol]:
     return lines
 
 
-class _Spreader:
+class _Scheduler:
     """New lines go before a position among the old ones."""
 
     def __init__(self, trace: Trace, lines: list[BoundSymbol]) -> None:
@@ -116,7 +116,7 @@ class _Spreader:
             with self._before(arrival, line) as lines:
                 meanwhile = self.lines[max(departure, position + 1) : arrival]
                 if line.sym is symbols.unshard_unsaved and meanwhile:
-                    symbols.after(*_last_product(meanwhile))
+                    symbols.after(*_last_matmul_result(meanwhile))
                 rows = prims.wait(future)
                 if shards:
                     outputs = tuple(line.output[index] for index in bucket.members)
@@ -170,15 +170,15 @@ class _Spreader:
                 future = (
                     bucket.start_reduction(packed) if order is None else symbols.reduce_in_order(packed, bucket, order)
                 )
-            doubtful = tuple(
+            maybe_missing = tuple(
                 place
                 for place, index in enumerate(bucket.members)
                 if local[index] is None and self._may_be_none(outputs[index])
             )
-            self.optional.update(outputs[bucket.members[place]].name for place in doubtful)
+            self.optional.update(outputs[bucket.members[place]].name for place in maybe_missing)
             with self.trace.recording(like=line) as lines:
                 results = tuple(outputs[index] for index in bucket.members)
-                lines.append(symbols.unpack_gradients.bind(bucket, prims.wait(future), doubtful, output=results))
+                lines.append(symbols.unpack_gradients.bind(bucket, prims.wait(future), maybe_missing, output=results))
             if plan.strategy:
                 self.inserted[arrival] += lines
             else:
@@ -199,7 +199,7 @@ def _is_plain_sum(line: BoundSymbol) -> bool:
     return is_sum and len(tensors_among(line.args)) == len(line.args) == 2
 
 
-def _last_product(lines: Sequence[BoundSymbol]) -> Sequence[Any]:
+def _last_matmul_result(lines: Sequence[BoundSymbol]) -> Sequence[Any]:
     """A result of these lines that is stored in any case, so that waiting for it costs nothing."""
-    products = (line for line in reversed(lines) if any(Tag.MATMUL in leaf.tags for leaf in line.leaves()))
-    return next(products, lines[-1]).flat_proxy_outs[:1]
+    matmuls = (line for line in reversed(lines) if any(Tag.MATMUL in leaf.tags for leaf in line.leaves()))
+    return next(matmuls, lines[-1]).flat_proxy_outs[:1]

@@ -54,15 +54,15 @@ class Bucket:
         """A future of one row. It takes a tensor or a proxy."""
         return prims.all_reduce(packed, "sum", self.group, True, True)
 
-    def unpack_gradients(self, row: torch.Tensor, doubtful: Sequence[int]) -> list[torch.Tensor | None]:
-        """Views of the row. A gradient at one of the `doubtful` positions is `None` if no rank had it."""
+    def unpack_gradients(self, row: torch.Tensor, maybe_missing: Sequence[int]) -> list[torch.Tensor | None]:
+        """Views of the row. A gradient at one of the `maybe_missing` positions is `None` if no rank had it."""
         *slots, flags = row[0].split([*self.widths, len(self.members)])
         grads: list[torch.Tensor | None] = [
             (slot if len(slot) == parameter.numel() else slot[: parameter.numel()]).view(parameter.shape)
             for slot, parameter in zip(slots, self.parameters)
         ]
-        exists = flags.tolist() if doubtful else []  # reading them waits for the device
-        for position in doubtful:
+        exists = flags.tolist() if maybe_missing else []  # reading them waits for the device
+        for position in maybe_missing:
             if not exists[position]:
                 grads[position] = None
         return grads

@@ -23,37 +23,37 @@ _SCALING: dict[Any, Any] = {
 
 
 @attrs.define
-class _Load:
+class _LocalGradient:
     whole: Tensor | None
     shard: Tensor  # what `grad` is without it
 
 
-class Carrier(Tensor):
+class ShardWithLocalGradient(Tensor):
     """A shard of a gradient, with this rank's part of the whole that is still to be reduced into it."""
 
-    load: _Load
+    local: _LocalGradient
 
     @staticmethod
-    def of(load: _Load) -> Carrier:
-        carrier = load.shard.as_subclass(Carrier)
-        carrier.load = load
-        return carrier
+    def of(local: _LocalGradient) -> ShardWithLocalGradient:
+        shard = local.shard.as_subclass(ShardWithLocalGradient)
+        shard.local = local
+        return shard
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.as_plain_tensors():
             result = function(*args, **kwargs or {})
         first = args[0] if args else None
-        if function in _ALIASING and isinstance(first, Carrier):
-            return Carrier.of(first.load)
+        if function in _ALIASING and isinstance(first, ShardWithLocalGradient):
+            return ShardWithLocalGradient.of(first.local)
         for position, target in enumerate(first if isinstance(first, (list, tuple)) else [first]):
-            if not isinstance(target, Carrier) or target.load.whole is None:
+            if not isinstance(target, ShardWithLocalGradient) or target.local.whole is None:
                 continue
             if function in _CLEARING:
-                target.load.whole = None
+                target.local.whole = None
             elif function in _SCALING:
                 factor = args[1] if len(args) > 1 else kwargs["other"]
-                target.load.whole = _scaled(target.load.whole, _SCALING[function], factor, position)
+                target.local.whole = _scaled(target.local.whole, _SCALING[function], factor, position)
         return result
 
 
@@ -67,19 +67,20 @@ def _scaled(whole: Tensor, operator: Any, factor: Any, position: int) -> Tensor:
 
 def keep(parameter: Tensor, whole: Tensor) -> None:
     grad = parameter.grad
-    if isinstance(grad, Carrier):  # never in place: the first may be a cotangent, or another parameter's too
-        grad.load.whole = whole if grad.load.whole is None else grad.load.whole + whole
+    if isinstance(grad, ShardWithLocalGradient):
+        # Never in place: the first may be a cotangent, or another parameter's gradient too.
+        grad.local.whole = whole if grad.local.whole is None else grad.local.whole + whole
     else:
         shard = torch.zeros_like(parameter) if grad is None else grad
-        parameter.grad = Carrier.of(_Load(whole, shard))
+        parameter.grad = ShardWithLocalGradient.of(_LocalGradient(whole, shard))
 
 
 def take(parameter: Tensor) -> Tensor | None:
     """The whole gradient, after which `grad` is a plain tensor again."""
     grad = parameter.grad
-    if not isinstance(grad, Carrier):
+    if not isinstance(grad, ShardWithLocalGradient):
         return None
-    whole = grad.load.whole
-    grad.load.whole = None
-    parameter.grad = grad.load.shard
+    whole = grad.local.whole
+    grad.local.whole = None
+    parameter.grad = grad.local.shard
     return whole

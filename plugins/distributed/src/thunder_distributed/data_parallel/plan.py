@@ -49,7 +49,7 @@ class Plan:
         self.holders = tuple(positions[table[name]] for table, name in self.places)
         shardings = shardings_in(module) if strategy else {}
         self.shardings = tuple(map(shardings.get, self.parameters))
-        self.is_lent_to_backward = False
+        self.holds_whole_parameters = False
         self.unreduced: set[int] = set()  # the parameters for which `no_sync` may have left a local gradient
         self._buckets: dict[Any, list[Any]] = {}
 
@@ -118,8 +118,8 @@ class Plan:
             for bucket in self.reductions(members)
         ]
         for bucket, future in started:
-            doubtful = [position for position, index in enumerate(bucket.members) if local[index] is None]
-            reduced.update(zip(bucket.members, bucket.unpack_gradients(future.wait(), doubtful)))
+            maybe_missing = [position for position, index in enumerate(bucket.members) if local[index] is None]
+            reduced.update(zip(bucket.members, bucket.unpack_gradients(future.wait(), maybe_missing)))
         return [reduced[index] for index in members]
 
     def pack_gradients(self, bucket: Bucket, grads: Grads) -> torch.Tensor:

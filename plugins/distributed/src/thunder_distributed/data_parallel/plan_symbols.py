@@ -48,7 +48,7 @@ def _pack_gradients_meta(plan: Plan, bucket: Bucket, grads: Any) -> TensorProxy:
     return _like(bucket.parameters[0], (bucket.rows, bucket.width))
 
 
-def _unpack_gradients_meta(bucket: Bucket, row: TensorProxy, doubtful: Sequence[int]) -> Proxies:
+def _unpack_gradients_meta(bucket: Bucket, row: TensorProxy, maybe_missing: Sequence[int]) -> Proxies:
     return tuple(_like(row, parameter.shape) for parameter in bucket.parameters)
 
 
@@ -86,9 +86,11 @@ def _in_order(name: str, meta: Callable[..., Any], start: Callable[..., Any]) ->
 track = primitive("track", _nothing, _nothing, Tag.MAY_RAISE)
 """(plan, parameters): the gradients of their later uses are to be reduced. Its tag only keeps it in the trace."""
 
-replicate = primitive("replicate", _replicate_meta, uncompiled.lend, Tag.VIEW)
-unshard = primitive("unshard", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE)
-unshard_unsaved = primitive("unshard_unsaved", _unshard_meta, uncompiled.lend, Tag.COLLECTIVE, AutogradTag.RECOMPUTE)
+replicate = primitive("replicate", _replicate_meta, uncompiled.whole_parameters, Tag.VIEW)
+unshard = primitive("unshard", _unshard_meta, uncompiled.whole_parameters, Tag.COLLECTIVE)
+unshard_unsaved = primitive(
+    "unshard_unsaved", _unshard_meta, uncompiled.whole_parameters, Tag.COLLECTIVE, AutogradTag.RECOMPUTE
+)
 UNSHARDING = (unshard, unshard_unsaved)
 
 end_of_call = primitive("end_of_call", _nothing, _nothing, Tag.MAY_RAISE)

@@ -53,12 +53,12 @@ class _Call:
 
     def clean_up(self) -> None:
         self.gathers = None
-        if self.plan.is_lent_to_backward:
+        if self.plan.holds_whole_parameters:
             set_items(self.plan.places, [self.plan.parameters[index] for index in self.plan.holders])
-            self.plan.is_lent_to_backward = False
+            self.plan.holds_whole_parameters = False
 
 
-class _Lent(torch.autograd.Function):
+class _WholeParameters(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.call = call
@@ -80,9 +80,9 @@ class _Lent(torch.autograd.Function):
         return None, *map(reduced.get, range(len(grads)))
 
 
-def lend(plan: Plan, parameters: Sequence[torch.Tensor], syncs: bool = True) -> tuple[torch.Tensor, ...]:
+def whole_parameters(plan: Plan, parameters: Sequence[torch.Tensor], syncs: bool = True) -> tuple[torch.Tensor, ...]:
     """The whole parameters, as tensors whose gradients are reduced on their way back."""
-    values: tuple[torch.Tensor, ...] = _Lent.apply(_Call(plan, syncs), *parameters)
+    values: tuple[torch.Tensor, ...] = _WholeParameters.apply(_Call(plan, syncs), *parameters)
     return values
 
 
@@ -96,27 +96,27 @@ def refuse_write(plan: Plan, index: int) -> None:
 @passes_on
 def call_with_parameters(plan: Plan, syncs: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call = _Call(plan, syncs)
-    values = _Lent.apply(call, *plan.parameters)
+    values = _WholeParameters.apply(call, *plan.parameters)
     held = [values[index] for index in plan.holders]
     versions = list(map(private.version_of, values))
     result = call_with_items(plan.places, held, forward, args, kwargs)
     for index, version in enumerate(versions if plan.strategy else ()):
         if private.version_of(values[index]) != version:
             refuse_write(plan, index)
-    _lend_to_backward(call, held, result)
+    _swap_in_for_backward(call, held, result)
     return result
 
 
-def _lend_to_backward(call: _Call, held: Sequence[torch.Tensor], result: Any) -> None:
+def _swap_in_for_backward(call: _Call, held: Sequence[torch.Tensor], result: Any) -> None:
     """A checkpoint runs part of the forward pass again, and has to find the same tensors in the modules."""
 
-    def lend_again(grad: torch.Tensor) -> None:
+    def swap_in(grad: torch.Tensor) -> None:
         call.begin_backward()
         set_items(call.plan.places, held)
-        call.plan.is_lent_to_backward = True
+        call.plan.holds_whole_parameters = True
         if not private.graph_is_retained():  # the caller may keep the loss, and with it this hook
             for handle in handles:
                 handle.remove()
 
     outputs = (leaf for leaf in private.all_leaves(result) if isinstance(leaf, torch.Tensor))
-    handles = [output.register_hook(lend_again) for output in outputs if output.grad_fn is not None]
+    handles = [output.register_hook(swap_in) for output in outputs if output.grad_fn is not None]

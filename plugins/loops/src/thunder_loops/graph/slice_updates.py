@@ -1,6 +1,6 @@
 """A tensor that is filled or summed slice by slice, as `out[t] = h` in a loop and the gradient of `x[t]` are.
 
-As nested values, each step would copy all that came before. A patchwork lists the latest value of each slice instead.
+As nested values, each step would copy all that came before. A `SliceList` has the latest value of each slice instead.
 """
 
 from __future__ import annotations
@@ -14,39 +14,35 @@ from typing import Any, NamedTuple
 
 from thunder_core import BoundSymbol, TensorProxy
 from thunder_core.ir.sizes import known_same_shape
-from thunder_loops.graph.recipes import apply, constant, joined, narrowed
+from thunder_loops.graph.builders import apply, constant, joined, narrowed
 from thunder_loops.graph.values import Value
 
-MAX_PATCHES_READ = 3  # by one slice. A wider one reads the whole, which is then kept in memory
+MAX_SLICES_READ = 3  # by one slice. A wider one reads the whole, which is then kept in memory
 _SLICES = ("slice", "slice_scatter")
 
 
-class _Patch(NamedTuple):
+class _Slice(NamedTuple):
     source: Value
-    start: int  # the place in the whole of the source's first element, which may lie before the patch
+    start: int  # the place in the whole of the source's first element, which may lie before the slice
     is_sum: bool = False  # no element is -0.0, so adding a zero changes none
 
 
-def _plus_zero(patch: _Patch) -> _Patch:
-    return (
-        patch
-        if patch.is_sum
-        else _Patch(apply("add", patch.source, constant(0, patch.source.dtype)), patch.start, True)
-    )
+def _plus_zero(item: _Slice) -> _Slice:
+    return item if item.is_sum else _Slice(apply("add", item.source, constant(0, item.source.dtype)), item.start, True)
 
 
 @dataclass(frozen=True)
-class Patchwork:
+class SliceList:
     dim: int
     bounds: tuple[int, ...]  # from 0 to the size
-    patches: tuple[_Patch, ...]
-    is_sum: bool = False  # every patch is
+    items: tuple[_Slice, ...]
+    is_sum: bool = False  # every slice is
 
     @staticmethod
-    def of(value: Value, dim: int) -> Patchwork:
+    def of(value: Value, dim: int) -> SliceList:
         size = value.shape[dim]
         assert isinstance(size, int)
-        return Patchwork(dim, (0, size), (_Patch(value, 0),))
+        return SliceList(dim, (0, size), (_Slice(value, 0),))
 
     @cached_property
     def value(self) -> Value:
@@ -54,23 +50,21 @@ class Patchwork:
 
     def part(self, start: int, stop: int) -> Value | None:
         first, end = self._overlapped(start, stop)
-        return self._between(start, stop) if end - first <= MAX_PATCHES_READ else None
+        return self._between(start, stop) if end - first <= MAX_SLICES_READ else None
 
-    def replaced(self, start: int, stop: int, source: Value, is_sum: bool = False) -> Patchwork:
+    def replaced(self, start: int, stop: int, source: Value, is_sum: bool = False) -> SliceList:
         first, end = self._overlapped(start, stop)
         before = first + (self.bounds[first] < start)
         after = end - (self.bounds[end] > stop)
         bounds = (*self.bounds[:before], start, stop, *self.bounds[after + 1 :])
-        return Patchwork(
-            self.dim, bounds, (*self.patches[:before], _Patch(source, start, is_sum), *self.patches[after:])
-        )
+        return SliceList(self.dim, bounds, (*self.items[:before], _Slice(source, start, is_sum), *self.items[after:]))
 
-    def plus(self, start: int, stop: int, term: Value) -> Patchwork | None:
+    def plus(self, start: int, stop: int, term: Value) -> SliceList | None:
         """The sum with a tensor that is `term` in this slice and zero elsewhere."""
         if (old := self.part(start, stop)) is None:
             return None
-        is_sum = all(patch.is_sum for patch in self.patches[slice(*self._overlapped(start, stop))])
-        total = self if self.is_sum else dataclasses.replace(self, patches=tuple(map(_plus_zero, self.patches)))
+        is_sum = all(item.is_sum for item in self.items[slice(*self._overlapped(start, stop))])
+        total = self if self.is_sum else dataclasses.replace(self, items=tuple(map(_plus_zero, self.items)))
         return dataclasses.replace(total.replaced(start, stop, apply("add", old, term), is_sum), is_sum=is_sum)
 
     def _overlapped(self, start: int, stop: int) -> tuple[int, int]:
@@ -81,8 +75,8 @@ class Patchwork:
         for number in range(*self._overlapped(start, stop)):
             low = max(self.bounds[number], start)
             high = min(self.bounds[number + 1], stop)
-            patch = self.patches[number]
-            parts.append(narrowed(patch.source, self.dim, low - patch.start, high - low))
+            item = self.items[number]
+            parts.append(narrowed(item.source, self.dim, low - item.start, high - low))
         return joined(parts, self.dim)
 
 
@@ -94,12 +88,12 @@ class _Box(NamedTuple):
     stop: int
 
 
-class Patcher:
+class SliceTranslator:
     """Translates the lines that change one slice of a tensor or read one back, where sizes are constants."""
 
     def __init__(self, lines: Sequence[BoundSymbol], values: dict[str, Value]) -> None:
         self._values = values
-        self._patchworks: dict[str, Patchwork] = {}
+        self._slice_lists: dict[str, SliceList] = {}
         self._padded: dict[str, tuple[_Box, Value]] = {}  # short slices among zeros
         # What is read whole is kept in memory, and the next step starts from that.
         self._read_whole = {
@@ -111,7 +105,7 @@ class Patcher:
 
     def value_of(self, name: str) -> Value:
         if name not in self._values:
-            self._values[name] = self._patchworks[name].value
+            self._values[name] = self._slice_lists[name].value
         return self._values[name]
 
     def translate(self, line: BoundSymbol) -> bool:
@@ -125,18 +119,18 @@ class Patcher:
         name = line.args[0].name
         if line.sym.name == "slice_scatter":
             source = self.value_of(line.args[1].name)
-            self._patchworks[line.output.name] = self._open(name, box.dim).replaced(box.start, box.stop, source)
+            self._slice_lists[line.output.name] = self._open(name, box.dim).replaced(box.start, box.stop, source)
             return True
         part = self._open(name, box.dim).part(box.start, box.stop) if name not in self._values else None
         if part is not None:
             self._values[line.output.name] = part
         return part is not None
 
-    def _open(self, name: str, dim: int) -> Patchwork:
-        patchwork = self._patchworks.get(name)
-        if patchwork is None or patchwork.dim != dim or name in self._values or name in self._read_whole:
-            return Patchwork.of(self.value_of(name), dim)
-        return patchwork
+    def _open(self, name: str, dim: int) -> SliceList:
+        slices = self._slice_lists.get(name)
+        if slices is None or slices.dim != dim or name in self._values or name in self._read_whole:
+            return SliceList.of(self.value_of(name), dim)
+        return slices
 
     def _note_padding(self, line: BoundSymbol) -> None:
         tensor, number, padding = line.args
@@ -154,10 +148,10 @@ class Patcher:
         if not (isinstance(total, TensorProxy) and isinstance(term, TensorProxy) and term.name in self._padded):
             return False
         box, value = self._padded[term.name]
-        patchwork = self._open(total.name, box.dim).plus(box.start, box.stop, value)
-        if patchwork is not None:
-            self._patchworks[line.output.name] = patchwork
-        return patchwork is not None
+        slices = self._open(total.name, box.dim).plus(box.start, box.stop, value)
+        if slices is not None:
+            self._slice_lists[line.output.name] = slices
+        return slices is not None
 
 
 def _only_slice(shape: Sequence[Any], starts: Sequence[Any], stops: Sequence[Any], steps: Sequence[Any]) -> _Box | None:

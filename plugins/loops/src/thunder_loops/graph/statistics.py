@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from thunder_loops.graph.recipes import (
+from thunder_loops.graph.builders import (
     MAX_WRITTEN_OUT_TERMS,
     apply,
     constant,
@@ -18,19 +18,19 @@ from thunder_loops.graph.recipes import (
     unreduced,
 )
 from thunder_loops.graph.values import Pointwise, Rearranged, Reduced, Stored, Value, Walk
-from thunder_loops.ir.extents import estimate, product
+from thunder_loops.ir.extents import estimate, numel
 from thunder_loops.target import Target
 
 
 def mean_and_squared_deviations(x: Value, dims: Sequence[int], target: Target) -> tuple[Value, Value]:
     """The mean, and the sum of the squared distances from it. Equal terms give exactly that term, and 0."""
-    terms = product(x.shape[dim] for dim in dims)
+    terms = numel(x.shape[dim] for dim in dims)
     if target.has_online_reductions and not (isinstance(terms, int) and terms <= MAX_WRITTEN_OUT_TERMS):
         return _online("mean", x, dims), _online("squared_deviations", x, dims)
     sample = None if _has_spare_digits(x) else _sample(x, dims, target)
     centre = _finite_or_zero(_first_term(x, dims))
     if sample is not None:
-        count = scalar(product(sample.shape[dim] for dim in dims), x.dtype)
+        count = scalar(numel(sample.shape[dim] for dim in dims), x.dtype)
         centre = apply("add", centre, apply("div", reduced("sum", _minus(sample, centre, dims), dims), count))
     if sample is x:
         deviation = _minus(x, centre, dims)
@@ -55,7 +55,7 @@ def combined_moments(counts: Value, means: Value, squares: Value, dims: Sequence
 
 def online_exp_sum(terms: Value, dims: Sequence[int], target: Target) -> Value | None:
     """The sum of `terms` in the pass that finds their shift, if they are long rows of `exp(x - shift)`."""
-    if not target.has_online_reductions or estimate(product(terms.shape[d] for d in dims)) <= target.longest_cached_row:
+    if not target.has_online_reductions or estimate(numel(terms.shape[d] for d in dims)) <= target.longest_cached_row:
         return None
     if not _is(terms, "exp", "approximate_exp") or not _is(difference := terms.operands[0], "sub"):
         return None
@@ -122,12 +122,13 @@ def _sample(x: Value, dims: Sequence[int], target: Target) -> Value:
 
     That centre is within `sqrt(step)` standard deviations of the mean for any data, so little precision is lost.
     """
-    count = estimate(product(x.shape[dim] for dim in dims))
+    count = estimate(numel(x.shape[dim] for dim in dims))
     are_rows = min(dims, default=0) == len(x.shape) - len(dims)
     if isinstance(x, Stored) and are_rows:
         are_rows = sum(estimate(x.access.strides[dim] * (x.shape[dim] - 1)) for dim in dims) < 2 * count
     dim = next((dim for dim in sorted(dims) if isinstance(x.shape[dim], int) and estimate(x.shape[dim]) >= 16), None)
-    is_cached = estimate(product(x.shape)) < 1 << 18 or count < (target.longest_cached_row if are_rows else 1 << 10)
+    longest = target.longest_cached_row if are_rows else target.longest_cached_column
+    is_cached = estimate(numel(x.shape)) < target.cached_elements or count < longest
     if dim is None or is_cached:
         return x
     step = min(estimate(x.shape[dim]) // 2, 32)

@@ -9,17 +9,14 @@ import torch
 
 from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region, Size, Tag, TensorProxy
 from thunder_core.ir.sizes import known_equal
-from thunder_loops.graph import recipes, statistics
-from thunder_loops.graph.recipes import Shape, apply, cast, constant
-from thunder_loops.graph.slice_updates import Patcher
-from thunder_loops.graph.values import Gathered, Graph, Multiplied, Pointwise, Stored, Value, Walk
-from thunder_loops.graph.windows import WINDOW_RULES, can_lower_window
-from thunder_loops.ir.extents import Extent, product
+from thunder_loops.graph import builders, statistics
+from thunder_loops.graph.builders import Shape, apply, cast, constant
+from thunder_loops.graph.slice_updates import SliceTranslator
+from thunder_loops.graph.values import Gathered, Graph, MatmulValue, Pointwise, Stored, Value, Walk
+from thunder_loops.ir.extents import Extent, numel
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
 from thunder_prims.tags import OperatorTag
-
-TINY_MATRIX = 4  # a product with one, such as a change of colour space or a rotation, is written out
 
 _RULES: dict[str, Callable[..., Any]] = {}
 
@@ -30,8 +27,6 @@ class Unsupported(Exception):
 
 def can_lower(line: BoundSymbol) -> bool | Decline:
     """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name."""
-    if is_window(line):
-        return can_lower_window(line)
     if not str(line.sym.id).startswith("prims.") or not (line.sym.name in _RULES or Tag.POINTWISE in line.sym.tags):
         return Decline(f"it has no loop for {line.sym.name}")
     if line.sym.name == "slice_scatter":
@@ -42,10 +37,6 @@ def can_lower(line: BoundSymbol) -> bool | Decline:
     if any(isinstance(arg, complex) or getattr(arg, "python_type", None) is complex for arg in _numbers(line)):
         return Decline("it has no complex numbers")
     return True
-
-
-def is_window(line: BoundSymbol) -> bool:
-    return line.sym.name in WINDOW_RULES and str(line.sym.id).startswith("torch.")
 
 
 def _numbers(line: BoundSymbol) -> list[Any]:
@@ -59,7 +50,7 @@ def translate(region: Region, signature: Signature, target: Target) -> Graph:
     for line in region.primitives:
         translator.add(line)
     for proxy, tensor in zip(region.outputs, signature.outputs):
-        translator.graph.outputs.append((translator.patcher.value_of(proxy.name), tensor.access))
+        translator.graph.outputs.append((translator.slice_translator.value_of(proxy.name), tensor.access))
     return translator.graph
 
 
@@ -79,7 +70,7 @@ class _Translator:
 
     def __init__(self, region: Region, signature: Signature, target: Target) -> None:
         self.values: dict[str, Value] = {}
-        self.patcher = Patcher(region.primitives, self.values)
+        self.slice_translator = SliceTranslator(region.primitives, self.values)
         self.graph = Graph()
         self._signature = signature
         self._target = target
@@ -90,19 +81,23 @@ class _Translator:
 
     def add(self, line: BoundSymbol) -> None:
         outputs = [output for output in line.flat_outs if isinstance(output, TensorProxy)]
-        self.name, self.shapes = line.sym.name, [self._signature.shape(output.shape) for output in outputs]
-        if self.patcher.translate(line):
+        self.name = line.sym.name
+        self.shapes = [self._signature.shape(output.shape) for output in outputs]
+        if self.slice_translator.translate(line):
             return
         is_approximated = OperatorTag.HALF_PRECISION in line.marks and self.name in self._target.approximated
         if is_approximated and outputs[0].dtype.is_floating_point and outputs[0].dtype is not torch.float64:
             self.name = f"approximate_{self.name}"
         keywords = {name: self._argument(value) for name, value in line.kwargs.items()}
-        result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
+        if line.sym.id in self._target.rules:
+            result = self._target.rules[line.sym.id](self.shapes, *self._argument(line.args), **keywords)
+        else:
+            result = _RULES.get(self.name, _Translator.pointwise)(self, *self._argument(line.args), **keywords)
         self.values.update(zip((output.name for output in outputs), result if isinstance(result, tuple) else [result]))
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, TensorProxy):
-            return self.patcher.value_of(argument.name)
+            return self.slice_translator.value_of(argument.name)
         if isinstance(argument, Size | IntegerProxy):
             return self._signature.extent(argument)
         return tuple(map(self._argument, argument)) if isinstance(argument, list | tuple) else argument
@@ -115,19 +110,13 @@ class _Translator:
             return cast(
                 Pointwise((), torch.float64 if number.is_float else torch.int64, (), "parameter", number.name), dtype
             )
-        return constant(operand, dtype) if isinstance(operand, float) else recipes.scalar(operand, dtype)
+        return constant(operand, dtype) if isinstance(operand, float) else builders.scalar(operand, dtype)
 
     def pointwise(self, *operands: Any) -> Value:
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
         if self.name == "pow" and isinstance(operands[1], int | float):
-            return recipes.power(*operands)
+            return builders.power(*operands)
         return apply(self.name, *(self._operand(operand, dtype) for operand in operands))
-
-    @_rule(*WINDOW_RULES)
-    def window(self, x: Value, *options: Any, **named: Any) -> Value | tuple[Value, ...]:
-        if 0 in x.shape:
-            return tuple(recipes.filled(shape, constant(0, x.dtype)) for shape in self.shapes)
-        return WINDOW_RULES[self.name](self.shape, x, *options, **named)
 
     @_rule()
     def polygamma(self, n: int, a: Value) -> Value:
@@ -143,50 +132,50 @@ class _Translator:
 
     @_rule()
     def full(self, shape: Shape, value: Any, *, device: torch.device, dtype: torch.dtype) -> Value:
-        return recipes.filled(self.shape, self._operand(value, dtype))
+        return builders.filled(self.shape, self._operand(value, dtype))
 
     @_rule()
     def iota(self, length: Extent, *, start: Extent, step: Extent, device: torch.device, dtype: torch.dtype) -> Value:
-        return cast(recipes.positions(self.shape, [step], start), dtype)
+        return cast(builders.positions(self.shape, [step], start), dtype)
 
     @_rule()
     def uniform_philox(self, shape: Shape, seed: Value) -> Value:
-        return apply("uniform_philox", seed, recipes.row_major_positions(self.shape), dtype=torch.float32)
+        return apply("uniform_philox", seed, builders.row_major_positions(self.shape), dtype=torch.float32)
 
     @_rule()
     def broadcast_in_dim(self, a: Value, shape: Shape, broadcast_dimensions: Sequence[int]) -> Value:
-        return recipes.broadcast(a, self.shape, broadcast_dimensions)
+        return builders.broadcast(a, self.shape, broadcast_dimensions)
 
     @_rule()
     def reshape(self, a: Value, shape: Shape) -> Value:
-        return recipes.reshaped(a, self.shape)
+        return builders.reshaped(a, self.shape)
 
     @_rule()
     def squeeze(self, a: Value, dims: Sequence[int]) -> Value:
         kept = [dim for dim in range(len(a.shape)) if dim not in dims]
         walks = [Walk(None if dim in dims else kept.index(dim)) for dim in range(len(a.shape))]
-        return recipes.rearranged(a, self.shape, walks)
+        return builders.rearranged(a, self.shape, walks)
 
     @_rule()
     def transpose(self, a: Value, permutation: Sequence[int]) -> Value:
-        return recipes.rearranged(a, self.shape, [Walk(permutation.index(dim)) for dim in range(len(a.shape))])
+        return builders.rearranged(a, self.shape, [Walk(permutation.index(dim)) for dim in range(len(a.shape))])
 
     @_rule()
     def slice(self, a: Value, starts: Shape, ends: Shape, steps: Shape) -> Value:
-        return recipes.rearranged(a, self.shape, list(map(Walk, range(len(a.shape)), steps, starts)))
+        return builders.rearranged(a, self.shape, list(map(Walk, range(len(a.shape)), steps, starts)))
 
     @_rule()
     def flip(self, a: Value, dims: Sequence[int]) -> Value:
         walks = [Walk(dim, -1, size - 1) if dim in dims else Walk(dim) for dim, size in enumerate(a.shape)]
-        return recipes.rearranged(a, self.shape, walks)
+        return builders.rearranged(a, self.shape, walks)
 
     @_rule()
     def cat(self, tensors: Sequence[Value], dim: int) -> Value:
-        return recipes.joined(tensors, dim)
+        return builders.joined(tensors, dim)
 
     @_rule()
     def pad(self, a: Value, value: Any, padding: Sequence[tuple[Extent, Extent]]) -> Value:
-        return recipes.padded(a, padding, self._operand(value, a.dtype))
+        return builders.padded(a, padding, self._operand(value, a.dtype))
 
     @_rule()
     def slice_scatter(self, a: Value, source: Value, starts: Shape, ends: Shape, steps: Shape) -> Value:
@@ -194,21 +183,21 @@ class _Translator:
             if dim == len(starts):
                 return source
             walks = [Walk(d, steps[d], starts[d]) if d == dim else Walk(d) for d in range(len(starts))]
-            sliced = recipes.rearranged(part, recipes.resized(part.shape, dim, source.shape[dim]), walks)
-            return recipes.scattered(part, replaced(sliced, dim + 1), dim, starts[dim], steps[dim])
+            sliced = builders.rearranged(part, builders.resized(part.shape, dim, source.shape[dim]), walks)
+            return builders.scattered(part, replaced(sliced, dim + 1), dim, starts[dim], steps[dim])
 
         return replaced(a, 0)
 
     @_rule()
     def take(self, a: Value, index: Value, dim: int) -> Value:
         after = range(dim + len(index.shape), len(self.shape))
-        spread = recipes.broadcast(_checked(index, a.shape[dim]), self.shape, range(dim, after.start))
+        spread = builders.broadcast(_checked(index, a.shape[dim]), self.shape, range(dim, after.start))
         return self._gathered(a, spread, [*map(Walk, range(dim)), None, *map(Walk, after)])
 
     @_rule()
     def take_along_axis(self, a: Value, index: Value, dim: int) -> Value:
         if not a.shape:
-            a = recipes.reshaped(a, (1,))
+            a = builders.reshaped(a, (1,))
         walks = [None if other == dim else Walk(other) for other in range(len(a.shape))]
         return self._gathered(a, _checked(index, a.shape[dim]), walks)
 
@@ -220,38 +209,39 @@ class _Translator:
     @_rule("sum", "prod", "amax", "amin")
     def reduction(self, a: Value, dims: Sequence[int]) -> Value:
         online = statistics.online_exp_sum(a, dims, self._target) if self.name == "sum" else None
-        return online or recipes.reduced(self.name, a, dims)
+        return online or builders.reduced(self.name, a, dims)
 
     @_rule("argmax", "argmin")
     def position_of_extreme(self, a: Value, dim: int) -> Value:
-        extreme = recipes.reduced(self.name.replace("arg", "a"), a, [dim])
-        is_extreme = apply("eq", a, recipes.unreduced(extreme, a.shape, [dim]))
+        extreme = builders.reduced(self.name.replace("arg", "a"), a, [dim])
+        is_extreme = apply("eq", a, builders.unreduced(extreme, a.shape, [dim]))
         if a.dtype.is_floating_point:
             is_extreme = apply("bitwise_or", is_extreme, apply("ne", a, a))
         length = a.shape[dim]
         dtype = torch.int32 if isinstance(length, int) and length < 2**31 else torch.int64  # twice the lanes
-        index = cast(recipes.positions(a.shape, [int(other == dim) for other in range(len(a.shape))]), dtype)
-        candidates = apply("where", is_extreme, index, recipes.scalar(length - 1, dtype))
-        return cast(recipes.reduced("amin", candidates, [dim]), torch.int64)
+        index = cast(builders.positions(a.shape, [int(other == dim) for other in range(len(a.shape))]), dtype)
+        candidates = apply("where", is_extreme, index, builders.scalar(length - 1, dtype))
+        return cast(builders.reduced("amin", candidates, [dim]), torch.int64)
 
     @_rule()
     def var_mean(self, a: Value, dims: Sequence[int], *, correction: Any) -> tuple[Value, Value]:
-        x = recipes.widened(a)
-        count = recipes.scalar(product(a.shape[dim] for dim in dims), x.dtype)
+        x = builders.widened(a)
+        count = builders.scalar(numel(a.shape[dim] for dim in dims), x.dtype)
         mean, squares = statistics.mean_and_squared_deviations(x, dims, self._target)
         freedom = apply("maximum", apply("sub", count, self._operand(correction, x.dtype)), constant(0, x.dtype))
         return cast(apply("div", squares, freedom), a.dtype), cast(mean, a.dtype)
 
     @_rule()
     def matmul(self, a: Value, b: Value) -> Value:
-        return cast(_matrix_product(a, b, self.shape), a.dtype)
+        return cast(_matmul(a, b, self.shape, self._target), a.dtype)
 
     @_rule()
     def linear(self, a: Value, weight: Value, bias: Value | None) -> Value:
-        result = _matrix_product(a, recipes.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)]), self.shape)
+        transposed = builders.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)])
+        result = _matmul(a, transposed, self.shape, self._target)
         if bias is not None:
             result = apply(
-                "add", result, recipes.broadcast(cast(bias, result.dtype), self.shape, [len(self.shape) - 1])
+                "add", result, builders.broadcast(cast(bias, result.dtype), self.shape, [len(self.shape) - 1])
             )
         return cast(result, a.dtype)
 
@@ -267,23 +257,23 @@ def _checked(index: Value, extent: Extent) -> Value:
     return apply("checked_index", cast(index, torch.int64), attribute=extent)
 
 
-def _matrix_product(a: Value, b: Value, shape: Shape) -> Value:
+def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:
     """Of 16-bit floats it is a float32. The right operand, which is usually the larger, is widened as it is read."""
-    a = recipes.widened(a)
+    a = builders.widened(a)
     if 0 in a.shape + b.shape:
-        return recipes.filled(shape, constant(0, a.dtype))
+        return builders.filled(shape, constant(0, a.dtype))
     depth = a.shape[-1]
     if len(b.shape) == 1:
-        b = recipes.reshaped(b, (depth, 1))
+        b = builders.reshaped(b, (depth, 1))
     if len(b.shape) == 2 or len(a.shape) == 1:
-        a = recipes.reshaped(a, (product(a.shape[:-1]), depth))  # the same matrix for every batch: they are just rows
+        a = builders.reshaped(a, (numel(a.shape[:-1]), depth))  # the same matrix for every batch: they are just rows
     batch = shape[: max(len(a.shape), len(b.shape)) - 2]
     rank = len(batch) + 2
-    a, b = (recipes.broadcast(x, (*batch, *x.shape[-2:]), range(rank - len(x.shape), rank)) for x in (a, b))
-    product_shape = (*batch, a.shape[-2], b.shape[-1])
-    if all(isinstance(size, int) and size <= TINY_MATRIX for size in b.shape[-2:]):
-        terms = (*product_shape, depth)
-        a = recipes.broadcast(a, terms, [*range(rank - 1), rank])
-        b = recipes.rearranged(cast(b, a.dtype), terms, [*map(Walk, range(rank - 2)), Walk(rank), Walk(rank - 1)])
-        return recipes.reshaped(recipes.reduced("sum", apply("mul", a, b), [rank]), shape)
-    return recipes.reshaped(Multiplied(product_shape, a.dtype, (a, b)), shape)
+    a, b = (builders.broadcast(x, (*batch, *x.shape[-2:]), range(rank - len(x.shape), rank)) for x in (a, b))
+    matmul_shape = (*batch, a.shape[-2], b.shape[-1])
+    if all(isinstance(size, int) and size <= target.tiny_matrix for size in b.shape[-2:]):
+        terms = (*matmul_shape, depth)
+        a = builders.broadcast(a, terms, [*range(rank - 1), rank])
+        b = builders.rearranged(cast(b, a.dtype), terms, [*map(Walk, range(rank - 2)), Walk(rank), Walk(rank - 1)])
+        return builders.reshaped(builders.reduced("sum", apply("mul", a, b), [rank]), shape)
+    return builders.reshaped(MatmulValue(matmul_shape, a.dtype, (a, b)), shape)

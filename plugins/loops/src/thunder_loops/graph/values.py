@@ -77,7 +77,7 @@ class Reduced(Value):
 
 
 @dataclass(eq=False)
-class Multiplied(Value):
+class MatmulValue(Value):
     """The matrix product of two operands with this value's batch dimensions.
 
     With several `taps`, it is a sum of products, for each of which the two operands lie further on in memory.

@@ -1,15 +1,18 @@
 """Sizes, strides and offsets: integers, or polynomials in numbers that are known only at run time.
 
-Unlike a traced size, an extent compares by structure and never leaves a guard.
+The core's `Size` cannot serve here. Comparing or hashing one leaves a guard, and planning does both all the time, also
+with unknowns that are not in the trace, such as the number of a task. An extent compares by structure.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from thunder_core.ir import layout
 
 
 class Unknown(NamedTuple):
@@ -76,7 +79,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Extent:
     return Polynomial(tuple(kept)) if any(monomial for monomial, _ in kept) else sums.get((), 0)
 
 
-def product(extents: Iterable[Extent]) -> Extent:
+def numel(extents: Iterable[Extent]) -> Extent:
     result: Extent = 1
     for extent in extents:
         result = result * extent
@@ -104,7 +107,7 @@ def known_at_most(low: Extent, high: Extent) -> bool:
     # Write each positive unknown as 1 + x: a polynomial in such x with no negative coefficient is not negative.
     shifted: Extent = 0
     for monomial, coefficient in gap.terms:
-        shifted = shifted + coefficient * product(extent_of(unknown) + 1 for unknown in monomial)
+        shifted = shifted + coefficient * math.prod(extent_of(unknown) + 1 for unknown in monomial)
     return all(coefficient >= 0 for _, coefficient in terms_of(shifted))
 
 
@@ -148,11 +151,13 @@ def span(terms: Iterable[tuple[Extent, Extent]], offset: Extent) -> tuple[Extent
     return low, high
 
 
-def dense_strides(shape: tuple[Extent, ...], order: Iterable[int] | None = None) -> tuple[Extent, ...]:
-    """Strides without gaps, with the dimensions laid out in `order`, outermost first."""
-    strides: list[Extent] = [0] * len(shape)
-    step: Extent = 1
-    for dim in reversed(list(range(len(shape)) if order is None else order)):
-        strides[dim] = step
-        step = step * shape[dim]
+def dense_strides(shape: Sequence[Extent], order: Iterable[int]) -> tuple[Extent, ...]:
+    """The core's `dense_strides` for extents: no gaps, and the axes lie in `order`, innermost first."""
+    sizes: Any = shape
+    strides: Any = layout.dense_strides(sizes, list(order))
     return tuple(strides)
+
+
+def contiguous_strides(shape: Sequence[Extent]) -> tuple[Extent, ...]:
+    """Row-major strides."""
+    return dense_strides(shape, reversed(range(len(shape))))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from thunder_loops.ir.extents import Extent, dense_strides, exact_quotient, known_at_most, span
+from thunder_loops.ir.extents import Extent, contiguous_strides, exact_quotient, known_at_most, span
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +99,7 @@ def reshaped_indices(indices: Sequence[Index], shape: Sequence[Extent], old: Seq
     """Where the element at `indices` was before it was reshaped from `old` to `shape`."""
     result = [Index()] * len(old)
     for old_dims, dims in matching_dims(old, shape):
-        steps = dense_strides(tuple(shape[dim] for dim in dims))
+        steps = contiguous_strides(tuple(shape[dim] for dim in dims))
         flat = linear_combination(zip((indices[dim] for dim in dims), steps))
         for dim in reversed(old_dims[1:]):
             flat, result[dim] = _divided(flat, old[dim])

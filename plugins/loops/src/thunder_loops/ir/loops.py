@@ -143,7 +143,7 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Matmul:
     """`result = left @ right`, over the axes `(*batch, rows, columns, depth)`.
 
     It is summed over the `taps`, each of which adds its two offsets to the operands'. So a convolution is one too.
@@ -164,7 +164,7 @@ class Product:
         return (self.result,)
 
 
-Step: TypeAlias = Loop | Product
+Step: TypeAlias = Loop | Matmul
 
 
 class Body:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from thunder_loops.ir.extents import Extent
-from thunder_loops.ir.loops import Access, Instruction, Product, Step
+from thunder_loops.ir.loops import Access, Instruction, Matmul, Step
 
 
 def format_tuple(items: Iterable[object]) -> str:
@@ -13,8 +15,13 @@ def format_tuple(items: Iterable[object]) -> str:
     return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
+def format_dtype(dtype: torch.dtype) -> str:
+    """The name of the global that holds a dtype in generated code. An attribute of `torch` is slow to read."""
+    return str(dtype).replace(".", "_")
+
+
 def format_step(step: Step) -> str:
-    if isinstance(step, Product):
+    if isinstance(step, Matmul):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
         taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""
         return f"{_header(step.extents)}\n    {result} = sum({left} * {right})" + taps

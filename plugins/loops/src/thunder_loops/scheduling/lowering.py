@@ -11,7 +11,7 @@ from thunder_loops.graph.values import (
     Graph,
     Joined,
     Kept,
-    Multiplied,
+    MatmulValue,
     Pointwise,
     Rearranged,
     Reduced,
@@ -23,7 +23,7 @@ from thunder_loops.graph.values import (
     in_topological_order,
     walked,
 )
-from thunder_loops.ir.extents import Extent, dense_strides, product
+from thunder_loops.ir.extents import Extent, contiguous_strides, dense_strides, numel
 from thunder_loops.ir.indices import (
     Axis,
     CutAxis,
@@ -36,8 +36,8 @@ from thunder_loops.ir.indices import (
     reshaped_indices,
     reshaped_strides,
 )
-from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Product, Step, Store, copy_loop
-from thunder_loops.scheduling.storing import choose_stored, dimension_order, natural_strides, numel
+from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Matmul, Step, Store, copy_loop
+from thunder_loops.scheduling.storing import choose_stored, dimension_order, estimated_numel, natural_strides
 from thunder_loops.target import Target
 
 MAX_PIECES = 27  # that a loop is cut into to read through `cat` and `pad`; past that, they are stored
@@ -85,7 +85,7 @@ class _Piece(NamedTuple):
         )
 
 
-class _Obstacle(Exception):
+class _NotAddressable(Exception):
     """The elements of `value` cannot be reached from the piece as it is."""
 
     def __init__(self, value: Value, reason: NotLinear) -> None:
@@ -103,8 +103,8 @@ class _Lowering:
         """Put the value in memory if it is not there. With `is_private`, an input's memory will not do."""
         access = self.find(value)
         if access is None or (is_private and access.buffer.is_input) or access.buffer is POSITIONS:
-            strides = dense_strides(value.shape, dimension_order(self._natural_strides[value]))
-            access = Access(Buffer("temporary", value.dtype, product(value.shape)), strides)
+            strides = dense_strides(value.shape, reversed(dimension_order(self._natural_strides[value])))
+            access = Access(Buffer("temporary", value.dtype, numel(value.shape)), strides)
             self.compute(value, access)
         self.memory[value] = access
         return access
@@ -119,7 +119,9 @@ class _Lowering:
         if isinstance(value, Strided):
             return base._replace(strides=value.strides)
         if isinstance(value, Kept):
-            is_dense = all(n == 1 or a == b for n, a, b in zip(value.shape, base.strides, dense_strides(value.shape)))
+            is_dense = all(
+                n == 1 or a == b for n, a, b in zip(value.shape, base.strides, contiguous_strides(value.shape))
+            )
             return base if is_dense or not value.is_row_major else None
         if isinstance(value, Rearranged):
             return walked(base, value.walks, len(value.shape))
@@ -136,8 +138,8 @@ class _Lowering:
             kept = iter(destination.strides)
             strides = tuple(0 if dim in value.dims else next(kept) for dim in range(len(operand.shape)))
             self._add_loops(operand, destination._replace(strides=strides), value.combine)
-        elif isinstance(value, Multiplied):
-            self._add_product(value, destination)
+        elif isinstance(value, MatmulValue):
+            self._add_matmul(value, destination)
         elif isinstance(value, Kept):
             self.compute(value.operands[0], destination)
         elif isinstance(value, Joined):
@@ -158,7 +160,7 @@ class _Lowering:
         else:
             self.compute(operand, destination._replace(strides=tuple(strides)))
 
-    def _add_product(self, value: Multiplied, destination: Access) -> None:
+    def _add_matmul(self, value: MatmulValue, destination: Access) -> None:
         for operand in value.operands:
             self.keep(_what_is_repeated(operand))
         axes = tuple(Axis(extent) for extent in (*value.shape, value.operands[0].shape[-1]))
@@ -170,25 +172,25 @@ class _Lowering:
             try:
                 loads = [expression.element(operand, place) for operand, place in zip(value.operands, places)]
                 break
-            except _Obstacle as obstacle:
-                if isinstance(obstacle.reason, FactorAxis) and obstacle.reason.axis in piece.axes[:-3]:
-                    piece = piece.factored(obstacle.reason)
+            except _NotAddressable as failure:
+                if isinstance(failure.reason, FactorAxis) and failure.reason.axis in piece.axes[:-3]:
+                    piece = piece.factored(failure.reason)
                 else:
-                    self.keep(obstacle.value)
+                    self.keep(failure.value)
         left, right = (expression.body.instructions[load].attribute for load in loads)
         result, _ = expression.address(destination, (*batch, row, column))
-        self.steps.append(Product(tuple(axis.extent for axis in piece.axes), left, right, result, value.taps))
+        self.steps.append(Matmul(tuple(axis.extent for axis in piece.axes), left, right, result, value.taps))
 
     def _add_loops(self, value: Value, destination: Access, combine: str | None = None) -> None:
         while True:
             try:
                 self.steps += self._build_loops(value, destination, combine)
                 return
-            except _Obstacle as obstacle:
-                self.keep(obstacle.value)
+            except _NotAddressable as failure:
+                self.keep(failure.value)
 
     def _build_loops(self, value: Value, destination: Access, combine: str | None) -> list[Loop]:
-        """Reshape the iterations until every index is linear. Raises `_Obstacle` if that fails."""
+        """Reshape the iterations until every index is linear. Raises `_NotAddressable` if that fails."""
         axes = tuple(Axis(extent) for extent in value.shape)
         pending = [_Piece(axes, tuple(along(axis) for axis in axes))]
         loops: list[Loop] = []
@@ -199,8 +201,8 @@ class _Lowering:
             try:
                 store = Store(target, expression.element(value, piece.indices), combine)
                 loops.append(expression.body.loop((axis.extent for axis in piece.axes), [store]))
-            except _Obstacle as obstacle:
-                reason = obstacle.reason
+            except _NotAddressable as failure:
+                reason = failure.reason
                 if isinstance(reason, FactorAxis):
                     pending.append(piece.factored(reason))
                     continue
@@ -259,7 +261,7 @@ class _Expression:
                 (operand,) = value.operands
                 indices = reshaped_indices(indices, value.shape, operand.shape)
         except NotLinear as reason:
-            raise _Obstacle(value, reason) from None
+            raise _NotAddressable(value, reason) from None
         return self.element(operand, indices)
 
 
@@ -268,7 +270,7 @@ def _what_is_repeated(value: Value) -> Value:
     smallest = value
     while isinstance(value, Rearranged | Reshaped):
         (value,) = value.operands
-        smallest = min(smallest, value, key=numel)
+        smallest = min(smallest, value, key=estimated_numel)
     return value if isinstance(value, Stored) else smallest
 
 

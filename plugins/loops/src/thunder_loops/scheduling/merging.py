@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_loops.ir.axes import coalesced, common_prefix, split_to
-from thunder_loops.ir.extents import product
+from thunder_loops.ir.extents import numel
 from thunder_loops.ir.loops import Body, Loop
 from thunder_loops.scheduling.clustering import Item, cluster, conflicts
 from thunder_loops.target import Target
@@ -21,10 +21,10 @@ def merge_loops(steps: Sequence[Item], target: Target) -> list[Item]:
 def _merged(target: Target, first: Any, second: Any) -> Any:
     if not (isinstance(first, Loop) and isinstance(second, Loop)):
         return None
-    if product(first.extents) != product(second.extents) or len(first.stores + second.stores) > target.max_stores:
+    if numel(first.extents) != numel(second.extents) or len(first.stores + second.stores) > target.max_stores:
         return None
     extents = common_prefix(first.extents, second.extents)
-    if product(extents) != product(first.extents):
+    if numel(extents) != numel(first.extents):
         return None
     first = split_to(first, extents)
     second = split_to(second, extents)

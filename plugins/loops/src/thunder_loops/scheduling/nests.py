@@ -11,22 +11,16 @@ from typing import Any, TypeAlias, TypeVar
 
 from thunder_loops.ir.axes import coalesced, common_prefix, reordered, split_to
 from thunder_loops.ir.extents import Extent, estimate, exact_quotient, known_at_most, span
-from thunder_loops.ir.loops import Access, Loop, Product
+from thunder_loops.ir.loops import Access, Loop, Matmul
 from thunder_loops.scheduling.clustering import TouchesMemory, cluster, conflicts
 from thunder_loops.target import Target
 
 MAX_LOOPS = 24
-ENOUGH_ROWS = 8  # to share among threads
-SHORT_COLUMN = 32  # up to this many rows can be walked side by side, as separate streams
-LONG_RUN = 64  # of neighbouring elements, which makes a jump to the next run cheap
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
-    """Loops whose outer axes are `rows`, and that need of each other only what belongs to the same row.
-
-    A loop may reduce over the rows. Then its result is for later nests alone.
-    """
+class LoopGroup:
+    """Loops that all have `rows` as their outer axes."""
 
     rows: tuple[Extent, ...]
     loops: tuple[Loop, ...]
@@ -40,7 +34,14 @@ class Nest:
         return tuple(access for loop in self.loops for access in loop.writes)
 
 
-Part: TypeAlias = Nest | Product
+class Nest(LoopGroup):
+    """Loops that depend on each other only within a row, and so can run back to back on a block of rows.
+
+    A loop may reduce over the rows. Only later nests read its result.
+    """
+
+
+Part: TypeAlias = Nest | Matmul
 Other = TypeVar("Other", bound=TouchesMemory)
 
 
@@ -49,7 +50,7 @@ def group_into_nests(steps: Sequence[Loop | Other], target: Target) -> list[Nest
     alone: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
-            alone.append(_alone(_with_kept_axes_outside(step, walks_columns=False)))
+            alone.append(_alone(_with_kept_axes_outside(step, target, walks_columns=False)))
         else:
             alone.append(step)
     return cluster(alone, functools.partial(_joined, target))
@@ -59,24 +60,24 @@ def _alone(loop: Loop) -> Nest:
     return Nest(loop.extents, (loop,))
 
 
-def _with_kept_axes_outside(loop: Loop, walks_columns: bool) -> Loop:
+def _with_kept_axes_outside(loop: Loop, target: Target, walks_columns: bool) -> Loop:
     """Let each result of a reduction be one row's, unless that would walk down long columns."""
-    targets = [store.access for store in loop.stores if store.combine]
-    reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in targets)]
+    results = [store.access for store in loop.stores if store.combine]
+    reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in results)]
     kept = [axis for axis in range(len(loop.extents)) if axis not in reduced]
     if not reduced or not kept:
         return loop
     turned = coalesced(reordered(loop, kept + reduced))
-    results = math.prod(estimate(loop.extents[axis]) for axis in kept)
-    return turned if walks_columns or (results >= ENOUGH_ROWS and _can_walk(loop, kept)) else loop
+    rows = math.prod(estimate(loop.extents[axis]) for axis in kept)
+    return turned if walks_columns or (rows >= target.enough_rows and _can_walk(loop, kept, target)) else loop
 
 
-def _can_walk(loop: Loop, outer: Sequence[int]) -> bool:
+def _can_walk(loop: Loop, outer: Sequence[int], target: Target) -> bool:
     """Whether a loop in memory order is still kind to the cache with the `outer` axes moved outside the others."""
     inner = [axis for axis in range(len(loop.extents)) if axis not in outer]
     jumps = math.prod(estimate(loop.extents[axis]) for axis in inner if axis < max(outer))
     run = math.prod(estimate(loop.extents[axis]) for axis in inner if axis > max(outer))
-    return jumps <= SHORT_COLUMN or run >= LONG_RUN
+    return jumps <= target.short_column or run >= target.long_run
 
 
 def _joined(target: Target, first: Any, second: Any) -> Nest | None:
@@ -85,31 +86,32 @@ def _joined(target: Target, first: Any, second: Any) -> Nest | None:
     if target.max_loads is not None and len({a.buffer for a in first.reads + second.reads}) > 3 * target.max_loads // 2:
         return None
     best: Nest | None = None
-    for early, late in _alignments(first, second, target.walks_columns):
+    for early, late in _alignments(first, second, target):
         rows = common_prefix(early.rows, late.rows)
         rows = rows[: _shared_depth(rows, _split(early, rows), _split(late, rows))]
         if _count(rows) > (_count(best.rows) if best else 1):
             best = Nest(rows, _split(early, rows).loops + _split(late, rows).loops)
-    if best is None or _count(best.rows) < min(ENOUGH_ROWS, _count(first.rows), _count(second.rows)):
+    if best is None or _count(best.rows) < min(target.enough_rows, _count(first.rows), _count(second.rows)):
         return None
     return best
 
 
-def _alignments(first: Nest, second: Nest, walks_columns: bool) -> Iterator[tuple[Nest, Nest]]:
+def _alignments(first: Nest, second: Nest, target: Target) -> Iterator[tuple[Nest, Nest]]:
     """The pairs of axis orders in which two nests might share rows. Only a lone loop can change its order."""
 
     def orders(nest: Nest) -> list[Nest]:
         (loop, *others) = nest.loops
-        if others or not walks_columns or (turned := _with_kept_axes_outside(loop, walks_columns)) is loop:
+        if others or not target.walks_columns:
             return [nest]
-        return [nest, _alone(turned)]
+        turned = _with_kept_axes_outside(loop, target, walks_columns=True)
+        return [nest] if turned is loop else [nest, _alone(turned)]
 
     for early in orders(first):
         yield from ((early, late) for late in orders(second))
-        yield from ((early, late) for late in _following(early, second, walks_columns))
+        yield from ((early, late) for late in _following(early, second, target))
 
 
-def _following(first: Nest, second: Nest, walks_columns: bool) -> Iterator[Nest]:
+def _following(first: Nest, second: Nest, target: Target) -> Iterator[Nest]:
     """A lone loop with its axes in the order that the data of the earlier nest suggests."""
     loop = second.loops[0]
     if len(second.loops) > 1 or any(store.combine for store in loop.stores):
@@ -119,7 +121,8 @@ def _following(first: Nest, second: Nest, walks_columns: bool) -> Iterator[Nest]
     for access in dict.fromkeys(late for _, late in conflicts(first, second)):
         order = sorted(range(len(loop.extents)), key=lambda axis: -abs(estimate(access.strides[axis])))
         outer = [axis for axis in order if access.strides[axis] != 0]
-        if outer and (walks_columns or _can_walk(loop, outer)) and (turned := reordered(loop, order)) is not loop:
+        can_turn = bool(outer) and (target.walks_columns or _can_walk(loop, outer, target))
+        if can_turn and (turned := reordered(loop, order)) is not loop:
             yield _alone(turned)
 
 
@@ -144,12 +147,16 @@ def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
     for axis in range(len(rows)):
         for early, a, late, b in pairs:
             is_same_walk = a.buffer is b.buffer and a.strides[axis] == b.strides[axis]
-            if not (is_same_walk and _is_digit(a, early.extents, axis) and _is_digit(b, late.extents, axis)):
+            if not (
+                is_same_walk
+                and _address_gives_index(a, early.extents, axis)
+                and _address_gives_index(b, late.extents, axis)
+            ):
                 return axis
     return len(rows)
 
 
-def _is_digit(access: Access, extents: Sequence[Extent], axis: int) -> bool:
+def _address_gives_index(access: Access, extents: Sequence[Extent], axis: int) -> bool:
     """Whether the index along `axis` is `address // stride % extent`, so that the address alone tells it."""
     stride = access.strides[axis]
     if not known_at_most(1, stride):

@@ -11,20 +11,20 @@ from thunder_loops.graph.values import (
     Gathered,
     Joined,
     Kept,
-    Multiplied,
+    MatmulValue,
     Pointwise,
     Rearranged,
     Reduced,
     Stored,
     Value,
 )
-from thunder_loops.ir.extents import dense_strides, estimate
+from thunder_loops.ir.extents import contiguous_strides, estimate
 from thunder_loops.target import Target
 
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
-_SUMS = Reduced | Multiplied
+_SUMS = Reduced | MatmulValue
 
 
 def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:
@@ -32,42 +32,42 @@ def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set
     stored = {value for value in values if value in roots or isinstance(value, _SUMS | Kept)}
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
-    stages: dict[Value, int] = {}  # how many reductions in a row have to finish first
+    levels: dict[Value, int] = {}  # how many reductions in a row have to finish first
     for value in values:
         inlined = [operand for operand in value.operands if operand not in stored]
         costs[value] = min(_cost(value, [costs[operand] for operand in inlined], target), 1000)
         depths[value] = 1 + max((depths[operand] for operand in inlined), default=0)
         if depths[value] > MAX_DEPTH:
             stored.add(value)
-        stages[value] = max((stages[o] + isinstance(o, _SUMS) for o in value.operands), default=0)
+        levels[value] = max((levels[o] + isinstance(o, _SUMS) for o in value.operands), default=0)
     if target.max_loads is not None:
         _limit_loads(values, stored, target.max_loads)
 
-    # Readers that are in the same stage and come through the same views will share a loop, and count once.
+    # Readers that are in the same level and come through the same views will share a loop, and count once.
     readers: dict[Value, dict[Hashable, float]] = defaultdict(dict)
     paths: dict[Hashable, int] = {}
     for value in reversed(values):
-        size = numel(value)
+        size = estimated_numel(value)
         repeats = sum(readers[value].values()) - size
         if isinstance(value, Pointwise | Gathered) and _pays_to_store(
-            size, repeats, costs[value], stages[value], target
+            size, repeats, costs[value], levels[value], target
         ):
             stored.add(value)
         if isinstance(value, Pointwise | Gathered | Joined) and len(readers[value]) > MAX_READERS:
             stored.add(value)
-        reads = {("stage", stages[value]): size} if value in stored else readers[value]
+        reads = {("level", levels[value]): size} if value in stored else readers[value]
         for operand, start in zip(value.operands, _starts(value)):
             if isinstance(operand, Stored):
                 continue
             for path, count in reads.items():
                 if isinstance(value, Rearranged | Gathered):
-                    path = paths.setdefault((path, value.walks, estimate_shape(value)), len(paths))
+                    path = paths.setdefault((path, value.walks, estimated_shape(value)), len(paths))
                 elif isinstance(value, Joined):
-                    path = paths.setdefault((path, start, estimate_shape(operand)), len(paths))
-                    count = count * numel(operand) / max(size, 1)
+                    path = paths.setdefault((path, start, estimated_shape(operand)), len(paths))
+                    count = count * estimated_numel(operand) / max(size, 1)
                 elif isinstance(value, _SUMS):
-                    count = numel(operand)
-                if numel(operand) == 1:
+                    count = estimated_numel(operand)
+                if estimated_numel(operand) == 1:
                     count = 1  # it is hoisted out of every loop
                 readers[operand][path] = max(count, readers[operand].get(path, 0))
     return stored
@@ -80,11 +80,11 @@ def _starts(value: Value) -> Iterable[int]:
     return itertools.accumulate((estimate(part.shape[value.dim]) for part in value.operands), initial=0)
 
 
-def _pays_to_store(size: int, repeats: float, cost: int, stage: int, target: Target) -> bool:
-    """`repeats` is how many elements would be computed a second time. A later stage has a loop that it can join."""
-    if stage == 0 and cost <= target.free_cost:
+def _pays_to_store(size: int, repeats: float, cost: int, level: int, target: Target) -> bool:
+    """`repeats` is how many elements would be computed a second time. A later level has a loop that it can join."""
+    if level == 0 and cost <= target.free_cost:
         return False
-    overhead = target.loop_cost if stage == 0 and cost <= target.storing_cost else 0
+    overhead = target.loop_cost if level == 0 and cost <= target.storing_cost else 0
     return repeats * cost > size * target.storing_cost + overhead
 
 
@@ -111,17 +111,17 @@ def _cost(value: Value, operand_costs: list[int], target: Target) -> int:
         return target.cost_of(value.op) + sum(operand_costs)
     if isinstance(value, Gathered):
         return 1 + sum(operand_costs)
-    if isinstance(value, Rearranged) and numel(value) > numel(value.operands[0]):
+    if isinstance(value, Rearranged) and estimated_numel(value) > estimated_numel(value.operands[0]):
         return 0  # what is broadcast will be stored itself, if it is costly
     return max(operand_costs, default=0)
 
 
-def estimate_shape(value: Value) -> tuple[int, ...]:
+def estimated_shape(value: Value) -> tuple[int, ...]:
     return tuple(estimate(extent) for extent in value.shape)
 
 
-def numel(value: Value) -> int:
-    return math.prod(estimate_shape(value))
+def estimated_numel(value: Value) -> int:
+    return math.prod(estimated_shape(value))
 
 
 def natural_strides(values: list[Value]) -> dict[Value, tuple[int, ...]]:
@@ -142,7 +142,7 @@ def natural_strides(values: list[Value]) -> dict[Value, tuple[int, ...]]:
         elif isinstance(value, Reduced):
             found = [stride for dim, stride in enumerate(strides[value.operands[0]]) if dim not in value.dims]
         else:
-            found = [estimate(stride) for stride in dense_strides(value.shape)]
+            found = [estimate(stride) for stride in contiguous_strides(value.shape)]
         strides[value] = tuple(0 if extent == 1 else stride for extent, stride in zip(value.shape, found))
     return strides
 

@@ -8,7 +8,7 @@ import torch
 
 from thunder_core import Tag, TensorProxy
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import composite, torch_symbol, unless, widened
+from thunder_torch_ops.definition import composite, opaque_if, torch_symbol, widened
 from thunder_torch_ops.ops.joining import repeat_interleave
 from thunder_torch_ops.ops.softmaxes import row_maximum
 
@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> TensorProxy:
-    unless(clang.is_empty(query) or clang.is_empty(key), "an empty tensor")
+    opaque_if(clang.is_empty(query) or clang.is_empty(key), "an empty tensor")
     if dropout_p:
         return attention_with_dropout(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

@@ -12,7 +12,7 @@ import torch
 from thunder_core import NumberProxy, Size, Symbol, TensorProxy
 from thunder_prims import clang
 from thunder_prims.dtypes import accumulation_dtype, is_inexact, result_type, to_float
-from thunder_torch_ops.definition import adapt, composite, in_float, language, real_only, torch_symbol, unless, write
+from thunder_torch_ops.definition import adapt, composite, in_float, language, opaque_if, real_only, torch_symbol, write
 from thunder_torch_ops.ops import unary
 
 
@@ -169,14 +169,14 @@ def logaddexp(input: TensorProxy, other: TensorProxy) -> TensorProxy:
 @torch_symbol("xlogy", "special.xlogy")
 @in_float
 def xlogy(input: Any, other: Any) -> TensorProxy:
-    unless(not isinstance(input, TensorProxy) or not isinstance(other, TensorProxy), "a number as an operand")
+    opaque_if(not isinstance(input, TensorProxy) or not isinstance(other, TensorProxy), "a number as an operand")
     return clang.where((input == 0) & (other == other), 0.0, input * other.log())
 
 
 @torch_symbol()
 def isclose(input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> TensorProxy:
     real_only(input)
-    unless(rtol < 0 or atol < 0, "a negative tolerance")
+    opaque_if(rtol < 0 or atol < 0, "a negative tolerance")
     a, b = (clang.convert(operand, to_float(operand.dtype)) for operand in (input, other))
     error = (a - b).abs()
     close = (input == other) | ((error < math.inf) & (error <= atol + (rtol * b).abs()))

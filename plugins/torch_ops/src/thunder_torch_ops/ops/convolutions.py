@@ -14,11 +14,11 @@ from thunder_core.ir.sizes import Int
 from thunder_prims import clang
 from thunder_prims.clang.shapes import for_each_axis
 from thunder_prims.prims.copies import suggested_order
-from thunder_torch_ops.definition import composite, torch_symbol, unless
+from thunder_torch_ops.definition import composite, opaque_if, torch_symbol
 
 
 def _image(like: TensorProxy, shape: Sequence[Int], dtype: torch.dtype | None = None) -> TensorProxy:
-    unless(any(size < 1 for size in shape[1:]), "an empty result")
+    opaque_if(any(size < 1 for size in shape[1:]), "an empty result")
     return TensorProxy(like=like, shape=shape, dtype=dtype, strides=layout.dense_strides(shape, suggested_order(like)))
 
 
@@ -32,7 +32,7 @@ def convolution(
     input: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int,
 ) -> TensorProxy:  # fmt: skip
-    unless(input.dtype.is_complex or input.ndim != weight.ndim, "complex numbers, or no batch")
+    opaque_if(input.dtype.is_complex or input.ndim != weight.ndim, "complex numbers, or no batch")
     options = (for_each_axis(option, input.ndim - 2) for option in (stride, padding, dilation, output_padding))
     axes = list(zip(input.shape[2:], weight.shape[2:], *options))
     if transposed:
@@ -61,7 +61,7 @@ def _convolve(input: TensorProxy, weight: TensorProxy, bias: Any, *options: Any)
         spans = [
             d * (k - 1) if padding == "same" else 0 for k, d in zip(weight.shape[2:], for_each_axis(dilation, rank))
         ]
-        unless(any(span % 2 for span in spans), "padding that differs between the sides")
+        opaque_if(any(span % 2 for span in spans), "padding that differs between the sides")
         padding = [span // 2 for span in spans]
     stride, padding, dilation, output_padding = (
         for_each_axis(o, rank) for o in (stride, padding, dilation, output_padding)
@@ -148,5 +148,5 @@ def interpolate(
     if size is None:
         pairs = zip(input.shape[2:], for_each_axis(scale_factor, rank))
         size = [n * int(scale) if scale == int(scale) else math.floor(int(n) * float(scale)) for n, scale in pairs]
-    unless(any(isinstance(n, TensorProxy) for n in for_each_axis(size, rank)), "sizes in tensors")
+    opaque_if(any(isinstance(n, TensorProxy) for n in for_each_axis(size, rank)), "sizes in tensors")
     return _image(input, (*input.shape[:2], *for_each_axis(size, rank)))

@@ -15,7 +15,7 @@ from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact, to_dtype
 from thunder_prims.prims.copies import suggested_order
-from thunder_torch_ops.definition import adapt, adapter, shape_argument, torch_symbol, unless
+from thunder_torch_ops.definition import adapt, adapter, opaque_if, shape_argument, torch_symbol
 
 _NEUTRAL_OPTIONS = {
     "layout": (None, torch.strided),
@@ -35,7 +35,7 @@ def placement(
 ) -> dict[str, Any]:
     """The `dtype` and `device` that a factory's keywords ask for. `default` has the dtype to use without `like`."""
     for name, value in rest.items():
-        unless(value not in _NEUTRAL_OPTIONS[name], f"{name}={value}")
+        opaque_if(value not in _NEUTRAL_OPTIONS[name], f"{name}={value}")
     dtype = (default if like is None else like) if dtype is None else dtype
     return {
         "dtype": torch.float64 if dtype is float else to_dtype(dtype),
@@ -52,7 +52,7 @@ def strides_for(a: TensorProxy, memory_format: torch.memory_format | None) -> tu
 
 
 def _filled(shape: Sequence[Int], value: Any, where: dict[str, Any]) -> TensorProxy:
-    unless(isinstance(value, TensorProxy), "a tensor as the value")
+    opaque_if(isinstance(value, TensorProxy), "a tensor as the value")
     return clang.full(shape, clang.as_dtype(value, where["dtype"]), **where)
 
 
@@ -101,7 +101,7 @@ empty, empty_like, new_empty = _constants("empty", 0)
 
 @torch_symbol("torch.tensor", "torch.as_tensor")
 def tensor(data: Any, **options: Any) -> TensorProxy:
-    unless(not isinstance(data, (int, float, Size, NumberProxy)), "data that is more than a number")
+    opaque_if(not isinstance(data, (int, float, Size, NumberProxy)), "data that is more than a number")
     return _filled((), data, placement(None, data, **options))
 
 
@@ -116,15 +116,15 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **optio
         (end,) = bounds
     else:
         start, end, step = (*bounds, *(start, end, step)[len(bounds) :])
-    unless(any(isinstance(bound, (TensorProxy, NumberProxy)) for bound in (start, end, step)), "run-time bounds")
+    opaque_if(any(isinstance(bound, (TensorProxy, NumberProxy)) for bound in (start, end, step)), "run-time bounds")
     whole = all(pytype(bound) is int for bound in (start, end, step))
     where = placement(None, 0 if whole else 0.0, **options)
     if whole:
         length = (end - start + step - (1 if step > 0 else -1)) // step
-        unless(length < 0, "bounds in the wrong order")
+        opaque_if(length < 0, "bounds in the wrong order")
         steps = prims.iota(length, start=start, step=step, device=where["device"], dtype=torch.int64)
         return clang.convert(steps, where["dtype"])
-    unless(not is_inexact(where["dtype"]), "fractional bounds for integers")
+    opaque_if(not is_inexact(where["dtype"]), "fractional bounds for integers")
     length = math.ceil((float(end) - float(start)) / float(step))
     steps = prims.iota(length, start=0, step=1, device=where["device"], dtype=torch.int64)
     return clang.convert(clang.convert(steps, torch.float64) * step + start, where["dtype"])

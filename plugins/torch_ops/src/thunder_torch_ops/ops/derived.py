@@ -12,7 +12,7 @@ from thunder_core import Symbol, TensorProxy
 from thunder_core.ir import layout
 from thunder_core.pytree import tree_map
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import in_float, real_only, torch_symbol, unless, write
+from thunder_torch_ops.definition import in_float, opaque_if, real_only, torch_symbol, write
 from thunder_torch_ops.ops import views
 from thunder_torch_ops.ops.binary import logaddexp
 from thunder_torch_ops.ops.creation import placement
@@ -72,8 +72,8 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[TensorProxy, .
 def linspace(start: float, end: float, steps: int, **options: Any) -> TensorProxy:
     real_only(start, end)
     where = placement(None, 0.0, **options)
-    unless(isinstance(start, TensorProxy) or isinstance(end, TensorProxy), "bounds in tensors")
-    unless(steps < 2 or not where["dtype"].is_floating_point, "one step, or integers")
+    opaque_if(isinstance(start, TensorProxy) or isinstance(end, TensorProxy), "bounds in tensors")
+    opaque_if(steps < 2 or not where["dtype"].is_floating_point, "one step, or integers")
     index = clang.convert(prims.iota(steps, start=0, step=1, device=where["device"], dtype=torch.int64), torch.float64)
     step = (end - start) / (steps - 1)
     return clang.convert(
@@ -88,7 +88,7 @@ def trace(input: TensorProxy) -> TensorProxy:
 
 @torch_symbol()
 def diag_embed(input: TensorProxy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> TensorProxy:
-    unless(offset != 0, "another diagonal")
+    opaque_if(offset != 0, "another diagonal")
     columns = clang.unsqueeze(input, -1)
     square = clang.expand(columns, (*input.shape, input.shape[-1]))
     matrices = clang.where(clang.positions(square, -1) == clang.positions(square, -2), square, False)
@@ -98,7 +98,7 @@ def diag_embed(input: TensorProxy, offset: int = 0, dim1: int = -2, dim2: int = 
 @torch_symbol("linalg.cross")
 def linalg_cross(input: TensorProxy, other: TensorProxy, *, dim: int = -1) -> TensorProxy:
     a, b = clang.broadcast(input, other)
-    unless(a.shape[dim] != 3 or a.dtype != b.dtype, "vectors of another length or dtype")
+    opaque_if(a.shape[dim] != 3 or a.dtype != b.dtype, "vectors of another length or dtype")
     return roll(a, -1, dim) * roll(b, 1, dim) - roll(a, 1, dim) * roll(b, -1, dim)
 
 
@@ -114,7 +114,7 @@ def tensordot(a: TensorProxy, b: TensorProxy, dims: Any = 2) -> TensorProxy:
     left, right = (range(a.ndim - dims, a.ndim), range(dims)) if isinstance(dims, int) else dims
     left = clang.canonical_dims(list(left), a.ndim)
     right = clang.canonical_dims(list(right), b.ndim)
-    unless(any(a.shape[i] != b.shape[j] for i, j in zip(left, right, strict=True)), "broadcasting")
+    opaque_if(any(a.shape[i] != b.shape[j] for i, j in zip(left, right, strict=True)), "broadcasting")
     a = clang.movedim(a, left, list(range(-len(left), 0)))
     b = clang.movedim(b, right, list(range(len(right))))
     rows = a.shape[: a.ndim - len(left)]
@@ -134,7 +134,7 @@ def pixel_unshuffle(input: TensorProxy, downscale_factor: int) -> TensorProxy:
 
 @torch_symbol("F.dropout2d")
 def dropout2d(input: TensorProxy, p: float = 0.5, training: bool = True, inplace: bool = False) -> TensorProxy:
-    unless(input.ndim != 4 or not 0 < p < 1 or not training, "no batch, or nothing to draw")
+    opaque_if(input.ndim != 4 or not 0 < p < 1 or not training, "no batch, or nothing to draw")
     result = apply_mask(
         input, clang.expand(keep_mask((*input.shape[:2], 1, 1), 1 - p, input.device), input.shape), 1 / (1 - p)
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_core import TensorProxy
-from thunder_torch_ops.definition import adapt, language, resolve, unless
+from thunder_torch_ops.definition import adapt, language, opaque_if, resolve
 
 _NAMES = """
     add sub mul div neg abs sign sqrt rsqrt reciprocal exp log pow lerp addcmul addcdiv maximum minimum clamp_min
@@ -32,7 +32,7 @@ def _for_each(method: str) -> Callable[..., Any]:
             options = dict(kwargs)
             if method.startswith("addc") and len(operands) == 4:
                 options["value"] = operands.pop()
-                unless(isinstance(options["value"], TensorProxy), "scalars in a tensor")
+                opaque_if(isinstance(options["value"], TensorProxy), "scalars in a tensor")
             results.append(language.methods[method](*operands, **options))
         return results if not method.endswith("_") or _returns_its_list() else None
 

@@ -10,12 +10,12 @@ import torch
 from thunder_core import Tag, TensorProxy
 from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import composite, named_results, torch_symbol, unless
+from thunder_torch_ops.definition import composite, named_results, opaque_if, torch_symbol
 from thunder_torch_ops.ops.indexing import wrapped
 
 
 def _axis(input: TensorProxy, dim: int, *others: TensorProxy) -> int:
-    unless(any(tensor.ndim == 0 for tensor in (input, *others)), "a 0-d tensor")
+    opaque_if(any(tensor.ndim == 0 for tensor in (input, *others)), "a 0-d tensor")
     return clang.canonical_dim(dim, input.ndim)
 
 
@@ -31,15 +31,15 @@ def take(input: TensorProxy, index: TensorProxy) -> TensorProxy:
 
 @torch_symbol()
 def gather(input: TensorProxy, dim: int, index: TensorProxy, *, sparse_grad: bool = False) -> TensorProxy:
-    unless(sparse_grad or clang.is_empty(index), "sparse gradients or an empty index")
+    opaque_if(sparse_grad or clang.is_empty(index), "sparse gradients or an empty index")
     dim = _axis(input, dim, index)
-    unless(any(axis != dim and n > input.shape[axis] for axis, n in enumerate(index.shape)), "an index too large")
+    opaque_if(any(axis != dim and n > input.shape[axis] for axis, n in enumerate(index.shape)), "an index too large")
     return prims.take_along_axis(input, index, dim)
 
 
 @torch_symbol()
 def take_along_dim(input: TensorProxy, indices: TensorProxy, dim: int | None = None) -> TensorProxy:
-    unless(dim is None, "no axis")
+    opaque_if(dim is None, "no axis")
     dim = _axis(input, dim or 0, indices)
     rest = clang.broadcast_shapes(*(clang.with_item(tensor.shape, dim, 1) for tensor in (input, indices)))
     input, indices = (clang.expand(t, clang.with_item(rest, dim, t.shape[dim])) for t in (input, indices))
@@ -56,7 +56,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> TensorProxy:
-    unless(max_norm is not None or sparse, "max_norm or sparse gradients")
+    opaque_if(max_norm is not None or sparse, "max_norm or sparse gradients")
     return prims.take(weight, input, 0)
 
 
@@ -69,7 +69,7 @@ def embedding_backward(
 
 @torch_symbol("F.one_hot")
 def one_hot(tensor: TensorProxy, num_classes: Int = -1) -> TensorProxy:
-    unless(num_classes == -1, "a number of classes that depends on data")
+    opaque_if(num_classes == -1, "a number of classes that depends on data")
     classes = prims.iota(num_classes, start=0, step=1, device=tensor.device, dtype=torch.int64)
     checked = prims.take(classes, tensor, 0)  # the same values, but a class out of range raises
     return clang.convert(clang.unsqueeze(checked, -1) == classes, torch.int64)
@@ -80,13 +80,13 @@ def scatter(input: TensorProxy, dim: int, index: TensorProxy, src: Any = None, *
     src = value if src is None else src
     if not isinstance(src, TensorProxy):
         src = clang.full(index.shape, clang.as_dtype(src, input.dtype), device=input.device, dtype=input.dtype)
-    unless(clang.is_empty(index), "an empty index")
+    opaque_if(clang.is_empty(index), "an empty index")
     return prims.scatter(input, _axis(input, dim, index, src), index, src)
 
 
 @torch_symbol()
 def scatter_add(input: TensorProxy, dim: int, index: TensorProxy, src: TensorProxy) -> TensorProxy:
-    unless(clang.is_empty(index), "an empty index")
+    opaque_if(clang.is_empty(index), "an empty index")
     return prims.scatter_add(input, _axis(input, dim, index, src), index, src)
 
 
@@ -103,7 +103,7 @@ def index_copy(input: TensorProxy, dim: int, index: TensorProxy, source: TensorP
 
 @torch_symbol()
 def index_put(input: TensorProxy, indices: Sequence[Any], values: TensorProxy, accumulate: bool = False) -> TensorProxy:
-    unless(any(index.dtype in (torch.bool, torch.uint8) for index in indices), "a mask")
+    opaque_if(any(index.dtype in (torch.bool, torch.uint8) for index in indices), "a mask")
     return prims.index_put(input, list(indices), values, accumulate)
 
 
@@ -139,6 +139,6 @@ def argsort(input: TensorProxy, dim: int = -1, descending: bool = False, *, stab
 @torch_symbol()
 def topk(input: TensorProxy, k: Int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     dim = _axis(input, dim)
-    unless(k > input.shape[dim], "more than there are")
+    opaque_if(k > input.shape[dim], "more than there are")
     shape = clang.with_item(input.shape, dim, k)
     return named_results("topk", *(TensorProxy(like=input, shape=shape, dtype=d) for d in (input.dtype, torch.int64)))

@@ -10,7 +10,7 @@ from thunder_core import Size, Tag, TensorProxy
 from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import clang, prims
 from thunder_prims.tags import OperatorTag
-from thunder_torch_ops.definition import torch_symbol, unless, write
+from thunder_torch_ops.definition import opaque_if, torch_symbol, write
 
 
 def _is_mask(part: Any) -> bool:
@@ -22,10 +22,10 @@ def _parts(index: Any, ndim: int) -> list[Any]:
     parts = list(index) if type(index) is tuple else [index]
     for part in parts:
         known = part is None or part is Ellipsis or isinstance(part, (int, Size, slice, TensorProxy))
-        unless(not known or isinstance(part, bool), f"a {type(part).__name__} as an index")
-        unless(isinstance(part, TensorProxy) and (part.dtype is torch.uint8 or not part.ndim), "a byte or 0-d index")
+        opaque_if(not known or isinstance(part, bool), f"a {type(part).__name__} as an index")
+        opaque_if(isinstance(part, TensorProxy) and (part.dtype is torch.uint8 or not part.ndim), "a byte or 0-d index")
     covered = sum(part.ndim if _is_mask(part) else 1 for part in parts if part is not None and part is not Ellipsis)
-    unless(covered > ndim, "too many indices")
+    opaque_if(covered > ndim, "too many indices")
     position = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
     return [*parts[:position], *[slice(None)] * (ndim - covered), *parts[position + 1 :]]
 
@@ -42,10 +42,12 @@ def _basic(input: TensorProxy, index: Any) -> tuple[TensorProxy, list[TensorProx
             continue
         size = input.shape[len(bounds)]
         if isinstance(part, slice):
-            unless(any(isinstance(bound, TensorProxy) for bound in (part.start, part.stop, part.step)), "tensor bounds")
+            opaque_if(
+                any(isinstance(bound, TensorProxy) for bound in (part.start, part.stop, part.step)), "tensor bounds"
+            )
             start, end = clang.slice_bounds(size, part.start, part.stop)
             step = 1 if part.step is None else part.step
-            unless(step <= 0, "a step that is not positive")
+            opaque_if(step <= 0, "a step that is not positive")
             bounds.append((start, end, step))
             shape.append((end - start + step - 1) // step)
             tensors.append(None)
@@ -56,7 +58,7 @@ def _basic(input: TensorProxy, index: Any) -> tuple[TensorProxy, list[TensorProx
             tensors.append(part)
         else:
             start = part + size if part < 0 else part
-            unless(not 0 <= start < size, "out of range")
+            opaque_if(not 0 <= start < size, "out of range")
             bounds.append((start, start + 1, 1))
     whole = (
         end is size and known_equal(start, 0) and step == 1 for (start, end, step), size in zip(bounds, input.shape)
@@ -74,8 +76,8 @@ def wrapped(index: TensorProxy, size: Int) -> TensorProxy:
 
 def _advanced(input: TensorProxy, tensors: list[TensorProxy | None]) -> TensorProxy:
     used = {axis: index for axis, index in enumerate(tensors) if index is not None}
-    unless(any(map(_is_mask, used.values())), "a mask, whose result depends on data")
-    unless(any(index.device != input.device for index in used.values()), "an index on another device")
+    opaque_if(any(map(_is_mask, used.values())), "a mask, whose result depends on data")
+    opaque_if(any(index.device != input.device for index in used.values()), "an index on another device")
     axes = list(used)
     if len(axes) == 1:
         return prims.take(input, wrapped(used[axes[0]], input.shape[axes[0]]), axes[0])
@@ -118,5 +120,5 @@ def setitem(input: TensorProxy, index: Any, value: Any) -> None:
         return
     if not isinstance(value, TensorProxy):
         value = clang.full((), value, device=input.device, dtype=input.dtype)
-    unless(any(map(_is_mask, tensors)) or value.ndim > view.ndim, "a mask, or a value with more axes")
+    opaque_if(any(map(_is_mask, tensors)) or value.ndim > view.ndim, "a mask, or a value with more axes")
     write(prims.index_put(view, tensors, value, False), view)

@@ -12,7 +12,7 @@ import torch
 from thunder_core import TensorProxy
 from thunder_core.ir.sizes import Int, known_equal
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import shape_argument, torch_symbol, unless
+from thunder_torch_ops.definition import opaque_if, shape_argument, torch_symbol
 from thunder_torch_ops.ops.views import atleast_1d, atleast_2d, atleast_3d
 
 
@@ -105,7 +105,7 @@ def tile(input: TensorProxy, *counts: Any, dims: Any = None) -> TensorProxy:
 def repeat_interleave(
     input: TensorProxy, repeats: Int, dim: int | None = None, *, output_size: Any = None
 ) -> TensorProxy:
-    unless(isinstance(repeats, TensorProxy), "counts in a tensor")
+    opaque_if(isinstance(repeats, TensorProxy), "counts in a tensor")
     if dim is None:
         input = clang.reshape(input, (input.numel(),))
         dim = 0
@@ -122,7 +122,7 @@ def pad(input: TensorProxy, pad: Sequence[Int], mode: str = "constant", value: A
         return _pad_from_edges(input, pairs, mode)
     for dim, (before, after) in enumerate(pairs):
         if before < 0 or after < 0:
-            unless(input.shape[dim] + min(before, 0) + min(after, 0) < 0, "more cut off than there is")
+            opaque_if(input.shape[dim] + min(before, 0) + min(after, 0) < 0, "more cut off than there is")
             input = clang.slice_in_dim(input, max(-before, 0), input.shape[dim] + min(after, 0), dim=dim)
     padding = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
     return prims.pad(input, clang.as_dtype(0 if value is None else value, input.dtype), padding)
@@ -130,12 +130,14 @@ def pad(input: TensorProxy, pad: Sequence[Int], mode: str = "constant", value: A
 
 def _pad_from_edges(input: TensorProxy, pairs: list[tuple[Int, Int]], mode: str) -> TensorProxy:
     for dim, (before, after) in enumerate(pairs):
-        unless(before < 0 or after < 0, "negative padding")
+        opaque_if(before < 0 or after < 0, "negative padding")
         if before == 0 and after == 0:
             continue
         size = input.shape[dim]
         part = functools.partial(clang.slice_in_dim, input, dim=dim)
-        unless(mode != "replicate" and max(before, after) + (mode == "reflect") > size, "padding wider than the input")
+        opaque_if(
+            mode != "replicate" and max(before, after) + (mode == "reflect") > size, "padding wider than the input"
+        )
         if mode == "reflect":
             edges = [prims.flip(edge, (dim,)) for edge in (part(1, before + 1), part(size - 1 - after, size - 1))]
         elif mode == "circular":
@@ -164,7 +166,7 @@ def triu(input: TensorProxy, diagonal: Int = 0) -> TensorProxy:
 
 @torch_symbol()
 def diff(input: TensorProxy, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> TensorProxy:
-    unless(n == 0, "no difference")
+    opaque_if(n == 0, "no difference")
     if prepend is not None or append is not None:
         input = cat([part for part in (prepend, input, append) if part is not None], dim)
     for _ in range(n):

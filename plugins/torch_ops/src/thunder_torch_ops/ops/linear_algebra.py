@@ -10,7 +10,7 @@ from typing import Any
 from thunder_core import Tag, TensorProxy
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.definition import adapt, language, real_only, resolve, torch_symbol, unless, widened
+from thunder_torch_ops.definition import adapt, language, opaque_if, real_only, resolve, torch_symbol, widened
 from thunder_torch_ops.ops.binary import is_constant
 
 
@@ -59,7 +59,7 @@ def linear(input: TensorProxy, weight: TensorProxy, bias: TensorProxy | None = N
 
 
 def _scaled_sum(input: TensorProxy, product: TensorProxy, beta: Any, alpha: Any) -> TensorProxy:
-    unless(is_constant(beta, 0) or not is_inexact(input.dtype), "beta=0, which ignores NaN, or integers")
+    opaque_if(is_constant(beta, 0) or not is_inexact(input.dtype), "beta=0, which ignores NaN, or integers")
     product = product if is_constant(alpha, 1) else product * alpha
     return product + (input if is_constant(beta, 1) else input * beta)
 
@@ -119,7 +119,9 @@ def einsum(equation: str, *operands: Any) -> TensorProxy:
     """Contracts from left to right, each pair as one batched product."""
     tensors = operands[0] if len(operands) == 1 and isinstance(operands[0], (tuple, list)) else operands
     real_only(*tensors)
-    unless(len({tensor.dtype for tensor in tensors}) > 1 or not is_inexact(tensors[0].dtype), "mixed or exact dtypes")
+    opaque_if(
+        len({tensor.dtype for tensor in tensors}) > 1 or not is_inexact(tensors[0].dtype), "mixed or exact dtypes"
+    )
     terms, result = _parse_equation(equation, tensors)
     current: Labelled = tensors[0], terms[0]
     for position in range(1, len(terms)):
@@ -133,7 +135,7 @@ def _parse_equation(equation: str, tensors: Sequence[TensorProxy]) -> tuple[list
     widths = [tensor.ndim - len(term) + 3 if "..." in term else 0 for term, tensor in zip(terms, tensors, strict=True)]
     spare = string.digits[: max(widths)]
     terms = [term.replace("...", spare[len(spare) - width :]) for term, width in zip(terms, widths)]
-    unless(any(len(set(term)) != tensor.ndim for term, tensor in zip(terms, tensors)), "a repeated label")
+    opaque_if(any(len(set(term)) != tensor.ndim for term, tensor in zip(terms, tensors)), "a repeated label")
     once = sorted(label for label in inputs if label.isalpha() and inputs.count(label) == 1)
     return terms, result.replace("...", spare) if arrow else spare + "".join(once)
 
@@ -152,7 +154,7 @@ def _contract(left: Labelled, right: Labelled, keep: str) -> Labelled:
     left, right = _summed_except(left, keep + right[1]), _summed_except(right, keep + left[1])
     left_sizes, right_sizes = (dict(zip(labels, tensor.shape)) for tensor, labels in (left, right))
     shared = [label for label in left[1] if label in right[1]]
-    unless(any(left_sizes[label] != right_sizes[label] for label in shared), "broadcasting")
+    opaque_if(any(left_sizes[label] != right_sizes[label] for label in shared), "broadcasting")
     batch, inner = ("".join(label for label in shared if (label in keep) == kept) for kept in (True, False))
     rows, columns = ("".join(label for label in labels if label not in shared) for _, labels in (left, right))
     sizes = left_sizes | right_sizes

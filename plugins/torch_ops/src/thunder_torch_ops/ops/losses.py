@@ -9,14 +9,14 @@ import torch
 
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import MaybeTensor, composite, in_float, torch_symbol, unless, widened
+from thunder_torch_ops.definition import MaybeTensor, composite, in_float, opaque_if, torch_symbol, widened
 from thunder_torch_ops.ops.activations import logsigmoid, softplus
 from thunder_torch_ops.ops.binary import clamp, xlogy
 from thunder_torch_ops.ops.softmaxes import log_softmax, row_maximum
 
 
 def reduced(losses: TensorProxy, reduction: str, *deprecated: Any) -> TensorProxy:
-    unless(any(flag is not None for flag in deprecated), "size_average, reduce or weight")
+    opaque_if(any(flag is not None for flag in deprecated), "size_average, reduce or weight")
     return {"none": lambda x: x, "sum": clang.sum, "mean": clang.mean}[reduction](losses)
 
 
@@ -28,10 +28,10 @@ def target_weights(
     input: TensorProxy, target: TensorProxy, weight: MaybeTensor, ignore_index: int
 ) -> tuple[TensorProxy, ...]:
     """Each target as a safe index, whether it counts, and its weight. All keep the class axis, with size 1."""
-    unless(clang.is_empty(input) or target.dtype is not torch.int64, "an empty input, or targets that are not int64")
-    unless(target.ndim != input.ndim - 1, "a target with the input's rank")
+    opaque_if(clang.is_empty(input) or target.dtype is not torch.int64, "an empty input, or targets that are not int64")
+    opaque_if(target.ndim != input.ndim - 1, "a target with the input's rank")
     axis = class_axis(input)
-    unless(target.shape != input.shape[:axis] + input.shape[axis + 1 :], "a target of another shape")
+    opaque_if(target.shape != input.shape[:axis] + input.shape[axis + 1 :], "a target of another shape")
     target = clang.unsqueeze(target, axis)
     counts = target != ignore_index
     index = clang.where(counts, target, 0)
@@ -50,7 +50,7 @@ def nll_loss(
     input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None,
     ignore_index: int = -100, reduce: Any = None, reduction: str = "mean",
 ) -> TensorProxy:  # fmt: skip
-    unless(size_average is not None or reduce is not None, "size_average or reduce")
+    opaque_if(size_average is not None or reduce is not None, "size_average or reduce")
     index, counts, weights = target_weights(input, target, weight, ignore_index)
     picked = widened(prims.take_along_axis(input, index, class_axis(input)))
     losses = clang.where(counts, -picked * weights, 0)
@@ -77,7 +77,9 @@ def cross_entropy(
     input: TensorProxy, target: TensorProxy, weight: MaybeTensor = None, size_average: Any = None,
     ignore_index: int = -100, reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> TensorProxy:  # fmt: skip
-    unless(size_average is not None or reduce is not None or clang.is_empty(input), "size_average, reduce, or no data")
+    opaque_if(
+        size_average is not None or reduce is not None or clang.is_empty(input), "size_average, reduce, or no data"
+    )
     if not target.dtype.is_floating_point and not label_smoothing:
         return cross_entropy_with_statistics.meta(input, target, weight, ignore_index, reduction)[0]
     axis = class_axis(input)

@@ -15,9 +15,9 @@ from thunder_torch_ops.definition import (
     MaybeTensor,
     composite,
     in_float,
+    opaque_if,
     real_only,
     torch_symbol,
-    unless,
     widened,
     write,
 )
@@ -40,7 +40,7 @@ def _standardized(
     Where the variance overflows the reciprocal is `overflow`, which in eager is 0 only for the norms of each channel.
     """
     real_only(x)
-    unless(clang.is_empty(x), "an empty tensor")
+    opaque_if(clang.is_empty(x), "an empty tensor")
     variance, mean = clang.var_mean(x, dims, True, 0)
     rstd = (variance + eps).rsqrt()
     rstd = clang.where(variance == math.inf, overflow, rstd) if overflow else rstd
@@ -56,7 +56,7 @@ def _those_wanted(grads: Sequence[TensorProxy], wanted: Sequence[bool]) -> tuple
 
 
 def _last_axes(input: TensorProxy, shape: Sequence[Int]) -> tuple[int, ...]:
-    unless(tuple(shape) != input.shape[input.ndim - len(shape) :], "another shape")
+    opaque_if(tuple(shape) != input.shape[input.ndim - len(shape) :], "another shape")
     return tuple(range(input.ndim - len(shape), input.ndim))
 
 
@@ -209,10 +209,10 @@ def batch_norm(
     input: TensorProxy, running_mean: MaybeTensor, running_var: MaybeTensor, weight: MaybeTensor = None,
     bias: MaybeTensor = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> TensorProxy:  # fmt: skip
-    unless(input.ndim < 2, "no axis of channels")
+    opaque_if(input.ndim < 2, "no axis of channels")
     if not training:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
-    unless(clang.reduced_count(input, _batch_axes(input)) <= 1, "one value for each channel")
+    opaque_if(clang.reduced_count(input, _batch_axes(input)) <= 1, "one value for each channel")
     result, mean, _, variance = batch_norm_with_statistics(*map(widened, (input, weight, bias)), eps)
     if running_mean is not None:
         update_running(running_mean, mean, momentum)
@@ -228,7 +228,7 @@ def instance_norm(
     if not use_input_stats:
         return frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
     count = math.prod(input.shape[2:])
-    unless(count <= 1, "one value for each channel")
+    opaque_if(count <= 1, "one value for each channel")
     normalized, mean, _, variance = _standardized(input, tuple(range(2, input.ndim)), eps, overflow=0)
     if running_mean is not None:
         update_running(running_mean, mean.mean(_batch_axes(input)), momentum)

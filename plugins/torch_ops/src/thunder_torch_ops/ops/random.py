@@ -11,7 +11,7 @@ from thunder_core import Symbol, Tag, TensorProxy
 from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import accumulation_dtype
-from thunder_torch_ops.definition import adapter, composite, shape_argument, torch_symbol, unless, widened, write
+from thunder_torch_ops.definition import adapter, composite, opaque_if, shape_argument, torch_symbol, widened, write
 from thunder_torch_ops.ops.creation import placement, strides_for
 
 
@@ -75,7 +75,7 @@ def apply_mask(input: TensorProxy, mask: TensorProxy, scale: float) -> TensorPro
 
 @torch_symbol("F.dropout")
 def dropout(input: TensorProxy, p: float = 0.5, training: bool = True) -> TensorProxy:
-    unless(not input.dtype.is_floating_point, "not floating point")
+    opaque_if(not input.dtype.is_floating_point, "not floating point")
     if not training or p == 0 or clang.is_empty(input):
         return input
     if p == 1:

@@ -15,10 +15,10 @@ from thunder_torch_ops.definition import (
     adapt,
     composite,
     named_results,
+    opaque_if,
     real_only,
     shape_argument,
     torch_symbol,
-    unless,
     widened,
 )
 from thunder_torch_ops.ops.binary import maximum, minimum
@@ -26,7 +26,7 @@ from thunder_torch_ops.ops.binary import maximum, minimum
 
 def _axes(dim: Any, keepdim: bool, aliases: dict[str, Any]) -> tuple[Any, bool]:
     """NumPy's names are accepted too."""
-    unless(aliases.keys() - {"axis", "keepdims"}, "an unknown keyword")
+    opaque_if(aliases.keys() - {"axis", "keepdims"}, "an unknown keyword")
     return aliases.get("axis", dim), aliases.get("keepdims", keepdim)
 
 
@@ -34,14 +34,14 @@ def _axes(dim: Any, keepdim: bool, aliases: dict[str, Any]) -> tuple[Any, bool]:
 def sum(
     input: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **aliases: Any
 ) -> TensorProxy:
-    unless(dtype is torch.bool, "a boolean sum")
+    opaque_if(dtype is torch.bool, "a boolean sum")
     return clang.sum(input, *_axes(dim, keepdim, aliases), dtype)
 
 
 @torch_symbol()
 def prod(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> TensorProxy:
     real_only(input)
-    unless(dtype is torch.bool, "a boolean product")
+    opaque_if(dtype is torch.bool, "a boolean product")
     return clang.prod(input, dim, keepdim, dtype)
 
 
@@ -65,10 +65,10 @@ def nanmean(input: TensorProxy, dim: Any = None, keepdim: bool = False, *, dtype
 @torch_symbol("Tensor.sum_to_size")
 def sum_to_size(input: TensorProxy, *sizes: Any, size: Any = None) -> TensorProxy:
     size = shape_argument(sizes, size)
-    unless(not is_inexact(input.dtype), "integers")
-    unless(len(size) > input.ndim, "more axes")
+    opaque_if(not is_inexact(input.dtype), "integers")
+    opaque_if(len(size) > input.ndim, "more axes")
     for new, old in zip(size[::-1], input.shape[::-1]):
-        unless(new != 1 and new != old, "sizes that do not expand")
+        opaque_if(new != 1 and new != old, "sizes that do not expand")
     return clang.sum_to(input, size)
 
 
@@ -95,7 +95,7 @@ def aminmax(input: TensorProxy, *, dim: Any = None, keepdim: bool = False) -> An
 def _logical(reduce: Callable[..., TensorProxy], if_empty: bool, name: str) -> Symbol:
     def meta(input: TensorProxy, dim: Any = None, keepdim: bool = False, **aliases: Any) -> TensorProxy:
         dim, keepdim = _axes(dim, keepdim, aliases)
-        unless(dim in ((), []), "no axes")
+        opaque_if(dim in ((), []), "no axes")
         truth = input if input.dtype is torch.bool else input != 0
         if clang.is_empty(input):
             result = clang.full_like(clang.sum(truth, dim, keepdim), if_empty, dtype=torch.bool)
@@ -112,7 +112,7 @@ any = _logical(clang.amax, False, "any")
 
 
 def _position(prim: Symbol, input: TensorProxy, dim: int | None, keepdim: bool) -> TensorProxy:
-    unless(input.dtype is torch.bool, "booleans")
+    opaque_if(input.dtype is torch.bool, "booleans")
     if dim is None or input.ndim == 0:
         found = prim(widened(clang.reshape(input, (input.numel(),))), 0)
         return clang.reshape(found, [1] * input.ndim) if keepdim else found
@@ -209,7 +209,7 @@ def vector_norm(
     x: TensorProxy, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> TensorProxy:
     real_only(x)
-    unless(clang.is_empty(x) or (ord < 1 and ord != -math.inf), "an empty tensor, or an order below 1")
+    opaque_if(clang.is_empty(x) or (ord < 1 and ord != -math.inf), "an empty tensor, or an order below 1")
     dtype = dtype or x.dtype
     x = widened(clang.convert(x, dtype))
     if ord == 2:
@@ -223,7 +223,7 @@ def vector_norm(
 
 @torch_symbol()
 def norm(input: TensorProxy, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> TensorProxy:
-    unless(p == "nuc", "the nuclear norm")
+    opaque_if(p == "nuc", "the nuclear norm")
     return vector_norm.meta(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
@@ -231,7 +231,7 @@ def norm(input: TensorProxy, p: Any = "fro", dim: Any = None, keepdim: bool = Fa
 def linalg_norm(
     A: TensorProxy, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> TensorProxy:
-    unless(ord is not None and len(clang.reduced_dims(A, dim)) != 1, "a matrix norm")
+    opaque_if(ord is not None and len(clang.reduced_dims(A, dim)) != 1, "a matrix norm")
     return vector_norm.meta(A, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 
@@ -242,6 +242,6 @@ def dist(input: TensorProxy, other: TensorProxy, p: Any = 2) -> TensorProxy:
 
 @torch_symbol()
 def cumsum(input: TensorProxy, dim: int, *, dtype: Any = None) -> TensorProxy:
-    unless(input.ndim == 0, "no axis")
+    opaque_if(input.ndim == 0, "no axis")
     dtype = dtype or (input.dtype if is_inexact(input.dtype) else torch.int64)
     return prims.cumsum(clang.convert(input, dtype), clang.canonical_dim(dim, input.ndim))

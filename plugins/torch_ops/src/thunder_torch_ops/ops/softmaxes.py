@@ -10,7 +10,7 @@ import torch
 
 from thunder_core import TensorProxy
 from thunder_prims import clang, prims
-from thunder_torch_ops.definition import adapt, composite, in_float, torch_symbol, unless, widened
+from thunder_torch_ops.definition import adapt, composite, in_float, opaque_if, torch_symbol, widened
 
 
 def row_maximum(x: TensorProxy, dim: Any) -> TensorProxy:
@@ -57,7 +57,7 @@ def softmin(input: TensorProxy, dim: int, _stacklevel: int = 3, dtype: torch.dty
 
 def _functional(symbol: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
     def call(input: TensorProxy, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> TensorProxy:
-        unless(dim is None, "an implicit axis")
+        opaque_if(dim is None, "an implicit axis")
         return symbol(input, dim) if dtype is None else symbol(input, dim, dtype=dtype)
 
     return call

@@ -11,7 +11,7 @@ import torch
 from thunder_core import Symbol, TensorProxy
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.definition import adapt, in_float, real_only, torch_symbol, unless
+from thunder_torch_ops.definition import adapt, in_float, opaque_if, real_only, torch_symbol
 
 
 def _unary(function: Callable[[TensorProxy], TensorProxy], name: str, *aliases: str, real: bool = False) -> Symbol:
@@ -88,7 +88,7 @@ adapt(lambda a: bitwise_not(a), "Tensor.__invert__")
 
 @torch_symbol("round", "special.round")
 def round(input: TensorProxy, *, decimals: int = 0) -> TensorProxy:
-    unless(decimals, "decimals")
+    opaque_if(decimals, "decimals")
     return clang.round(input)
 
 

@@ -12,7 +12,7 @@ from thunder_core.ir import layout
 from thunder_core.ir.sizes import Int
 from thunder_prims import clang, prims
 from thunder_prims.prims.views import view_of, view_strides
-from thunder_torch_ops.definition import adapt, adapter, language, shape_argument, torch_symbol, unless
+from thunder_torch_ops.definition import adapt, adapter, language, opaque_if, shape_argument, torch_symbol
 
 
 def view_symbol(*names: str, **fields: Any) -> Callable[[Callable[..., Any]], Symbol]:
@@ -36,7 +36,7 @@ def reshape(input: TensorProxy, *sizes: Any, shape: Any = None) -> TensorProxy:
 def view(input: TensorProxy, *sizes: Any, size: Any = None) -> TensorProxy:
     """It runs as `reshape`, which does not mind an executor's other strides."""
     shape = shape_argument(sizes, size)
-    unless(view_strides(input, clang.infer_shape(shape, input.numel())) is None, "strides that allow no view")
+    opaque_if(view_strides(input, clang.infer_shape(shape, input.numel())) is None, "strides that allow no view")
     return reshape(input, *shape) if shape else reshape(input, ())
 
 
@@ -97,7 +97,7 @@ def permute(input: TensorProxy, *axes: Any, dims: Any = None) -> TensorProxy:
 
 @view_symbol("transpose", "swapdims", "swapaxes")
 def transpose(input: TensorProxy, dim0: int, dim1: int) -> TensorProxy:
-    unless(not input.ndim and not {dim0, dim1} <= {0, -1}, "an axis out of range")
+    opaque_if(not input.ndim and not {dim0, dim1} <= {0, -1}, "an axis out of range")
     return clang.swap_axes(input, dim0, dim1) if input.ndim else input
 
 
@@ -118,9 +118,9 @@ def detach(input: TensorProxy) -> TensorProxy:
 
 @view_symbol()
 def narrow(input: TensorProxy, dim: int, start: Int, length: Int) -> TensorProxy:
-    unless(isinstance(start, TensorProxy), "a tensor as the start")
+    opaque_if(isinstance(start, TensorProxy), "a tensor as the start")
     start = start + input.shape[dim] if start < 0 else start
-    unless(start < 0 or length < 0 or start + length > input.shape[dim], "out of range")
+    opaque_if(start < 0 or length < 0 or start + length > input.shape[dim], "out of range")
     return clang.slice_in_dim(input, start, start + length, dim=dim)
 
 
@@ -143,14 +143,14 @@ def split(
     if not isinstance(lengths, (tuple, list)):
         count = int((size + lengths - 1) // lengths) if size != 0 else 1
         lengths = [*[lengths] * (count - 1), size - lengths * (count - 1)]
-    unless(sum(lengths) != size, "lengths that do not add up")
+    opaque_if(sum(lengths) != size, "lengths that do not add up")
     return _pieces(tensor, lengths, dim)
 
 
 @view_symbol()
 def chunk(input: TensorProxy, chunks: int, dim: int = 0) -> tuple[TensorProxy, ...]:
     size = input.shape[dim]
-    unless(size == 0, "an empty axis")
+    opaque_if(size == 0, "an empty axis")
     return split.meta(input, (size + chunks - 1) // chunks, dim)
 
 
@@ -158,7 +158,7 @@ def chunk(input: TensorProxy, chunks: int, dim: int = 0) -> tuple[TensorProxy, .
 def tensor_split(input: TensorProxy, sections: Any, dim: int = 0) -> tuple[TensorProxy, ...]:
     if isinstance(sections, (tuple, list)):
         return tuple(clang.slice_in_dim(input, *bounds, dim=dim) for bounds in itertools.pairwise((0, *sections, None)))
-    unless(isinstance(sections, TensorProxy), "sections in a tensor")
+    opaque_if(isinstance(sections, TensorProxy), "sections in a tensor")
     size = input.shape[dim]
     return _pieces(input, [size // sections + (i < size % sections) for i in range(sections)], dim)
 
@@ -185,25 +185,25 @@ def dsplit(input: TensorProxy, sections: Any) -> tuple[TensorProxy, ...]:
 
 @view_symbol("torch.atleast_1d")
 def atleast_1d(input: TensorProxy) -> TensorProxy:
-    unless(not isinstance(input, TensorProxy), "a list of tensors")
+    opaque_if(not isinstance(input, TensorProxy), "a list of tensors")
     return input if input.ndim else clang.reshape(input, (1,))
 
 
 @view_symbol("torch.atleast_2d")
 def atleast_2d(input: TensorProxy) -> TensorProxy:
-    unless(not isinstance(input, TensorProxy), "a list of tensors")
+    opaque_if(not isinstance(input, TensorProxy), "a list of tensors")
     return clang.reshape(input, (*[1] * (2 - input.ndim), *input.shape))
 
 
 @view_symbol("torch.atleast_3d")
 def atleast_3d(input: TensorProxy) -> TensorProxy:
-    unless(not isinstance(input, TensorProxy), "a list of tensors")
+    opaque_if(not isinstance(input, TensorProxy), "a list of tensors")
     return input if input.ndim >= 3 else clang.unsqueeze(atleast_2d.meta(input), -1)
 
 
 @view_symbol("Tensor.unfold")
 def unfold(input: TensorProxy, dimension: int, size: Int, step: Int) -> TensorProxy:
-    unless(input.ndim == 0, "no axis")
+    opaque_if(input.ndim == 0, "no axis")
     dim = clang.canonical_dim(dimension, input.ndim)
     shape = clang.with_item(input.shape, dim, (input.shape[dim] - size) // step + 1)
     strides = clang.with_item(input.strides, dim, input.strides[dim] * step)

@@ -14,7 +14,7 @@ from thunder_core.ir.sizes import Int, example
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
 from thunder_torch_ops import private
-from thunder_torch_ops.definition import unless
+from thunder_torch_ops.definition import opaque_if
 
 
 def specialize(sizes: Iterable[Int]) -> None:
@@ -41,7 +41,7 @@ def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs
     """
     proxies = tree_leaves(traced)
     reals = tree_leaves(real)
-    unless(len(proxies) != len(reals), "another number of results")
+    opaque_if(len(proxies) != len(reals), "another number of results")
     with trace.recording() as repairs:
         adopted = [_adopt_one(proxy, tensor, inputs, lines) for proxy, tensor in zip(proxies, reals)]
     if not repairs:
@@ -57,21 +57,21 @@ def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs
 
 def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lines: list[BoundSymbol]) -> Any:
     if not isinstance(proxy, TensorProxy) or not isinstance(real, torch.Tensor):
-        unless(proxy is not None or real is not None, "a result that is not a tensor")
+        opaque_if(proxy is not None or real is not None, "a result that is not a tensor")
         return None
     shape = tuple(map(example, proxy.shape))
     strides = tuple(map(example, proxy.strides))
-    unless(
+    opaque_if(
         (shape, proxy.dtype, proxy.device) != (real.shape, real.dtype, real.device), "another shape, dtype or device"
     )
     if any(real is tensor for tensor, _ in inputs):
-        unless(not any(real is tensor and proxy is arg for tensor, arg in inputs), "a copy, where eager makes none")
+        opaque_if(not any(real is tensor and proxy is arg for tensor, arg in inputs), "a copy, where eager makes none")
         return proxy
     memory = private.storage_identity(real)
     bases = [arg.storage for tensor, arg in inputs if private.storage_identity(tensor) == memory]
     same_layout = layout.same_layout(shape, strides, real.stride())
     if bases:
-        unless(proxy.storage not in bases or not same_layout or real.is_conj(), "another view than eager's")
+        opaque_if(proxy.storage not in bases or not same_layout or real.is_conj(), "another view than eager's")
         if any(proxy is arg for _, arg in inputs):
             # A new object, as in eager. `reshape` may change the stride of an axis of size 1, which PyTorch would then
             # take for a partial overlap with the original.
@@ -81,7 +81,7 @@ def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
     elif any(proxy.storage is arg.storage for _, arg in inputs):
         return prims.restride(proxy, strides_like(real, proxy.shape))
     elif not same_layout:
-        unless(not layout.is_dense(real.shape, real.stride()) and 0 in real.stride(), "an expanded result")
+        opaque_if(not layout.is_dense(real.shape, real.stride()) and 0 in real.stride(), "an expanded result")
         if not _is_only_described(proxy, lines):
             return prims.restride(proxy, strides_like(real, proxy.shape))
         proxy.strides = strides_like(real, proxy.shape)

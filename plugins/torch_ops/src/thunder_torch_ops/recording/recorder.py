@@ -40,7 +40,7 @@ from thunder_torch_ops import private
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.autograd_symbols import autograd_grad
-from thunder_torch_ops.definition import Undecomposed, language, path_of, resolve, spellings, unless, with_out
+from thunder_torch_ops.definition import Undecomposed, language, opaque_if, path_of, resolve, spellings, with_out
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.python_draws import record_draw
 from thunder_torch_ops.recording import autograd
@@ -242,7 +242,7 @@ class Recorder:
     def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))):
             # A layer's settings have a valid range and special values, which only PyTorch knows.
-            unless(path_of(function).startswith("torch.nn.functional."), "a setting that changes")
+            opaque_if(path_of(function).startswith("torch.nn.functional."), "a setting that changes")
         try:
             with self.builder.recording() as lines:
                 traced = _call_symbol(symbol, *tree_map(self.examples.proxy, (args, kwargs)))
@@ -250,9 +250,13 @@ class Recorder:
             raise
         except Exception as error:  # if the arguments are wrong, the opaque call raises eager's own error
             raise Undecomposed(str(error)) from error
-        unless(any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes")
+        opaque_if(
+            any(line.subsymbols and Tag.CHECK in line.tags for line in lines), "it depends on a number that changes"
+        )
         if any(Tag.RANDOM in line.tags for line in lines):  # only PyTorch knows a distribution's valid parameters
-            unless(any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))), "a setting that changes")
+            opaque_if(
+                any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))), "a setting that changes"
+            )
         assume_same_ranges(self.trace, getattr(function, "__name__", ""), args, kwargs, lines)
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from thunder_loops import Buffer, Extent
-from thunder_loops.ir.extents import exact_quotient, product, terms_of
+from thunder_loops.ir.extents import exact_quotient, numel, terms_of
 
 INDENT = "    "
 
@@ -53,7 +53,7 @@ class Axes:
         self._parameters = parameters
         self._indices: dict[tuple[int, int], str] = {(0, len(extents)): name}
         self.mask = None
-        if extents and exact_quotient(count := product(extents), block) is None:
+        if extents and exact_quotient(count := numel(extents), block) is None:
             self.mask = f"{name}_mask"
             self.lines.append(f"{self.mask} = {name} < {parameters.size(count)}")
 
@@ -67,12 +67,12 @@ class Axes:
 
     def _index(self, start: int, end: int) -> str:
         if (start, end) not in self._indices:
-            step = product(self.extents[end:])
+            step = numel(self.extents[end:])
             size = self._parameters.size
             is_uniform = step != 1 and self._first != "0" and exact_quotient(step, self._block) is not None
             index = (self._first if is_uniform else self.name) + (f" // {size(step)}" if step != 1 else "")
             self._indices[start, end] = f"{self.name}_{start}_{end}"
-            wrapped = f" % {size(product(self.extents[start:end]))}" if start else ""
+            wrapped = f" % {size(numel(self.extents[start:end]))}" if start else ""
             self.lines.append(f"{self._indices[start, end]} = {index}{wrapped}")
         return self._indices[start, end]
 

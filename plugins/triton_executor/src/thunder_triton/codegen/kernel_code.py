@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from thunder_loops import POSITIONS, Access, Buffer, Extent, Instruction, Loop, Store
-from thunder_loops.ir.extents import product
+from thunder_loops.ir.extents import numel
 from thunder_triton.codegen import operations, reductions
 from thunder_triton.codegen.indexing import INDENT, Axes, Parameters
 from thunder_triton.codegen.reductions import Reduction, Terms
@@ -71,7 +71,7 @@ class KernelWriter:
         if kernel.programs is None:
             return [*start, f"first = {first}", *inner]
         header = (
-            f"for first in range({first}, {self._bound(product(kernel.rows))}, {kernel.programs * kernel.row_block}):"
+            f"for first in range({first}, {self._bound(numel(kernel.rows))}, {kernel.programs * kernel.row_block}):"
         )
         return [*start, *self._before, header, *_indented(inner), *self._after]
 
@@ -83,7 +83,7 @@ class KernelWriter:
     def _write_loop(self, loop: Loop, block: int) -> None:
         columns = self.kernel.columns(loop)
         splits = self.kernel.splits
-        count = product(columns)
+        count = numel(columns)
         self._loop = loop
         self._block = block
         self._is_held = isinstance(count, int) and count <= block * splits
@@ -216,7 +216,7 @@ class KernelWriter:
         if reduced:
             value = self._reduce_columns(store, value, dtype)
             lines = self._finish
-            terms += [("split", product(self.kernel.rows))] * (self.kernel.splits > 1)
+            terms += [("split", numel(self.kernel.rows))] * (self.kernel.splits > 1)
         if access.buffer not in self._unread:
             address = self._address(access, terms if self.kernel.rows else [*terms, ("x", 1)])
             lines.append(f"tl.store({', '.join(filter(None, (address, value.text, self._mask(True, by_column))))})")
@@ -253,7 +253,7 @@ class KernelWriter:
             return reductions.exp_sum(name, terms, min(group, self._block))
         if kind != "moments":
             return reductions.plain(name, kind, terms, source, axis=1)
-        count = product(self._columns.extents)
+        count = numel(self._columns.extents)
         dtype = operations.DTYPES[terms.dtype]
         step = self._block * self.kernel.splits
         if self._is_held and self.kernel.splits == 1:
@@ -272,7 +272,7 @@ class KernelWriter:
         self._before += reduction.start
         self._lines += reduction.step
         result = operations.cast(reduction.results[store.combine], terms.dtype, store.access.buffer.dtype)
-        at = [("program", product(self._columns.extents)), *(at or [("tl.zeros((1, 1), tl.int32)", 1)])]
+        at = [("program", numel(self._columns.extents)), *(at or [("tl.zeros((1, 1), tl.int32)", 1)])]
         arguments = self._address(store.access, at), result, self._columns.mask
         self._after.append(f"tl.store({', '.join(filter(None, arguments))})")
 

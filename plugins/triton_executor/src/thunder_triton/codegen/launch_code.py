@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from thunder_loops import Buffer, Signature
-from thunder_loops.ir.extents import dense_strides
-from thunder_loops.ir.printing import format_tuple
+from thunder_loops.ir.extents import contiguous_strides
+from thunder_loops.ir.printing import format_dtype, format_tuple
 from thunder_loops.signature import Tensor
 from thunder_triton.codegen.indexing import INDENT
 from thunder_triton.codegen.module_code import Module
@@ -59,17 +57,12 @@ def python_of(launch: Mapping[str, Any], trusted: Container[int] = ()) -> str:
     return f"\n{INDENT}".join([f"def fusion({launch['parameters']}):", *launch["head"], *checks, *launch["body"]])
 
 
-def name_of(dtype: torch.dtype) -> str:
-    """Launches read dtypes from globals, because an attribute of `torch` is slow to read."""
-    return str(dtype).replace(".", "_")
-
-
 def _check(tensor: Tensor, may_copy: bool, give_up: str) -> list[str]:
     name = tensor.buffer.name
-    dtype = name_of(tensor.buffer.dtype)
+    dtype = format_dtype(tensor.buffer.dtype)
     shape = format_tuple(tensor.shape)
     strides = format_tuple(tensor.strides)
-    dense = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape))
+    dense = zip(tensor.shape, tensor.strides, contiguous_strides(tensor.shape))
     is_contiguous = all(size == 1 or stride == dense_stride for size, stride, dense_stride in dense)
     faults = [
         f"{name}.shape != {shape}",
@@ -91,7 +84,7 @@ def _launches(modules: Sequence[Module], outputs: Sequence[Tensor]) -> list[str]
 
     def allocation(buffer: Buffer) -> str:
         shape, strides = layouts.get(buffer, ((buffer.size,), (1,)))
-        return f"{buffer.name} = empty({format_tuple(shape)}, {format_tuple(strides)}, {name_of(buffer.dtype)})"
+        return f"{buffer.name} = empty({format_tuple(shape)}, {format_tuple(strides)}, {format_dtype(buffer.dtype)})"
 
     lines = [allocation(buffer) for buffer in layouts if buffer not in last_use]
     lines += ["stream = current_stream(device_index)"]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from thunder_loops import Buffer
-from thunder_loops.ir.extents import product
+from thunder_loops.ir.extents import numel
 from thunder_triton.codegen.helpers import PREAMBLE, helpers_for
 from thunder_triton.codegen.indexing import INDENT, Parameters
 from thunder_triton.codegen.kernel_code import KernelWriter
@@ -75,5 +75,5 @@ def _grid(kernels: Sequence[Kernel]) -> str:
     if kernels[0].grid is not None:
         return str(sum(kernel.grid or 0 for kernel in kernels))
     (kernel,) = kernels
-    blocks = f"({product(kernel.rows)} + {kernel.row_block - 1}) // {kernel.row_block}"
+    blocks = f"({numel(kernel.rows)} + {kernel.row_block - 1}) // {kernel.row_block}"
     return blocks + f" * {kernel.splits}" * (kernel.splits > 1)

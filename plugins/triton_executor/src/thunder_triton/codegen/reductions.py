@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_loops.graph.recipes import PAIRWISE
+from thunder_loops.graph.builders import PAIRWISE
 from thunder_loops.ir.loops import identity_of
 from thunder_triton.codegen import operations
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from thunder_loops import POSITIONS, Access, Extent, Loop
 from thunder_loops.ir.axes import reordered
-from thunder_loops.ir.extents import estimate, product
+from thunder_loops.ir.extents import estimate, numel
 from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of, reduced_axes
 from thunder_triton.schedule.schedules import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Schedule
 
@@ -55,7 +55,7 @@ def _even_block(extents: Sequence[Extent], itemsize: int, widest: int) -> int:
 
 def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: Schedule) -> Kernel:
     """A kernel in which one program walks all the columns of its rows."""
-    lengths = [product(loop.extents[len(rows) :]) for loop in loops]
+    lengths = [numel(loop.extents[len(rows) :]) for loop in loops]
     largest = max(loops, key=lambda loop: loop.iterations)
     widest = widest_access(largest)
     if widest is not None and fastest_axis(widest) in range(len(rows)) and max(map(estimate, lengths)) > 1:

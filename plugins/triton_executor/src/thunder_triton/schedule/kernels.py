@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
-from thunder_loops import Access, Extent, Loop, Store
-from thunder_loops.ir.extents import estimate, product
+from thunder_loops import Extent, Loop, Store
+from thunder_loops.ir.extents import estimate, numel
+from thunder_loops.scheduling.nests import LoopGroup
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    rows: tuple[Extent, ...]
-    loops: tuple[Loop, ...]
+class Kernel(LoopGroup):
     row_block: int
     column_blocks: tuple[int, ...]  # for each loop
     warps: int
@@ -30,16 +28,8 @@ class Kernel:
     @property
     def grid(self) -> int | None:
         """The number of programs, if it is the same on every call."""
-        count = product(self.rows)
+        count = numel(self.rows)
         return self.programs or (blocks_in(count, self.row_block) * self.splits if isinstance(count, int) else None)
-
-    @cached_property
-    def reads(self) -> tuple[Access, ...]:
-        return tuple(access for loop in self.loops for access in loop.reads)
-
-    @cached_property
-    def writes(self) -> tuple[Access, ...]:
-        return tuple(access for loop in self.loops for access in loop.writes)
 
 
 def reduced_axes(store: Store) -> tuple[int, ...]:
@@ -52,4 +42,4 @@ def blocks_in(length: int, block: int) -> int:
 
 def count_of(extents: Iterable[Extent]) -> int:
     """An estimate of the indices that these axes have together."""
-    return estimate(product(extents))
+    return estimate(numel(extents))

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from thunder_loops import Access, Buffer, Loop, Store, Target
-from thunder_loops.graph import recipes, statistics
+from thunder_loops.graph import builders, statistics
 from thunder_loops.graph.values import Graph, Stored, Value
 from thunder_loops.ir.axes import in_memory_order
-from thunder_loops.ir.extents import dense_strides, product
+from thunder_loops.ir.extents import contiguous_strides, numel
 from thunder_loops.ir.loops import Body
 from thunder_loops.scheduling.lowering import lower
 from thunder_triton.schedule.kernels import reduced_axes
@@ -31,7 +31,7 @@ def with_partials(
     kept = [axis for axis in range(len(loop.extents)) if axis not in reduced or axis in deferred]
     shape = (parts, *(loop.extents[axis] for axis in kept))
     dims = [0, *(dim for dim, axis in enumerate(kept, 1) if axis in deferred)]
-    steps = dict(zip(kept, dense_strides(shape)[1:]))
+    steps = dict(zip(kept, contiguous_strides(shape)[1:]))
     body = Body()
     renumbered = dict(zip(loop.stores, body.extend(loop)))
     new_stores = [new for old, new in renumbered.items() if old not in stores]
@@ -39,10 +39,10 @@ def with_partials(
 
     def partial(value: int, combine: str) -> Value:
         if (value, combine) not in partials:
-            buffer = Buffer("partials", body.instructions[value].dtype, product(shape))
+            buffer = Buffer("partials", body.instructions[value].dtype, numel(shape))
             strides = tuple(steps.get(axis, 0) for axis in range(len(loop.extents)))
             new_stores.append(Store(Access(buffer, strides), value, combine))
-            partials[value, combine] = Stored(shape, buffer.dtype, (), Access(buffer, dense_strides(shape)))
+            partials[value, combine] = Stored(shape, buffer.dtype, (), Access(buffer, contiguous_strides(shape)))
         return partials[value, combine]
 
     moments: dict[int, tuple[Value, Value]] = {}
@@ -57,7 +57,7 @@ def with_partials(
         elif combine == "shifted_exp_sum":
             result = statistics.combined_exp_sums(partial(value, "amax"), partial(value, combine), dims)
         else:
-            result = recipes.reduced("sum" if combine == "count" else combine, partial(value, combine), dims)
+            result = builders.reduced("sum" if combine == "count" else combine, partial(value, combine), dims)
         strides = tuple(stride for axis, stride in enumerate(access.strides) if axis not in reduced)
         graph.outputs.append((result, access._replace(strides=strides)))
     finishing = [in_memory_order(step) for step in lower(graph, target) if isinstance(step, Loop)]

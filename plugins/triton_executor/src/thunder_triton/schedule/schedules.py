@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from thunder_loops import Target
+from thunder_triton.transforms import APPROXIMATED
 
 WARP = 32  # threads
 MAX_REGISTERS = 255  # of a thread
@@ -102,8 +103,15 @@ def target_for(schedule: Schedule) -> Target:
         free_cost=12,
         loop_cost=20_000_000,  # what a large GPU issues in the time of a launch
         max_loads=24,  # Triton's time to compile a kernel grows faster than the square of its parameters
+        max_instructions=400,
+        max_stores=12,
+        enough_rows=8,
+        short_column=32,
+        long_run=64,
         walks_columns=True,
         has_online_reductions=True,
         longest_cached_row=schedule.longest_held_row,
-        approximated=frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt")),
+        longest_cached_column=1 << 10,
+        cached_elements=1 << 18,
+        approximated=APPROXIMATED,
     )

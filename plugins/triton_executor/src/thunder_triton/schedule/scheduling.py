@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from thunder_loops import Extent, Loop, Nest, Plan
 from thunder_loops.ir.axes import coalesced, in_memory_order, reordered
-from thunder_loops.ir.extents import estimate, product
+from thunder_loops.ir.extents import estimate, numel
 from thunder_loops.ir.loops import ONLINE
 from thunder_loops.scheduling.merging import merge_loops
 from thunder_loops.scheduling.nests import group_into_nests
@@ -25,8 +25,8 @@ TERMS_A_PARTIAL = 32  # so that partial results are small beside what is reduced
 
 def schedule_kernels(plan: Plan, schedule: Schedule, lossy_casts: bool) -> list[Kernel]:
     """A reduction that is split leaves loops that combine its parts. Those are grouped again, with their readers."""
-    nests = [stage for stage in plan.stages if isinstance(stage, Nest)]
-    assert len(nests) == len(plan.stages), "the executor takes no products"
+    nests = [part for part in plan.parts if isinstance(part, Nest)]
+    assert len(nests) == len(plan.parts), "the executor takes no matmuls"
     parts: Sequence[Nest | Kernel] = [
         Nest(nest.rows, tuple(simplified(loop, lossy_casts) for loop in nest.loops)) for nest in nests
     ]
@@ -83,7 +83,7 @@ class _Scheduler:
         return joined
 
     def is_one_row(self, loop: Loop) -> bool:
-        count = product(loop.extents)
+        count = numel(loop.extents)
         is_short = isinstance(count, int) and count <= self.schedule.longest_held_row // 2
         return is_short and all(len(reduced_axes(store)) in (0, len(loop.extents)) for store in loop.stores)
 
@@ -169,7 +169,7 @@ class _Scheduler:
         finishing = []
         detached = []
         for loop, column_block in zip(loops, kernel.column_blocks):
-            columns = product(loop.extents[len(rows) :])
+            columns = numel(loop.extents[len(rows) :])
             can_sum_rows = isinstance(columns, int) and columns <= column_block and max(kernel.column_blocks) > 1
             own = []
             across = []

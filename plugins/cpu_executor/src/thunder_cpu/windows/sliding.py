@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from thunder_loops.graph import recipes
-from thunder_loops.graph.recipes import Shape, constant
+from thunder_loops.graph import builders
+from thunder_loops.graph.builders import Shape, constant
 from thunder_loops.graph.values import Kept, Value, Walk
 from thunder_loops.ir.extents import Extent, estimate
 from thunder_prims.clang.shapes import for_each_axis
@@ -21,9 +21,9 @@ def padded_to(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float
     for dim, (shift, size) in enumerate(zip(before, sizes), len(counts)):
         skipped = max(-shift, 0)
         count = min(max(shift, 0), size)
-        x = recipes.narrowed(x, dim, skipped, max(min(estimate(x.shape[dim]) - skipped, size - count), 0))
+        x = builders.narrowed(x, dim, skipped, max(min(estimate(x.shape[dim]) - skipped, size - count), 0))
         counts.append((count, size - count - x.shape[dim]))
-    return recipes.padded(x, counts, constant(fill, x.dtype))
+    return builders.padded(x, counts, constant(fill, x.dtype))
 
 
 def covered_sizes(shape: Shape, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> list[int]:
@@ -43,6 +43,6 @@ def taps(shape: Shape, x: Value, kernel: Sequence[int], options: Sequence[Any], 
 
     def tap(place: Sequence[int]) -> Value:
         walks = [Walk(first + n, step, index * dilation[n]) for n, (step, index) in enumerate(zip(stride, place))]
-        return recipes.rearranged(padded, (*x.shape[:first], *shape[first:]), [*map(Walk, range(first)), *walks])
+        return builders.rearranged(padded, (*x.shape[:first], *shape[first:]), [*map(Walk, range(first)), *walks])
 
     return [tap(place) for place in itertools.product(*map(range, kernel))]

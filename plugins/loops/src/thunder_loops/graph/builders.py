@@ -21,7 +21,7 @@ from thunder_loops.graph.values import (
     Walk,
     walked,
 )
-from thunder_loops.ir.extents import Extent, dense_strides, estimate, product
+from thunder_loops.ir.extents import Extent, contiguous_strides, estimate, numel
 from thunder_loops.ir.indices import reshaped_strides
 from thunder_loops.ir.loops import POSITIONS, Access, identity_of
 
@@ -43,7 +43,7 @@ def positions(shape: Shape, strides: Sequence[Extent], start: Extent = 0) -> Val
 
 
 def row_major_positions(shape: Shape) -> Value:
-    return positions(shape, dense_strides(shape))
+    return positions(shape, contiguous_strides(shape))
 
 
 def scalar(extent: Extent, dtype: torch.dtype) -> Value:
@@ -172,10 +172,7 @@ def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
         return filled(shape, constant(identity_of(combine, value.dtype), value.dtype))
     if combine in ("sum", "prod") and value.dtype in (torch.float16, torch.bfloat16):
         return cast(reduced(combine, cast(value, torch.float32), dims), value.dtype)
-    if (
-        not all(isinstance(size, int) and size <= 4 for size in sizes)
-        or estimate(product(sizes)) > MAX_WRITTEN_OUT_TERMS
-    ):
+    if not all(isinstance(size, int) and size <= 4 for size in sizes) or estimate(numel(sizes)) > MAX_WRITTEN_OUT_TERMS:
         return Reduced(shape, value.dtype, (value,), combine, tuple(dims))
     # So few terms make no loop worth having. Written out, the reduction is pointwise and needs no memory.
     terms = [constant(0, value.dtype)] if combine == "sum" and value.dtype.is_floating_point else []  # -0.0 sums to 0.0

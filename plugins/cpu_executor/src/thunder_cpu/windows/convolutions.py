@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from thunder_core import BoundSymbol, Decline
-from thunder_loops.graph import recipes
-from thunder_loops.graph.recipes import Shape, apply, cast, constant, row_major, widened
-from thunder_loops.graph.sliding import MAX_TAPS, covered_sizes, padded_to, taps
-from thunder_loops.graph.values import Multiplied, Strided, Value, Walk
-from thunder_loops.ir.extents import Extent, dense_strides, estimate, product
+from thunder_cpu.windows.sliding import MAX_TAPS, covered_sizes, padded_to, taps
+from thunder_loops.graph import builders
+from thunder_loops.graph.builders import Shape, apply, cast, constant, row_major, widened
+from thunder_loops.graph.values import MatmulValue, Strided, Value, Walk
+from thunder_loops.ir.extents import Extent, contiguous_strides, estimate, numel
 from thunder_prims.clang.shapes import for_each_axis
 
+CONVOLUTION = "torch.convolution"
+CONVOLUTION_BACKWARD = "torch.convolution_backward"
 SHORT_IMAGE = 256  # pixels, too few for the depth of a product
 
 
@@ -36,18 +39,33 @@ class Window(NamedTuple):
         return all(k <= s and d == 1 for k, s, d in zip(self.kernel, self.stride, self.dilation))
 
 
-def parts_of(line: BoundSymbol) -> tuple[Any, Any, Any, Window, int]:
-    """The input, the weight, the result or its gradient, the window and the groups, of either direction's line."""
-    result, (input, weight, _, stride, padding, dilation, _, _, groups) = (
-        (line.output, line.args) if line.sym.name == "convolution" else (line.args[0], line.args[1:-1])
-    )
-    return input, weight, result, Window.of(weight.shape, stride, padding, dilation), groups
+class Convolution(NamedTuple):
+    """The proxies and options of a convolution, or of its backward."""
+
+    input: Any
+    weight: Any
+    result: Any  # or its gradient
+    window: Window
+    groups: int
+    is_transposed: bool
+    is_gradient: bool
+
+    @staticmethod
+    def of(line: BoundSymbol) -> Convolution:
+        """Read the line's arguments by the names of its rule's parameters."""
+        is_gradient = line.sym.id == CONVOLUTION_BACKWARD
+        signature = _BACKWARD_SIGNATURE if is_gradient else _FORWARD_SIGNATURE
+        named = signature.bind(None, *line.args, **line.kwargs).arguments
+        window = Window.of(named["weight"].shape, named["stride"], named["padding"], named["dilation"])
+        result = named["grad"] if is_gradient else line.output
+        return Convolution(
+            named["x"], named["weight"], result, window, named["groups"], named["transposed"], is_gradient
+        )
 
 
 def can_lower_convolution(line: BoundSymbol) -> bool | Decline:
-    input, weight, result, window, groups = parts_of(line)
-    is_gradient = line.sym.name == "convolution_backward"
-    if line.args[6 + is_gradient] or not all(isinstance(size, int) for size in weight.shape):
+    input, weight, result, window, groups, is_transposed, is_gradient = Convolution.of(line)
+    if is_transposed or not all(isinstance(size, int) for size in weight.shape):
         return Decline("it has no transposed convolution, and none with weights of a symbolic size")
     if groups != 1 and not groups == input.shape[1] == result.shape[1]:
         return Decline("it convolves all channels together, or each alone")
@@ -64,7 +82,7 @@ def convolution(
 ) -> Value:  # fmt: skip
     result = _convolved(shape, widened(x), widened(weight), Window.of(weight.shape, stride, padding, dilation), groups)
     if bias is not None:
-        result = apply("add", result, recipes.broadcast(widened(bias), shape, [1]))
+        result = apply("add", result, builders.broadcast(widened(bias), shape, [1]))
     return cast(result, x.dtype)
 
 
@@ -78,9 +96,13 @@ def convolution_backward(
     grads = (
         _input_gradient(x.shape, grad, weight, window, groups),
         _weight_gradient(weight.shape, grad, x, window, groups),
-        recipes.reduced("sum", grad, _all_but_channels(grad)),
+        builders.reduced("sum", grad, _all_but_channels(grad)),
     )
     return tuple(cast(value, dtype) for value, is_wanted in zip(grads, wanted) if is_wanted)
+
+
+_FORWARD_SIGNATURE = inspect.signature(convolution)
+_BACKWARD_SIGNATURE = inspect.signature(convolution_backward)
 
 
 def _convolved(shape: Shape, x: Value, weight: Value, window: Window, groups: int) -> Value:
@@ -92,7 +114,7 @@ def _convolve_each_channel(shape: Shape, x: Value, weight: Value, window: Window
     total = constant(0, x.dtype)
     places = itertools.product(*map(range, window.kernel))
     for place, tap in zip(places, taps(shape, x, window.kernel, window[1:], 0)):
-        factor = recipes.rearranged(weight, shape, [Walk(1), Walk(None), *(Walk(None, 1, index) for index in place)])
+        factor = builders.rearranged(weight, shape, [Walk(1), Walk(None), *(Walk(None, 1, index) for index in place)])
         total = apply("multiply_add", tap, factor, total)
     return total
 
@@ -110,31 +132,31 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window
     lengths = tuple(count + reach // step for count, reach, step in zip(counts, reaches, stride))
     phases = tuple(min(step, reach + 1) for step, reach in zip(stride, reaches))
     padded = padded_to(x, padding, [length * step for length, step in zip(lengths, stride)], 0)
-    split = recipes.reshaped(padded, (*x.shape[:2], *itertools.chain(*zip(lengths, stride))))
+    split = builders.reshaped(padded, (*x.shape[:2], *itertools.chain(*zip(lengths, stride))))
     walks = [Walk(0), Walk(1), *(Walk(2 + dim) for n in range(rank) for dim in (rank + n, n))]
-    dealt = recipes.rearranged(split, (*x.shape[:2], *phases, *lengths), walks)
+    dealt = builders.rearranged(split, (*x.shape[:2], *phases, *lengths), walks)
 
     shifts: list[tuple[Extent, Extent]]
-    pitches = dense_strides(lengths)
-    plane = product(lengths)
+    pitches = contiguous_strides(lengths)
+    plane = numel(lengths)
     if window.tiles_the_image:  # then each phase is one more channel
-        depth = product(weight.shape[1:])
+        depth = numel(weight.shape[1:])
         shifts = [(0, 0)]
     else:
         depth = weight.shape[1]
         shifts = []
         for number, place in enumerate(itertools.product(*map(range, kernel))):
             moves = [divmod(index * d, step) for index, d, step in zip(place, dilation, stride)]
-            steps = zip(moves, pitches, dense_strides(phases))
+            steps = zip(moves, pitches, contiguous_strides(phases))
             shifts.append((number, sum(shift * pitch + phase * size * plane for (shift, phase), pitch, size in steps)))
     columns = 1 + sum((count - 1) * pitch for count, pitch in zip(counts, pitches))
-    left = row_major(recipes.reshaped(weight, (shape[1], depth, len(shifts))))
-    right = row_major(recipes.reshaped(dealt, (shape[0], depth, product(phases) * plane if len(shifts) > 1 else plane)))
+    left = row_major(builders.reshaped(weight, (shape[1], depth, len(shifts))))
+    right = row_major(builders.reshaped(dealt, (shape[0], depth, numel(phases) * plane if len(shifts) > 1 else plane)))
     operands = (
-        recipes.rearranged(left, (shape[0], shape[1], depth), [Walk(1), Walk(2), Walk(None)]),
-        recipes.narrowed(right, 2, 0, columns),
+        builders.rearranged(left, (shape[0], shape[1], depth), [Walk(1), Walk(2), Walk(None)]),
+        builders.narrowed(right, 2, 0, columns),
     )
-    flat = Multiplied((*shape[:2], columns), x.dtype, operands, tuple(shifts))
+    flat = MatmulValue((*shape[:2], columns), x.dtype, operands, tuple(shifts))
     return Strided(shape, x.dtype, (flat,), (shape[1] * columns, columns, *pitches))
 
 
@@ -152,11 +174,11 @@ def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, gr
             shift, first = divmod(offset + before, step)
             reaching = range(first, size, step)
             if not reaching:
-                return recipes.filled((*shape[:2], *counts), constant(0, grad.dtype))
+                return builders.filled((*shape[:2], *counts), constant(0, grad.dtype))
             kernel.append(len(reaching))
             padding.append((len(reaching) - 1) * gap - shift)
             walks.append(Walk(axis, -step, reaching[-1]))
-        mirrored = recipes.rearranged(weight, (*channels[0], *kernel), [*channels[1], *walks])
+        mirrored = builders.rearranged(weight, (*channels[0], *kernel), [*channels[1], *walks])
         plain = Window(tuple(kernel), (1,) * rank, tuple(padding), window.dilation)
         return _convolved((*shape[:2], *counts), grad, mirrored, plain, groups)
 
@@ -167,43 +189,43 @@ def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, gr
         step = window.stride[len(offsets)]
         parts = [interleaved((*offsets, offset)) for offset in range(step)]
         sizes = parts[0].shape
-        columns = [recipes.reshaped(part, (*sizes[: dim + 1], 1, *sizes[dim + 1 :])) for part in parts]
-        return recipes.reshaped(recipes.joined(columns, dim + 1), recipes.resized(sizes, dim, sizes[dim] * step))
+        columns = [builders.reshaped(part, (*sizes[: dim + 1], 1, *sizes[dim + 1 :])) for part in parts]
+        return builders.reshaped(builders.joined(columns, dim + 1), builders.resized(sizes, dim, sizes[dim] * step))
 
-    return recipes.rearranged(interleaved(()), shape, [*map(Walk, range(len(shape)))])
+    return builders.rearranged(interleaved(()), shape, [*map(Walk, range(len(shape)))])
 
 
 def _weight_gradient(shape: Shape, grad: Value, x: Value, window: Window, groups: int) -> Value:
     if groups != 1:
         under = taps(grad.shape, x, window.kernel, window[1:], 0)
-        sums = (recipes.reduced("sum", apply("mul", tap, grad), _all_but_channels(grad)) for tap in under)
-        return recipes.reshaped(recipes.joined([recipes.reshaped(s, (shape[0], 1)) for s in sums], 1), shape)
+        sums = (builders.reduced("sum", apply("mul", tap, grad), _all_but_channels(grad)) for tap in under)
+        return builders.reshaped(builders.joined([builders.reshaped(s, (shape[0], 1)) for s in sums], 1), shape)
     return _gradient_times_patches(shape, grad, x, window)
 
 
 def _gradient_times_patches(shape: Shape, grad: Value, x: Value, window: Window) -> Value:
     """A product for each group of images, over their pixels, with what lies under each window written out."""
     batch, outputs, *pixels = grad.shape
-    together = math.gcd(batch, 16) if isinstance(batch, int) and estimate(product(pixels)) < SHORT_IMAGE else 1
+    together = math.gcd(batch, 16) if isinstance(batch, int) and estimate(numel(pixels)) < SHORT_IMAGE else 1
     count = batch if together == 1 else estimate(batch) // together
-    depth = together * product(pixels)
+    depth = together * numel(pixels)
 
     def by_groups(images: Value, middle: Shape, strides: Sequence[Extent]) -> Value:
         """From row-major images to [group, *middle, pixels of the group]. The strides are for `middle` and a pixel."""
-        size = product(images.shape[1:])
+        size = numel(images.shape[1:])
         last = len(middle)
         steps = (together * size, *strides[:last], size, *strides[last:])
         view = Strided((count, *middle, together, *pixels), x.dtype, (row_major(images),), steps)
-        return row_major(recipes.reshaped(view, (count, product(middle), depth)))
+        return row_major(builders.reshaped(view, (count, numel(middle), depth)))
 
     padded = padded_to(x, window.padding, covered_sizes(grad.shape, window.kernel, window.stride, window.dilation), 0)
-    _, plane, *pitches = dense_strides(padded.shape)
+    _, plane, *pitches = contiguous_strides(padded.shape)
     steps = [pitch * step for option in (window.dilation, window.stride) for pitch, step in zip(pitches, option)]
     patches = by_groups(padded, shape[1:], [plane, *steps])
-    left = by_groups(grad, (outputs,), dense_strides(grad.shape)[1:])
-    right = recipes.rearranged(patches, (count, depth, patches.shape[1]), [Walk(0), Walk(2), Walk(1)])
-    products = Multiplied((count, outputs, patches.shape[1]), x.dtype, (left, right))
-    return recipes.reshaped(recipes.reduced("sum", products, [0]), shape)
+    left = by_groups(grad, (outputs,), contiguous_strides(grad.shape)[1:])
+    right = builders.rearranged(patches, (count, depth, patches.shape[1]), [Walk(0), Walk(2), Walk(1)])
+    products = MatmulValue((count, outputs, patches.shape[1]), x.dtype, (left, right))
+    return builders.reshaped(builders.reduced("sum", products, [0]), shape)
 
 
 def _all_but_channels(images: Value) -> list[int]:

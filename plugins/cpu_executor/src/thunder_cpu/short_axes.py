@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from thunder_loops.ir.axes import coalesced, in_memory_order, reordered, split_to, unrolled
-from thunder_loops.ir.extents import Extent, dense_strides, estimate, exact_quotient, product
+from thunder_loops.ir.extents import Extent, contiguous_strides, estimate, exact_quotient, numel
 from thunder_loops.ir.loops import POSITIONS, Access, Buffer, Loop, copy_loop
 
 SHORT_AXIS = 4
@@ -16,6 +16,11 @@ MAX_UNROLLED_INSTRUCTIONS = 600
 MIN_REUSE = 8
 SHORT_RUN = 32
 MIN_JOINING_REUSE = 64
+
+
+def without_short_axes(loop: Loop) -> list[Loop]:
+    """Rewrite a loop so that its innermost axis is long enough for vectors."""
+    return [without_short_inner_axes(part) for part in with_long_inner_axis(loop)]
 
 
 def with_long_inner_axis(loop: Loop) -> list[Loop]:
@@ -48,7 +53,7 @@ def _with_inner_axes_joined(loop: Loop) -> list[Loop] | None:
         if (
             access.gathered
             or access.buffer is POSITIONS
-            or estimate(product(shape)) * MIN_JOINING_REUSE > loop.iterations
+            or estimate(numel(shape)) * MIN_JOINING_REUSE > loop.iterations
         ):
             return None
         spread[access] = _temporary(access, shape)
@@ -64,8 +69,8 @@ def _used_extents(loop: Loop, access: Access) -> tuple[Extent, ...]:
 
 
 def _temporary(like: Access, shape: tuple[Extent, ...]) -> Access:
-    strides = tuple(0 if extent == 1 else stride for extent, stride in zip(shape, dense_strides(shape)))
-    return Access(Buffer("temporary", like.buffer.dtype, product(shape)), strides)
+    strides = tuple(0 if extent == 1 else stride for extent, stride in zip(shape, contiguous_strides(shape)))
+    return Access(Buffer("temporary", like.buffer.dtype, numel(shape)), strides)
 
 
 def without_short_inner_axes(loop: Loop) -> Loop:
@@ -78,8 +83,8 @@ def without_short_inner_axes(loop: Loop) -> Loop:
             break
         if copies * extent > MAX_COPIES or copies * extent * len(loop.instructions) > MAX_UNROLLED_INSTRUCTIONS:
             break
-        count = count + 1
-        copies = copies * extent
+        count += 1
+        copies *= extent
     if count == 0 or estimate(loop.extents[-1 - count]) <= SHORT_AXIS:
         return loop
     return in_memory_order(unrolled(loop, count))

@@ -5,17 +5,27 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder_core import BoundSymbol, Decline, tensors_among
-from thunder_loops.graph import recipes
-from thunder_loops.graph.convolutions import can_lower_convolution, convolution, convolution_backward
-from thunder_loops.graph.recipes import Shape, apply, cast, constant, widened
-from thunder_loops.graph.sliding import MAX_TAPS, taps
+from thunder_cpu.windows.convolutions import (
+    CONVOLUTION,
+    CONVOLUTION_BACKWARD,
+    can_lower_convolution,
+    convolution,
+    convolution_backward,
+)
+from thunder_cpu.windows.sliding import MAX_TAPS, taps
+from thunder_loops.graph import builders
+from thunder_loops.graph.builders import Shape, apply, cast, constant, widened
 from thunder_loops.graph.values import Value
 from thunder_loops.ir.extents import estimate
 from thunder_prims.clang.shapes import for_each_axis
+
+
+def is_window(line: BoundSymbol) -> bool:
+    return line.sym.id in WINDOW_RULES
 
 
 def can_lower_window(line: BoundSymbol) -> bool | Decline:
@@ -31,11 +41,11 @@ def can_lower_window(line: BoundSymbol) -> bool | Decline:
         return can_lower_convolution(line)
     shape = tuple(size if isinstance(size, int) else 2 for size in outputs[0].shape)
     stand_ins = [Value(t.shape, t.dtype, ()) if tensors_among([t]) else t for t in line.args]
-    return _CHECKS[line.sym.name](shape, *stand_ins, **line.kwargs)
+    return _CHECKS[line.sym.id](shape, *stand_ins, **line.kwargs)
 
 
 def is_convolution(line: BoundSymbol) -> bool:
-    return line.sym.id in ("torch.convolution", "torch.convolution_backward")
+    return line.sym.id in (CONVOLUTION, CONVOLUTION_BACKWARD)
 
 
 def _max_pool(
@@ -73,7 +83,7 @@ def _check_avg_pool(
 def _upsample(shape: Shape, x: Value, *options: Any, **named: Any) -> Value:
     factors = [estimate(new) // estimate(old) for new, old in zip(shape[2:], x.shape[2:])]
     repeated = (*x.shape[:2], *itertools.chain(*zip(x.shape[2:], factors)))
-    return recipes.reshaped(recipes.broadcast(x, repeated, [0, 1, *range(2, len(repeated), 2)]), shape)
+    return builders.reshaped(builders.broadcast(x, repeated, [0, 1, *range(2, len(repeated), 2)]), shape)
 
 
 def _check_upsample(
@@ -87,13 +97,23 @@ def _check_upsample(
     return True
 
 
-WINDOW_RULES: dict[str, Callable[..., Any]] = {
-    "convolution": convolution,
-    "convolution_backward": convolution_backward,
-    "interpolate": _upsample,
+def _or_zeros(rule: Callable[..., Any], shapes: Sequence[Shape], x: Value, *options: Any, **named: Any) -> Any:
+    if 0 in x.shape:
+        return tuple(builders.filled(shape, constant(0, x.dtype)) for shape in shapes)
+    return rule(shapes[0], x, *options, **named)
+
+
+_FUNCTIONAL = "torch.nn.functional"
+_RULES: dict[str, Callable[..., Any]] = {
+    CONVOLUTION: convolution,
+    CONVOLUTION_BACKWARD: convolution_backward,
+    f"{_FUNCTIONAL}.interpolate": _upsample,
 }
-_CHECKS: dict[str, Callable[..., bool | Decline]] = {"interpolate": _check_upsample}
+_CHECKS: dict[str, Callable[..., bool | Decline]] = {f"{_FUNCTIONAL}.interpolate": _check_upsample}
 for _rank in (1, 2, 3):
     for _kind, _rule, _check in (("max", _max_pool, _check_pool), ("avg", _avg_pool, _check_avg_pool)):
-        WINDOW_RULES[f"{_kind}_pool{_rank}d"] = functools.partial(_rule, _rank)
-        _CHECKS[f"{_kind}_pool{_rank}d"] = functools.partial(_check, _rank)
+        _RULES[f"{_FUNCTIONAL}.{_kind}_pool{_rank}d"] = functools.partial(_rule, _rank)
+        _CHECKS[f"{_FUNCTIONAL}.{_kind}_pool{_rank}d"] = functools.partial(_check, _rank)
+
+WINDOW_RULES = {id: functools.partial(_or_zeros, rule) for id, rule in _RULES.items()}
+"""The rule of each of these operators, by the id of its symbol."""
