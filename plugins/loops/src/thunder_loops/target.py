@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from thunder_loops.graph.values import Value
 from thunder_loops.ir.loops import Loop
 
-Rule = Callable[..., Value | tuple[Value, ...]]
-"""Takes the shapes of a line's results and then its arguments, with values for tensors. Gives the results."""
+Rule = Callable[..., Any]
+"""Takes the shapes of a line's results and then its arguments, with a `Value` for each tensor. Gives the results."""
 
 Rewrite = Callable[[Loop], Iterable[Loop]]
 """Gives loops that, run in order, do what the one loop does."""

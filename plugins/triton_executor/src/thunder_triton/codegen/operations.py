@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from thunder_prims.dtypes import accumulation_dtype
+from thunder_triton.schedule.simplification import rounded
 
 DTYPES = {
     torch.bool: "tl.int1",
@@ -84,10 +85,6 @@ def _table(dtype: torch.dtype) -> dict[str, str]:
 
 def supports(op: str, dtype: torch.dtype) -> bool:
     return op == "where" or (op in _table(dtype) and not (op == "nextafter" and dtype.itemsize == 2))
-
-
-def rounded(number: bool | int | float, dtype: torch.dtype) -> float:
-    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def constant(number: bool | int | float, dtype: torch.dtype) -> str:

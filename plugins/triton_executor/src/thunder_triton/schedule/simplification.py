@@ -9,7 +9,6 @@ import torch
 from thunder_loops import Instruction, Loop, Store
 from thunder_loops.ir.loops import Body
 from thunder_prims.dtypes import can_skip_cast
-from thunder_triton.codegen.operations import rounded
 
 
 def with_stores(loop: Loop, stores: Iterable[Store], keep_checks: bool = True) -> Loop:
@@ -38,6 +37,10 @@ def simplified(loop: Loop, lossy_casts: bool) -> Loop:
         numbers.append(new.operands[0] if is_idle else body.add(*new))
     stores = [store._replace(value=numbers[store.value]) for store in loop.stores]
     return with_stores(body.loop(loop.extents, stores), stores)
+
+
+def rounded(number: bool | int | float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def _short_cast(body: Body, cast: Instruction, lossy: bool) -> Instruction:
