@@ -11,7 +11,7 @@ def maximum(a, b):
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
-def numel(a, b):
+def product(a, b):
     return a * b
 
 def floored(rest, divisor):
