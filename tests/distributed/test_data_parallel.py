@@ -29,7 +29,7 @@ from torch.utils.checkpoint import checkpoint
 import thunder
 from thunder.distributed import FSDPType, clip_grad_norm_, ddp, fsdp, full_state_dict, get_skip_data_parallel_grad_sync
 from thunder_distributed.data_parallel.buckets import ShardedBucket
-from thunder_torch_ops.recording.examples import Examples
+from thunder_python_frontend.recording.examples import Examples
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -32,7 +32,7 @@ def _choice(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *
 @contextlib.contextmanager
 def choosing_kernels():
     with (
-        mock.patch("thunder_torch_ops.recording.attention.eager_choice", _choice),
+        mock.patch("thunder_python_frontend.recording.attention.eager_choice", _choice),
         mock.patch("torch.backends.cuda.is_flash_attention_available", lambda: HAS_FLASH),
         mock.patch("torch.backends.cudnn.version", lambda: CUDNN_VERSION),
     ):

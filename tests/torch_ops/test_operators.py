@@ -148,9 +148,6 @@ def test_private_api_behaves_as_assumed():
     assert seen[-1] is torch.ops.aten.slice.Tensor
     assert private.storage_identity(x[1:]) == private.storage_identity(x) != private.storage_identity(x + 0)
     assert private.is_native_operator(torch.linalg.inv) and not private.is_native_operator(print)
-    with torch.autograd.graph.save_on_cpu():
-        assert private.has_saved_tensor_hooks()
-    assert not private.has_saved_tensor_hooks()
     assert private.is_plain_leaf(x.requires_grad_()) and not private.is_plain_leaf(x * 2)
 
 

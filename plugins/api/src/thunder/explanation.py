@@ -12,7 +12,7 @@ import attrs
 from thunder import inspection
 from thunder_core import BoundSymbol, SourceLocation, Tag, Trace
 from thunder_core.executors.ranking import installed_executors, why_off
-from thunder_torch_ops.recording.gaps import gap_of
+from thunder_torch_ops.gaps import gap_of
 
 
 @attrs.frozen

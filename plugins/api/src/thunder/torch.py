@@ -7,9 +7,9 @@ import torch as _torch
 import torch.utils.checkpoint as _checkpointing
 
 from thunder.core.dtypes import to_torch_dtype
+from thunder_torch_ops.callables import is_torch_operator as _is_operator
 from thunder_torch_ops.opaque import for_proxies as _opaque
 from thunder_torch_ops.ops import OPERATORS as _OPERATORS
-from thunder_torch_ops.recording.callables import is_operator as _is_operator
 
 __all__ = ["checkpoint", "to_torch_dtype", *_OPERATORS]
 

@@ -32,9 +32,9 @@ from thunder_python_frontend.guards.prologue import Prologue
 from thunder_python_frontend.interpreter.attempt import Attempt
 from thunder_python_frontend.module import wrap_module
 from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
+from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_python_frontend.state.cursor import UNSTABLE, FallbackCause
 from thunder_python_frontend.state.history import History
-from thunder_torch_ops.dispatch.journal import AtenJournal
 
 MAX_OUTCOMES = 8
 """How many ways the data may go at one line before that line is left to Python."""

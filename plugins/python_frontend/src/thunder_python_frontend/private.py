@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
@@ -129,17 +130,83 @@ def python_kernels(operator: Any) -> list[Callable[..., Any]]:
 
 @functools.cache
 def node_named(name: str) -> Any:
-    """An identity whose results print with this name as their `grad_fn`."""
+    """Make an identity function whose results print with this name as their `grad_fn`."""
 
-    class Address(torch.autograd.Function):
+    class Named(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, value: torch.Tensor) -> torch.Tensor:
-            return value.clone()
+        def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+            return leaf.detach()
 
-    Address._backward_cls.__name__ = name
-    return Address
+        @staticmethod
+        def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+            raise RuntimeError("This tensor was made for a message, and has none of the history that it shows")
+
+    Named._backward_cls.__name__ = name
+    return Named
 
 
 def forget_shown_warnings() -> None:
     """Clear the record of the warnings that are shown only once, as `warnings.catch_warnings` does."""
     warnings._filters_mutated()  # type: ignore[attr-defined]
+
+
+def count_watchers() -> int:
+    """Count the dispatch modes that are on in this thread."""
+    return torch._C._len_torch_dispatch_stack()
+
+
+def remove_watchers(kept: int) -> None:
+    """Take off the watchers that an interrupt has left on."""
+    while count_watchers() > kept:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class FunctionWatcher(torch.overrides.TorchFunctionMode):
+    """Passes each call of a function of PyTorch's through `handler(function, args, kwargs)`."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(function, args, kwargs or {})
+
+
+def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A custom operator's result without its values, by its fake kernel. Raises if it has none."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._pytree import tree_map_only
+
+    with _python_dispatch._disable_current_modes():
+        mode = FakeTensorMode(allow_fallback_kernels=False)
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs))
+        with mode:
+            return operator(*args, **kwargs)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks on saved tensors are installed, as a checkpoint's are."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_overwritten_saved_tensor(results: Sequence[torch.Tensor]) -> bool:
+    """Whether a backward pass from these would find that something which it needs has been written to."""
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        pending += (following for following, _ in node.next_functions)
+        kind: Any = type(node)
+        for name in _saved_attributes(kind):
+            try:
+                getattr(node, name)
+            except RuntimeError as error:
+                if "modified by an inplace operation" in str(error):
+                    return True
+    return False
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]

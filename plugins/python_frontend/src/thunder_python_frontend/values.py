@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -13,8 +14,8 @@ import torch
 
 from thunder_core import NumberProxy, Size
 from thunder_core.ir.proxies import pytype
+from thunder_core.ir.sizes import Int
 from thunder_python_frontend.bytecode.sites import Marker
-from thunder_torch_ops import SymbolicShape, make_shape
 
 ABSENT = Marker("ABSENT", __name__)
 """Stands for a missing key, attribute or argument, where `None` would be a value."""
@@ -46,7 +47,7 @@ class DeferredText:
 
     __slots__ = ("args", "function", "kwargs")
 
-    def __init__(self, function: Callable[..., str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function = function
         self.args = args
         self.kwargs = kwargs
@@ -56,6 +57,29 @@ class Address(int):
     """The result of `id()`. As a key it relies only on objects being distinct; any other use guards the number."""
 
     owner: Any
+
+
+class SymbolicShape(tuple[Int, ...]):
+    """A `torch.Size` that can hold symbolic sizes. The real one would turn them into constants."""
+
+    def numel(self) -> Int:
+        """Give the product of the sizes."""
+        return math.prod(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return make_shape(item) if isinstance(index, slice) else item
+
+    def __add__(self, other: Any) -> Any:
+        return make_shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return make_shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+
+def make_shape(shape: Any) -> tuple[Any, ...]:
+    """Make a `torch.Size`, or a `SymbolicShape` if any size is symbolic."""
+    return SymbolicShape(shape) if any(isinstance(size, (Size, NumberProxy)) for size in shape) else torch.Size(shape)
 
 
 def type_of(value: Any) -> type:

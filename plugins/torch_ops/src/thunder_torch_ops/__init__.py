@@ -1,8 +1,5 @@
-"""PyTorch's functions and methods as Thunder symbols, and the recorder that traces calls of them."""
+"""PyTorch's functions and methods as Thunder symbols."""
 
 from thunder_torch_ops import ops
-from thunder_torch_ops.recording.autograd import FunctionContext
-from thunder_torch_ops.recording.queries import SymbolicShape, make_shape
-from thunder_torch_ops.recording.recorder import Recorder
 
-__all__ = ["FunctionContext", "Recorder", "SymbolicShape", "make_shape", "ops"]
+__all__ = ["ops"]

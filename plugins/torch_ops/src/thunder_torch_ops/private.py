@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 TensorBase = torch._C.TensorBase
@@ -73,26 +72,6 @@ def _is_composite(operator: Any) -> bool:
     return has_kernel(_COMPOSITE) and not any(map(has_kernel, _BACKENDS))
 
 
-def count_watchers() -> int:
-    return torch._C._len_torch_dispatch_stack()
-
-
-def remove_watchers(kept: int) -> None:
-    """Take off the watchers that an interrupt has left on."""
-    while count_watchers() > kept:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
-class FunctionWatcher(torch.overrides.TorchFunctionMode):
-    """Passes each call of a function of PyTorch's through `handler(function, args, kwargs)`."""
-
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self.handler = handler
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handler(function, args, kwargs or {})
-
-
 def base_name(operator: Any) -> str:
     """The name of an operator, without its namespace and its overload."""
     return str(operator._schema.name).rpartition("::")[2]
@@ -122,18 +101,6 @@ def is_operator(function: Any) -> bool:
 
 def operator_name(function: Any) -> str:
     return f"torch.ops.{getattr(function, '_opoverload', function)}"
-
-
-def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A custom operator's result without its values, by its fake kernel. Raises if it has none."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._pytree import tree_map_only
-
-    with _python_dispatch._disable_current_modes():
-        mode = FakeTensorMode(allow_fallback_kernels=False)
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs))
-        with mode:
-            return operator(*args, **kwargs)
 
 
 def is_native_operator(function: Any) -> bool:
@@ -168,16 +135,6 @@ def is_zero(tensor: torch.Tensor) -> bool:
 def set_lazy_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
-
-
-def node_class(function: Any) -> type:
-    """The class of the `grad_fn` that an `autograd.Function` gives."""
-    node: type = function._backward_cls
-    return node
-
-
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_no_hooks(tensor: torch.Tensor) -> bool:
@@ -233,27 +190,3 @@ def _tables_of_hooks(node: Any) -> list[dict[int, Any]]:
 
 def _no_change(*gradients: Any) -> None:
     return None
-
-
-def has_overwritten_saved_tensor(results: Sequence[torch.Tensor]) -> bool:
-    """Whether a backward pass from these would find that something which it needs has been written to."""
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
-        pending += (following for following, _ in node.next_functions)
-        kind: Any = type(node)
-        for name in _saved_attributes(kind):
-            try:
-                getattr(node, name)
-            except RuntimeError as error:
-                if "modified by an inplace operation" in str(error):
-                    return True
-    return False
-
-
-@functools.cache
-def _saved_attributes(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]

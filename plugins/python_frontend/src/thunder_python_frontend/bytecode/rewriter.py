@@ -233,6 +233,7 @@ class FullRewriter(CallRewriter):
         self.fresh_results = 0
 
     def translate(self, instruction: Instr) -> None:
+        """Emit what takes the place of one instruction, and a hook that names each fresh result."""
         name = instruction.name
         if name == "STORE_FAST" and self.fresh_results:
             self.fresh_results -= 1
@@ -250,9 +251,9 @@ class FullRewriter(CallRewriter):
             self.hook(PREPARED[name], 1)
             self.keep(instruction)
         else:
-            getattr(self, name, self.refuse)(instruction)
+            getattr(self, name, self.unsupported)(instruction)
 
-    def refuse(self, instruction: Instr) -> None:
+    def unsupported(self, instruction: Instr) -> None:
         """Emit a hook that reports the instruction as unsupported."""
         self.statement("unsupported", 0, UNSUPPORTED.get(instruction.name, f"the instruction {instruction.name}"))
         self.keep(instruction)
@@ -270,6 +271,7 @@ class FullRewriter(CallRewriter):
     # Variables
 
     def load_global(self, name: str) -> None:
+        """Push what the hook gives for a global."""
         self.hook("load_global", 0, name, kind=GlobalSite)
 
     def STORE_GLOBAL(self, instruction: Any) -> None:
@@ -308,9 +310,11 @@ class FullRewriter(CallRewriter):
     # Attributes and items
 
     def load_attribute(self, name: str) -> None:
+        """Replace the top of the stack with what the hook gives for its attribute."""
         self.hook("get_attribute", 1, name)
 
     def load_super_attribute(self, name: str, has_arguments: bool) -> None:
+        """Make the `super` object through a hook, and read its attribute."""
         self.hook("make_super", 3)
         self.load_attribute(name)
 
@@ -363,7 +367,7 @@ class FullRewriter(CallRewriter):
         elif instruction.arg.name in HARMLESS_INTRINSICS:
             self.keep(instruction)
         else:
-            self.refuse(instruction)
+            self.unsupported(instruction)
 
     def JUMP_IF_TRUE_OR_POP(self, instruction: Any) -> None:
         self.emit("COPY", 1)

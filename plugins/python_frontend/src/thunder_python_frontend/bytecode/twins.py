@@ -13,6 +13,8 @@ from thunder_python_frontend.bytecode.sites import HookFinder, Site
 
 
 class _Active(threading.local):
+    """The tracing that each thread is running, if any."""
+
     find_hooks: HookFinder | None = None
 
 

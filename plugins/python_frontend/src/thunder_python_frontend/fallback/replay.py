@@ -12,7 +12,7 @@ from thunder_core.ir.journal import Journal
 from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend.fallback.runner import PythonRunner
 from thunder_python_frontend.handlers.randomness import NUMBER_DRAWS, PICKS, picked, population_of, shuffled
-from thunder_torch_ops.python_draws import draw_with
+from thunder_python_frontend.recording.python_draws import draw_with
 
 
 class Replay(PythonRunner):

@@ -13,8 +13,7 @@ from thunder_python_frontend import polyfills
 from thunder_python_frontend.semantics import attributes, mappings, operators, text
 from thunder_python_frontend.semantics.plain_values import VIEWS, concrete, items_of, plain
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_python_frontend.values import ABSENT, MAPPINGS, Address, has_type, type_of
-from thunder_torch_ops import SymbolicShape, make_shape
+from thunder_python_frontend.values import ABSENT, MAPPINGS, Address, SymbolicShape, has_type, make_shape, type_of
 
 OWNERS = frozenset(
     {*MAPPINGS, collections.defaultdict, list, tuple, torch.Size, set, frozenset, collections.deque, *VIEWS}

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_python_frontend.handlers import Handlers
+from thunder_python_frontend.recording.python_draws import draw_with
 from thunder_python_frontend.semantics import operators
 from thunder_python_frontend.semantics.plain_values import plain
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_torch_ops.python_draws import draw_with
 
 _NUMBER_METHODS = (
     "random", "uniform", "triangular", "randint", "randrange", "getrandbits", "gauss", "normalvariate",

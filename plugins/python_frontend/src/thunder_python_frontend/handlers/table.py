@@ -43,11 +43,11 @@ from thunder_python_frontend.handlers import (
     tensor_functions,
     transformer,
 )
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.semantics import attributes, callbacks, operators, pending_writes, text
 from thunder_python_frontend.semantics.plain_values import concrete, plain
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type
-from thunder_torch_ops import Recorder
 
 # The methods of these depend on nothing but their arguments.
 PURE_TYPES = (

@@ -14,8 +14,7 @@ from thunder_python_frontend.semantics import attributes, operators, tensors, te
 from thunder_python_frontend.semantics.plain_values import plain
 from thunder_python_frontend.state.inputs import PLAIN_TENSORS
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_python_frontend.values import ABSENT, RUN_TIME_NUMBERS, has_type, is_array, is_atom, type_of
-from thunder_torch_ops import make_shape
+from thunder_python_frontend.values import ABSENT, RUN_TIME_NUMBERS, has_type, is_array, is_atom, make_shape, type_of
 
 _LEGACY_TYPES: tuple[Any, ...] = (
     torch.FloatTensor,

@@ -31,6 +31,7 @@ from thunder_python_frontend.values import (
     RUN_TIME_NUMBERS,
     Address,
     DeferredText,
+    SymbolicShape,
     container_base,
     has_type,
     is_array,
@@ -39,7 +40,6 @@ from thunder_python_frontend.values import (
     is_own_function,
     is_struct_sequence,
 )
-from thunder_torch_ops import SymbolicShape
 
 
 def is_plain_result(state: TracingState, result: Any, only_tuples: bool = False) -> bool:

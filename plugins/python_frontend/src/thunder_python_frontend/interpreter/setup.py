@@ -13,6 +13,7 @@ from thunder_python_frontend.guards.prologue import Prologue
 from thunder_python_frontend.handlers import table
 from thunder_python_frontend.interpreter import calls
 from thunder_python_frontend.interpreter.hooks import hooks_for
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.semantics import mappings
 from thunder_python_frontend.state.arrays import Arrays
 from thunder_python_frontend.state.backward import Backward
@@ -26,7 +27,6 @@ from thunder_python_frontend.state.modes import Modes
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.state.shadows import ShadowContext, Shadows
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_torch_ops import Recorder
 
 
 def new_state(name: str, history: History, cursor: Cursor) -> TracingState:

@@ -23,6 +23,7 @@ from thunder_python_frontend.values import (
     ABSENT,
     NAMED,
     RUN_TIME_NUMBERS,
+    SymbolicShape,
     has_type,
     is_array,
     is_atom,
@@ -30,7 +31,6 @@ from thunder_python_frontend.values import (
     is_struct_sequence,
     type_of,
 )
-from thunder_torch_ops import SymbolicShape
 
 _FUNCTIONS = (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import attrs
 import torch
 
 from thunder_core import BoundSymbol, Tag
@@ -36,6 +37,7 @@ class _Catcher:
         self._text = None
 
     def match(self, text: Any) -> bool:
+        """Say whether to catch a warning with this text, as a filter's pattern would."""
         if threading.get_ident() != self.thread:
             return False
         self._text = text if self._only is None or text in self._only else None
@@ -111,14 +113,21 @@ def _fix_sizes(state: TracingState, arguments: Any) -> None:
             concrete(state, size)
 
 
+@attrs.frozen
+class WithoutWarnings:
+    """Calls a function, and drops the warnings with these texts."""
+
+    function: Callable[..., Any]
+    messages: frozenset[str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with catching(self.messages):
+            return self.function(*args, **kwargs)
+
+
 def _muted(line: BoundSymbol, messages: Collection[str]) -> BoundSymbol:
     """Keep a line from giving these warnings a second time, if PyTorch runs it."""
     function: Callable[..., Any] | None = line.spelling or line.sym.python_impl
     if function is None or line.sym.executor is not None:
         return line
-
-    def without_warning(*args: Any, **kwargs: Any) -> Any:
-        with catching(messages):
-            return function(*args, **kwargs)
-
-    return line.replace(spelling=without_warning)
+    return line.replace(spelling=WithoutWarnings(function, frozenset(messages)))

@@ -18,13 +18,13 @@ from thunder_python_frontend.values import (
     NAMED,
     Address,
     DeferredText,
+    SymbolicShape,
     container_base,
     has_type,
     is_array,
     is_atom,
     rebuild_tuple,
 )
-from thunder_torch_ops import SymbolicShape
 
 _SAMPLES: tuple[Any, ...] = ({}, collections.OrderedDict())
 VIEWS = tuple(type(view) for sample in _SAMPLES for view in (sample.keys(), sample.values(), sample.items()))

@@ -11,7 +11,8 @@ import torch
 from thunder_core import CannotCompile, NumberProxy, Symbol
 from thunder_core.ir.proxies import BoolProxy
 from thunder_core.plugins import registry
-from thunder_python_frontend import libraries, private
+from thunder_python_frontend import libraries
+from thunder_python_frontend.recording.direct_reads import printing_as
 from thunder_python_frontend.semantics import operator_warnings, pending_writes
 from thunder_python_frontend.semantics.plain_values import concrete, items_of
 from thunder_python_frontend.state.tracing import TracingState
@@ -22,11 +23,11 @@ from thunder_python_frontend.values import (
     has_type,
     is_array,
     is_atom,
+    make_shape,
     name_of,
     rebuild_tuple,
     type_of,
 )
-from thunder_torch_ops import make_shape
 
 MAX_LINES = 100_000
 
@@ -188,13 +189,4 @@ def snapshot(state: TracingState, tensor: torch.Tensor) -> Any:
         return elements
     node = get_field(state, tensor, "grad_fn")
     origin = None if node is None else type(node).__name__
-    return DeferredText(shown_like_the_original, (elements, is_parameter, requires_grad, origin), {})
-
-
-def shown_like_the_original(elements: torch.Tensor, is_parameter: bool, requires_grad: bool, origin: str | None) -> Any:
-    """A copy that prints as a parameter, a leaf, or the result of an autograd node with the name `origin`."""
-    if is_parameter:
-        return torch.nn.Parameter(elements, requires_grad)
-    with torch.inference_mode(False), torch.enable_grad():
-        leaf = elements.clone().requires_grad_()
-        return leaf if origin is None else private.node_named(origin).apply(leaf)
+    return DeferredText(printing_as, (elements, is_parameter, requires_grad, origin), {})

@@ -18,13 +18,13 @@ from thunder_python_frontend.values import (
     RUN_TIME_NUMBERS,
     Address,
     DeferredText,
+    SymbolicShape,
     container_base,
     has_type,
     is_array,
     is_atom,
     type_of,
 )
-from thunder_torch_ops import SymbolicShape
 
 
 class Verbatim:
@@ -43,7 +43,7 @@ class Verbatim:
 
 def verbatim(state: TracingState, value: Any) -> DeferredText:
     """Trace an object's `repr` and `str` now, and give what the epilogue formats in its place."""
-    return DeferredText(Verbatim, (convert(state, value, "r"), convert(state, value, "s")), {})  # type: ignore[arg-type]
+    return DeferredText(Verbatim, (convert(state, value, "r"), convert(state, value, "s")), {})
 
 
 def formatted(state: TracingState, function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,9 @@ import torch
 from thunder_python_frontend.codegen.operands import Constant
 from thunder_python_frontend.codegen.sources import Call, method_call
 from thunder_python_frontend.guards.conditions import Equals
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.state.cursor import Cursor
 from thunder_python_frontend.state.externals import Externals
-from thunder_torch_ops import Recorder
 
 MAX_GUARDED_BYTES = 1 << 16
 

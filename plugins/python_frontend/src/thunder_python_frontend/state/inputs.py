@@ -17,9 +17,9 @@ from thunder_python_frontend.guards.conditions import AtLeast, Equals, IsFalse, 
 from thunder_python_frontend.guards.modes import ask_torch
 from thunder_python_frontend.guards.prologue import STANDS_FOR, Prologue
 from thunder_python_frontend.guards.tensors import Dims, IsNotStrided, TensorsMatch, describe_dims, has_grad_dtype
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.state.cursor import Cursor
 from thunder_python_frontend.state.history import History, short_name
-from thunder_torch_ops import Recorder
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 

@@ -12,11 +12,11 @@ from thunder_core import Storage
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.sources import Call
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.state.backward import Backward
 from thunder_python_frontend.state.cursor import Cursor
 from thunder_python_frontend.state.effects import Effects
 from thunder_python_frontend.state.externals import Externals
-from thunder_torch_ops import Recorder
 from thunder_torch_ops import private as torch_private
 
 # Each getter with its setter, which takes the getter's arguments and then the value.

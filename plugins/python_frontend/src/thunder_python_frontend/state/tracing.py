@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from thunder_python_frontend.guards.prologue import Prologue
+from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.state.arrays import Arrays
 from thunder_python_frontend.state.backward import Backward
 from thunder_python_frontend.state.classes import Classes
@@ -19,7 +20,6 @@ from thunder_python_frontend.state.inputs import Inputs
 from thunder_python_frontend.state.modes import Modes
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.state.shadows import Shadows
-from thunder_torch_ops import Recorder
 
 
 @attrs.frozen

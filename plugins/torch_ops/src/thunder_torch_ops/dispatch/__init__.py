@@ -1,5 +1,4 @@
-"""What happens beneath PyTorch's functions, where each call is an ATen operator on memory.
+"""Runs PyTorch's functions for the metadata of their results, by watching the ATen operators beneath them.
 
-Tracing works at this level to leave the caller's tensors and generators alone. So does a call that has to start again
-after it has written or drawn something.
+That leaves the caller's tensors and generators alone. Opaque symbols use it to find their results, and so does tracing.
 """

@@ -1,4 +1,4 @@
-"""The real tensors that Python holds while it is traced."""
+"""Keeps the example tensors that the program holds while it is traced, and the proxy of each."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from thunder_core.ir.journal import current_journal
 from thunder_core.ir.sizes import example
 from thunder_core.private import is_hooked_view
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops import private
-from thunder_torch_ops.dispatch.journal import AtenJournal
+from thunder_python_frontend import private
+from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 from thunder_torch_ops.dispatch.overlay import Geometry
 
@@ -35,16 +35,19 @@ class _History(torch.autograd.Function):
 
 
 def with_history(values: Sequence[torch.Tensor], parents: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Give aliases of `values` that autograd takes to have been computed from `parents`."""
     aliases: tuple[torch.Tensor, ...] = _History.apply(values, *parents)
     return aliases
 
 
 def zeros_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Make a tensor of zeros with these strides."""
     count = Geometry(dtype, tuple(shape), tuple(strides)).nbytes // dtype.itemsize
     return torch.zeros(count, dtype=dtype, device=device).as_strided_(shape, strides)
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
+    """Raise `CannotCompile` unless this is a plain strided tensor or parameter."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise CannotCompile(f"it uses a {type(tensor).__name__}, which is a subclass of Tensor")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -54,14 +57,15 @@ def require_ordinary(tensor: torch.Tensor) -> None:
 
 
 class Examples:
-    """Operators never see an outside tensor, only its *shadow*: the same memory, with a history of its own.
+    """Maps the tensors of one tracing to their proxies.
 
-    No operator changes that memory, and the tensors that operators give hold no values: see `LazyMemory`.
+    Operators never see an external tensor, only an alias: the same memory, with a history of its own. No operator
+    changes that memory, and the tensors that operators give hold no values: see `LazyMemory`.
     """
 
     def __init__(self) -> None:
         self._proxies: dict[int, tuple[Any, TensorProxy]] = {}
-        self._shadows: dict[int, torch.Tensor] = {}
+        self._aliases: dict[int, torch.Tensor] = {}
         self._arguments: dict[int, TensorProxy] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self._outer_watchers = private.count_watchers()
@@ -69,46 +73,52 @@ class Examples:
         self.journal = journal if isinstance(journal, AtenJournal) else AtenJournal()
         self.journal.start(())
         self.memory = LazyMemory(self._held, self.journal.draws)
-        self.unknown: set[Storage] = set()  # memory whose example values are placeholders
+        self.placeholder_storages: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False
 
     def close(self) -> None:
+        """Drop every tensor, and any dispatch mode that an interrupt has left on."""
         private.remove_watchers(self._outer_watchers)
-        for table in (self._proxies, self._shadows, self._originals, vars(self.memory)):
+        for table in (self._proxies, self._aliases, self._originals, vars(self.memory)):
             table.clear()
 
-    def add_outside(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+    def add_external(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+        """Register an external tensor as the argument `proxy`."""
         with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
-            shadow = tensor.data.requires_grad_(tensor.requires_grad)
+            alias = tensor.data.requires_grad_(tensor.requires_grad)
             if not tensor.is_leaf:
-                (shadow,) = with_history([shadow], [shadow])
-        self._shadows[id(tensor)] = shadow
-        self._originals[id(shadow)] = tensor
+                (alias,) = with_history([alias], [alias])
+        self._aliases[id(tensor)] = alias
+        self._originals[id(alias)] = tensor
         self._arguments[id(tensor)] = proxy
         self.bind(tensor, proxy)
 
     def argument(self, tensor: torch.Tensor) -> TensorProxy:
-        """The proxy that an outside tensor had at the start."""
+        """The proxy that an external tensor had at the start."""
         return self._arguments[id(tensor)]
 
     @property
-    def outside(self) -> list[torch.Tensor]:
+    def external(self) -> list[torch.Tensor]:
+        """The external tensors, in the order of their first use."""
         return list(self._originals.values())
 
-    def is_outside(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._shadows
+    def is_external(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor existed before the call."""
+        return id(tensor) in self._aliases
 
     def bind(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+        """Let `proxy` stand for a tensor from now on."""
         # Weakly, so that tracing holds no more memory than the eager call would.
         proxies = self._proxies
         key = id(tensor)
         proxies[key] = weakref.ref(tensor, lambda _: proxies.pop(key, None)), proxy
 
     def knows(self, tensor: Any) -> bool:
+        """Whether a tensor has a proxy."""
         return id(tensor) in self._proxies
 
     def proxy(self, value: Any) -> Any:
-        """What stands for a leaf of the arguments in the trace."""
+        """Give the proxy of a tensor, and any other value as it is."""
         if not isinstance(value, torch.Tensor):
             return value
         found = self._proxies.get(id(self.visible(value)))
@@ -117,15 +127,15 @@ class Examples:
         return found[1]
 
     def real(self, value: Any) -> Any:
-        """What an operator is run on for a leaf of the arguments."""
+        """Give what an operator really runs on for an argument: an alias, or the example of a symbolic number."""
         if isinstance(value, torch.Tensor):
-            return self._shadows.get(id(value), value)
+            return self._aliases.get(id(value), value)
         if isinstance(value, Size):
             return value.example
         return value.value if isinstance(value, (NumberProxy, AnyProxy)) else value
 
     def visible(self, value: Any) -> Any:
-        """What Python gets for a leaf of a result."""
+        """Give what the program gets for a result: the external tensor in place of its alias."""
         return self._originals.get(id(value), value)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -137,29 +147,31 @@ class Examples:
         return [tensor for tensor in tensors if tensor is not None]
 
     def placeholder(self, value: Any, parents: Sequence[torch.Tensor]) -> Any:
-        """Zeros for a leaf of a result that must not be computed twice."""
+        """Give zeros in place of a result that must not be computed twice."""
         if not isinstance(value, TensorProxy):
             return value
         shape, strides = ([example(size) for size in sizes] for sizes in (value.shape, value.strides))
         tensor = self.run(zeros_strided, shape, strides, value.dtype, value.device)
         if is_inexact(value.dtype):
             (tensor,) = with_history([tensor], parents)
-        self.unknown.add(value.storage)
+        self.placeholder_storages.add(value.storage)
         self.bind(tensor, value)
         return tensor
 
     def parameters(self) -> frozenset[str]:
-        """The names of the outside tensors that only an optimizer overwrites."""
-        leaves = (t for t in self.outside if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf))
+        """The names of the external tensors that only an optimizer overwrites."""
+        leaves = (t for t in self.external if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf))
         return frozenset(self.argument(tensor).name for tensor in leaves)
 
     def weights(self) -> frozenset[str]:
-        return frozenset(self.argument(t).name for t in self.outside if isinstance(t, torch.nn.Parameter))
+        """The names of the external tensors that are a `Parameter`."""
+        return frozenset(self.argument(t).name for t in self.external if isinstance(t, torch.nn.Parameter))
 
     def hooked_views(self) -> frozenset[str]:
-        return frozenset(self.argument(t).name for t in self.outside if is_hooked_view(t))
+        """The names of the external tensors that are views with a hook or `retain_grad`."""
+        return frozenset(self.argument(t).name for t in self.external if is_hooked_view(t))
 
     def overlapping(self) -> frozenset[str]:
-        """The names of the outside tensors whose memory meets another's."""
-        tensors = self.outside
+        """The names of the external tensors whose memory meets another's."""
+        tensors = self.external
         return frozenset(self.argument(tensors[index]).name for index in layout.overlapping(tensors))

@@ -1,4 +1,4 @@
-"""The functions that read a tensor's memory without an operator, and so have to be handed its true values."""
+"""Knows the functions that read a tensor's memory without an operator, and so have to be handed its true values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_torch_ops import private
+from thunder_python_frontend import private
 from thunder_torch_ops.definition import resolve, spellings
 
 _NAMES = (
@@ -23,16 +23,17 @@ def _functions() -> frozenset[int]:
 
 
 def reads_directly(function: Any) -> bool:
+    """Whether a function reads its arguments' memory without an operator."""
     return id(function) in _functions()
 
 
-def showing(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def printing_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A tensor with these values that prints as `like` would."""
     node = None if like.grad_fn is None else type(like.grad_fn).__name__
-    return dressed(values, isinstance(like, torch.nn.Parameter), like.requires_grad, node)
+    return printing_as(values, isinstance(like, torch.nn.Parameter), like.requires_grad, node)
 
 
-def dressed(values: torch.Tensor, is_parameter: bool, requires_grad: bool, node: str | None) -> torch.Tensor:
+def printing_as(values: torch.Tensor, is_parameter: bool, requires_grad: bool, node: str | None) -> torch.Tensor:
     """A tensor with these values, which prints as a parameter, as a leaf, or as the result of a node of that name."""
     if is_parameter:
         return torch.nn.Parameter(values, requires_grad)
@@ -40,20 +41,5 @@ def dressed(values: torch.Tensor, is_parameter: bool, requires_grad: bool, node:
         return values
     with torch.inference_mode(False), torch.enable_grad():
         leaf = (values.clone() if values.is_inference() else values.detach()).requires_grad_()
-        result: torch.Tensor = leaf if node is None else _function_with_node(node).apply(leaf)
+        result: torch.Tensor = leaf if node is None else private.node_named(node).apply(leaf)
     return result
-
-
-@functools.cache
-def _function_with_node(name: str) -> Any:
-    class Named(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-            return leaf.detach()
-
-        @staticmethod
-        def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-            raise RuntimeError("This tensor was made for a message, and has none of the history that it shows")
-
-    private.node_class(Named).__name__ = name
-    return Named

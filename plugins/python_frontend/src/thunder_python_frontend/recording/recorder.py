@@ -1,4 +1,4 @@
-"""The tensor side of tracing. A frontend runs the user's Python, and passes each call of PyTorch through here."""
+"""Records the program's calls of PyTorch as the lines of the computation."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from thunder_core import (
     Proxy,
     Size,
     SourceLocation,
-    Storage,
     Symbol,
     Tag,
     TensorProxy,
@@ -36,22 +35,24 @@ from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims.annotations import ArgumentFacts
 from thunder_prims.tags import AutogradTag
-from thunder_torch_ops import private
+from thunder_python_frontend import private
+from thunder_python_frontend.recording import autograd
+from thunder_python_frontend.recording.attention import with_choice
+from thunder_python_frontend.recording.callables import function_behind, is_operator, takes_proxies
+from thunder_python_frontend.recording.context import AutogradNotes
+from thunder_python_frontend.recording.eager_layout import match_eager_layout
+from thunder_python_frontend.recording.examples import Examples, require_ordinary
+from thunder_python_frontend.recording.observation import record_opaque
+from thunder_python_frontend.recording.python_draws import record_draw
+from thunder_python_frontend.recording.queries import CONSTANT_ATTRIBUTES, QUERIES
+from thunder_python_frontend.recording.ranges import assume_same_ranges
+from thunder_python_frontend.values import make_shape
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.autograd_symbols import autograd_grad
 from thunder_torch_ops.definition import Undecomposed, language, opaque_if, path_of, resolve, spellings, with_out
+from thunder_torch_ops.gaps import note_gap
 from thunder_torch_ops.opaque import name_of, opaque_symbol
-from thunder_torch_ops.python_draws import record_draw
-from thunder_torch_ops.recording import autograd
-from thunder_torch_ops.recording.adoption import adopt
-from thunder_torch_ops.recording.attention import with_choice
-from thunder_torch_ops.recording.callables import function_behind, is_operator, takes_proxies
-from thunder_torch_ops.recording.examples import Examples, require_ordinary
-from thunder_torch_ops.recording.gaps import note_gap
-from thunder_torch_ops.recording.observation import record_opaque
-from thunder_torch_ops.recording.queries import CONSTANT_ATTRIBUTES, QUERIES, make_shape
-from thunder_torch_ops.recording.ranges import assume_same_ranges
 
 _CONSTANTS = (
     int, float, complex, str, type(None), type(Ellipsis), type, range, enum.Enum, Size, Proxy, torch.Tensor,
@@ -79,7 +80,7 @@ _RESHAPING_IN_PLACE = {
 class Recorder:
     """Passes each operator through PyTorch's own dispatcher, and records it. Python is handed the results.
 
-    So errors, dtypes, strides and `requires_grad` are eager's own, with no rule to get wrong. No outside tensor is
+    So errors, dtypes, strides and `requires_grad` are eager's own, with no rule to get wrong. No external tensor is
     written, and no generator advances.
     """
 
@@ -87,9 +88,7 @@ class Recorder:
         self.trace = Trace(name)
         self.builder = Builder(self.trace, self.trace.bound_symbols, language="torch")
         self.examples = Examples()
-        self.inner_leaves: list[torch.Tensor] = []
-        self.has_hooks = False
-        self.read_by_backward: list[tuple[int, set[Storage]]] = []  # from a line on
+        self.autograd = AutogradNotes()
         self._named: set[str] = set()
         self._reshaped: dict[int, TensorProxy] = {}
         self._last_lines: list[BoundSymbol] = []
@@ -113,6 +112,7 @@ class Recorder:
 
     @property
     def location(self) -> SourceLocation | None:
+        """The user's line that new lines are attributed to."""
         return self.builder.location
 
     @location.setter
@@ -122,12 +122,12 @@ class Recorder:
     def add_input(
         self, tensor: torch.Tensor, name: str, shape: Sequence[Int] | None = None, strides: Sequence[Int] | None = None
     ) -> TensorProxy:
-        """Make an outside tensor the computation's next argument."""
+        """Make an external tensor the computation's next argument."""
         require_ordinary(tensor)
         proxy = proxy_like(tensor, name)
         proxy.shape = proxy.shape if shape is None else tuple(shape)
         proxy.strides = proxy.strides if strides is None else tuple(strides)
-        self.examples.add_outside(tensor, proxy)
+        self.examples.add_external(tensor, proxy)
         self._add_argument(proxy)
         return proxy
 
@@ -149,9 +149,11 @@ class Recorder:
         return proxy
 
     def knows(self, tensor: Any) -> bool:
+        """Whether a tensor has a proxy."""
         return self.examples.knows(tensor)
 
     def proxy_of(self, tensor: torch.Tensor) -> TensorProxy:
+        """Give the proxy that stands for a tensor in the trace."""
         proxy: TensorProxy = self.examples.proxy(tensor)
         return proxy
 
@@ -166,7 +168,7 @@ class Recorder:
         return is_operator(function) or any(function is replaced for replaced in self._replacements)
 
     def attribute(self, tensor: torch.Tensor, name: str) -> Any:
-        """A property of a tensor. `grad` and the tensor's own `__dict__` are the frontend's."""
+        """Read a property of a tensor, other than `grad` and `__dict__`."""
         proxy = self.proxy_of(tensor)
         if name in CONSTANT_ATTRIBUTES:
             return getattr(self.examples.real(tensor), name)
@@ -180,7 +182,7 @@ class Recorder:
         raise CannotCompile(f"it reads a tensor's attribute {name!r}")
 
     def data_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """It is recorded as `detach`. But the example must hide its writes from autograd's checks, as in eager."""
+        """Record `tensor.data` as a `detach` whose writes, as in eager, autograd's checks do not see."""
         detached = self.call(torch.detach, (tensor,), {})
         self.builder.lines[-1] = self.builder.lines[-1].marked(AutogradTag.UNCOUNTED).replace(spelling=_data)
         data: torch.Tensor = detached.data
@@ -188,6 +190,7 @@ class Recorder:
         return data
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a call of an operator, and give its example result."""
         self.builder.grad_enabled = torch.is_grad_enabled()
         first_new = len(self.builder.lines)
         try:
@@ -202,13 +205,17 @@ class Recorder:
                 self.builder.lines[first_new:] = chosen
             return result
         finally:
-            self._note(self.builder.lines[first_new:])
+            self._spread_placeholders(self.builder.lines[first_new:])
 
-    def _note(self, lines: list[BoundSymbol]) -> None:
-        unknown = self.examples.unknown
-        for line in lines if unknown else ():
-            if any(tensor.storage in unknown for tensor in tensors_among(line.flat_proxy_args)):
-                unknown.update(tensor.storage for tensor in (*tensors_among(line.flat_proxy_outs), *line.written))
+    def _spread_placeholders(self, lines: list[BoundSymbol]) -> None:
+        placeholder_storages = self.examples.placeholder_storages
+        if not placeholder_storages:
+            return
+        for line in lines:
+            if any(tensor.storage in placeholder_storages for tensor in tensors_among(line.flat_proxy_args)):
+                placeholder_storages.update(
+                    tensor.storage for tensor in (*tensors_among(line.flat_proxy_outs), *line.written)
+                )
 
     def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
@@ -233,10 +240,10 @@ class Recorder:
         try:
             return self._decomposed(symbol, function, args, kwargs)
         except Undecomposed as gap:
-            refusal = gap.with_traceback(None)
+            undecomposed = gap.with_traceback(None)
         first_new = len(self.builder.lines)
         result = record_opaque(self.trace, self.examples, function, args, kwargs)
-        self.builder.lines[first_new:] = note_gap(name_of(function), refusal, self.builder.lines[first_new:])
+        self.builder.lines[first_new:] = note_gap(name_of(function), undecomposed, self.builder.lines[first_new:])
         return result
 
     def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -263,7 +270,7 @@ class Recorder:
         return self._run(function, args, kwargs, lines, traced)
 
     def _symbol(self, symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """The user's code calls one of Thunder's own symbols."""
+        """Record a call of one of Thunder's own symbols."""
         proxy_args, proxy_kwargs = tree_map(self.examples.proxy, (args, kwargs))
         with self.builder.recording() as lines:
             traced = symbol(*proxy_args, **proxy_kwargs)
@@ -289,7 +296,7 @@ class Recorder:
         if result is NotImplemented:
             return result
         try:
-            traced = adopt(self.trace, lines, traced, result, inputs)
+            traced = match_eager_layout(self.trace, lines, traced, result, inputs)
         except Undecomposed as gap:
             if written:
                 raise CannotCompile(f"{name_of(function)} gives {gap}") from gap
@@ -301,7 +308,7 @@ class Recorder:
         return tree_map(examples.visible, result)
 
     def _with_run_time_bounds(self, index: Any) -> Any:
-        """Eager reads a 0-d integer tensor in an index as a number, and gives a view."""
+        """Turn each 0-d integer tensor in an index into a number, since eager then gives a view."""
 
         def number(value: Any) -> Any:
             is_number = (
@@ -315,8 +322,8 @@ class Recorder:
 
     def _reshape_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
         tensor: torch.Tensor = args[0]
-        if self.examples.is_outside(tensor):
-            if torch.is_grad_enabled() and any(outside.requires_grad for outside in self.examples.outside):
+        if self.examples.is_external(tensor):
+            if torch.is_grad_enabled() and any(external.requires_grad for external in self.examples.external):
                 raise CannotCompile(
                     f"{name_of(function)} changes the shape of an outside tensor that autograd may save"
                 )
@@ -332,11 +339,11 @@ class Recorder:
     def gradients(
         self, outputs: Any, cotangents: Any = None, retain_graph: bool | None = None, create_graph: bool = False
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """What `backward()` would add to each leaf's `grad`, as `(leaf, gradient)`. The adding is the frontend's."""
+        """Give what `backward()` would add to each leaf's `grad`, as `(leaf, gradient)`, without adding it."""
         return autograd.gradients(self, outputs, cotangents, retain_graph, create_graph)
 
     def register_hook(self, tensor: torch.Tensor, hook: Callable[..., Any] | AnyProxy) -> None:
-        """Backward calls `hook`, as Python. It is a constant of the trace, or comes from `add_object`."""
+        """Have the backward call `hook`, as Python. It is a constant of the trace, or comes from `add_object`."""
         autograd.register_hook(self, tensor, hook)
 
     def draw(self, function: Any, generator: AnyProxy, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
@@ -358,10 +365,10 @@ class Recorder:
 
     def finish(self, output: Any) -> Trace:
         """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""
-        if any(leaf is inner for leaf in tree_leaves(output) for inner in self.inner_leaves):
+        if any(leaf is inner for leaf in tree_leaves(output) for inner in self.autograd.new_leaves):
             raise CannotCompile("a tensor that it makes a leaf of autograd outlives the call")
         lines = list(self.trace.bound_symbols)
-        autograd.require_unwritten(lines, self.read_by_backward)
+        autograd.require_unwritten(lines, self.autograd.read_by_backward)
         effect = None
         for line in lines:
             if effect is not None and Tag.CHECK in line.tags:
@@ -383,7 +390,10 @@ class Recorder:
         )
 
     def _backward_would_raise(self, lines: list[BoundSymbol], output: Any) -> bool:
-        """Then the lines run under PyTorch's own autograd, which does. A check after a write rules that out."""
+        """Whether eager's backward would find a saved tensor overwritten.
+
+        The lines then run under PyTorch's own autograd, so that it raises. A check after a write rules that out.
+        """
         first_write = next((index for index, line in enumerate(lines) if Tag.WRITE in line.tags), None)
         if first_write is None or any(Tag.CHECK in line.tags for line in lines[first_write:]):
             return False
@@ -406,7 +416,7 @@ def _data(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _method_name(function: Any) -> str | None:
-    """Not `__name__`, which for several of Python's operators is that of another method."""
+    """Find the name of a tensor's method. For several operators, `__name__` is that of another method."""
     names = [name for name in dir(torch.Tensor) if getattr(torch.Tensor, name) is function]
     return next((name for name in names if name in ("__truediv__", "__rtruediv__")), next(iter(names), None))
 

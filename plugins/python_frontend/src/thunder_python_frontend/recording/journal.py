@@ -15,11 +15,12 @@ import torch
 
 from thunder_core.ir.journal import Journal
 from thunder_core.pytree import tree_map
-from thunder_torch_ops import private
+from thunder_python_frontend import private
+from thunder_python_frontend.recording.direct_reads import printing_like, reads_directly
 from thunder_torch_ops.dispatch.calls import AtenCall, Selection, has_plain_memory
-from thunder_torch_ops.dispatch.direct_reads import reads_directly, showing
 from thunder_torch_ops.dispatch.draws import Draws, dropout_in_steps
 from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
+from thunder_torch_ops.private import AtenWatcher, storage_identity
 
 _Memory = tuple[int, int, int]
 """A storage, and the range of bytes in it that one argument covers, or several that overlap."""
@@ -27,18 +28,22 @@ _Memory = tuple[int, int, int]
 
 @attrs.frozen
 class _OldValues:
+    """The elements that a write has overwritten, and where they lie."""
+
     geometry: Geometry
     selection: Selection | None
     values: torch.Tensor
 
     @staticmethod
     def of(tensor: torch.Tensor, selection: Selection | None = None) -> _OldValues:
+        """Copy the elements of a tensor, or the selected ones."""
         if selection is not None:
             with contextlib.suppress(IndexError, RuntimeError):  # the write itself reports a bad index
                 return _OldValues(Geometry.of(tensor), selection, selection(tensor))
         return _OldValues(Geometry.of(tensor), None, tensor.clone())
 
     def put_into(self, overlay: Overlay) -> None:
+        """Write the elements back, into an overlay of their storage."""
         geometry = self.geometry
         overlay.fetch(geometry, self.selection)
         if self.selection is None:
@@ -58,6 +63,8 @@ class _Write:
 
 
 class AtenJournal(Journal):
+    """Records a call's writes, draws and effects, so that the call can start again without repeating them."""
+
     def __init__(self) -> None:
         self.draws = Draws()
         self.results: list[tuple[Any, Any]] = []  # of Python functions, each after the function and its arguments
@@ -72,9 +79,11 @@ class AtenJournal(Journal):
 
     @property
     def has_writes(self) -> bool:
+        """Whether any write has been recorded."""
         return bool(self._writes)
 
     def start(self, arguments: Sequence[Any]) -> None:
+        """Begin another attempt at the call, from its first recorded step."""
         self._arguments = arguments
         self._passed_writes = dict.fromkeys(self._writes, 0)  # only of the storages that have not caught up
         self._passed_draws = self._passed_effects = self._passed_results = 0
@@ -85,14 +94,16 @@ class AtenJournal(Journal):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Give a context in which the writes, draws and effects of ATen's operators are recorded."""
         self._is_recording = True
         try:
-            with private.AtenWatcher(self._handle):
+            with AtenWatcher(self._handle):
                 yield
         finally:
             self._is_recording = False
 
     def once(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a Python function, or give its recorded result if an earlier attempt has called it."""
         if self._passed_results == len(self.results):
             self.results.append(((function, args), function(*args)))
         called, result = self.results[self._passed_results]
@@ -103,9 +114,11 @@ class AtenJournal(Journal):
 
     @property
     def has_results_ahead(self) -> bool:
+        """Whether an earlier attempt has made draws in Python that this one has yet to reach."""
         return self._passed_results < len(self.results)
 
     def note_writes(self, tensor: torch.Tensor, count: int, overwritten: Sequence[torch.Tensor] | None) -> None:
+        """Record that compiled code is about to make `count` of eager's writes to a tensor."""
         old = None if overwritten is None else [_OldValues.of(view.detach()) for view in overwritten]
         for _ in range(count):
             self._add_write(tensor, old)
@@ -114,7 +127,7 @@ class AtenJournal(Journal):
     def _memory_of(self, tensor: torch.Tensor) -> _Memory | None:
         if not has_plain_memory(tensor):
             return None
-        storage = private.storage_identity(tensor)
+        storage = storage_identity(tensor)
         start = tensor.storage_offset() * tensor.itemsize
         if storage not in self._memories and self._arguments:
             self._memories[storage] = _ranges_in(storage, self._arguments)
@@ -126,6 +139,7 @@ class AtenJournal(Journal):
             self._writes.setdefault(memory, []).append(self._last_write)
 
     def note_error(self, error: Exception) -> None:
+        """Record that the last write has raised, so that a later attempt raises there too."""
         if self._last_write is not None:
             self._last_write.error = error
 
@@ -140,6 +154,7 @@ class AtenJournal(Journal):
     # Replaying
 
     def replaying(self) -> contextlib.AbstractContextManager[Any]:
+        """Give a context in which PyTorch's functions skip what the journal records."""
         return private.FunctionWatcher(self._call) if self._is_behind else contextlib.nullcontext()
 
     def _rewound(self, memory: _Memory, storage: torch.UntypedStorage) -> Overlay | None:
@@ -161,13 +176,13 @@ class AtenJournal(Journal):
             return function(*args, **kwargs)
         if self._passed_writes and reads_directly(function):
             args, kwargs = tree_map(self._readable, (args, kwargs))
-        with private.AtenWatcher(self._handle):
+        with AtenWatcher(self._handle):
             return function(*args, **kwargs)
 
     def _readable(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or (past := self._as_it_was(value, None)) is value:
             return value
-        return showing(past, value)
+        return printing_like(past, value)
 
     def _as_it_was(self, tensor: torch.Tensor, selection: Selection | None) -> torch.Tensor:
         memory = self._memory_of(tensor)
@@ -186,7 +201,7 @@ class AtenJournal(Journal):
         if call.schema.is_view:
             return operator(*args, **kwargs)
         if call.schema.name == "native_dropout":
-            with private.AtenWatcher(self._handle):
+            with AtenWatcher(self._handle):
                 return dropout_in_steps(*args, **kwargs)
         stand_ins = self._stand_ins(call) if self._passed_writes else {}
         is_recorded = is_needed = False
@@ -203,7 +218,9 @@ class AtenJournal(Journal):
                 continue
             is_needed = True
         if written and not (is_needed or call.is_random):
-            return None if not call.schema.has_results else written[0] if len(written) == 1 else tuple(written)
+            if not call.schema.has_results:
+                return None
+            return written[0] if len(written) == 1 else tuple(written)
         try:
             result = self._run(call.map(lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else call)
         except Exception as error:
@@ -252,9 +269,7 @@ class AtenJournal(Journal):
 
 
 def _ranges_in(storage: int, arguments: Sequence[Any]) -> list[_Memory]:
-    tensors = [
-        each for each in arguments if isinstance(each, torch.Tensor) and private.storage_identity(each) == storage
-    ]
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor) and storage_identity(each) == storage]
     ranges: list[_Memory] = []
     for start, end in sorted((int(t.storage_offset()) * t.itemsize, Geometry.of(t).nbytes) for t in tensors):
         if ranges and start < ranges[-1][2]:

@@ -1,4 +1,4 @@
-"""Which callables are operators. A frontend traces into any other Python function."""
+"""Tells PyTorch's operators from its other functions."""
 
 from __future__ import annotations
 
@@ -7,11 +7,8 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, Tag
-from thunder_core.plugins import registry
 from thunder_torch_ops import private
 from thunder_torch_ops.definition import language, resolve
-from thunder_torch_ops.recording.queries import QUERIES
 
 # These only call other operators, some of which the caller passes in.
 _TRACED = (
@@ -39,32 +36,12 @@ def _written_in_python() -> frozenset[Any]:
     return frozenset(filter(callable, functions)) - set(map(resolve, _TRACED))
 
 
-@functools.cache
-def _of_languages() -> frozenset[int]:
-    languages = registry().all("thunder_languages")
-    return frozenset(id(f) for each in languages for f in (*each.methods.values(), *each.functions.values()))
-
-
-def takes_proxies(function: Any) -> bool:
-    """Whether this is a symbol, or a function of one of Thunder's languages, such as `clang.add`."""
-    return isinstance(function, Symbol) or id(function) in _of_languages()
-
-
-def function_behind(function: Any) -> Any:
-    """PyTorch's own function, for what stands for it in `thunder.torch`. Any other is itself."""
-    if not isinstance(function, Symbol) or function.executor is not None:
-        return function
-    if Tag.OPAQUE in function.tags:
-        return function.python_impl if is_operator(function.python_impl) else function
-    original = resolve(function.id) if function.id in language.symbols else None
-    return original if original in language.functions else function
-
-
-def is_operator(function: Any) -> bool:
-    if takes_proxies(function) or private.is_operator(function):
+def is_torch_operator(function: Any) -> bool:
+    """Whether this is a function or a method of PyTorch's that a trace records as one line."""
+    if private.is_operator(function):
         return True
     try:
-        if function in language.functions or function in QUERIES or function in _written_in_python():
+        if function in language.functions or function in _written_in_python():
             return True
     except TypeError:  # unhashable
         return False

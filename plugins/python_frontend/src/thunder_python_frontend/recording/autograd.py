@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -22,12 +22,10 @@ from thunder_core.ir.sizes import variables_in
 from thunder_core.pytree import tree_leaves
 from thunder_prims import prims
 from thunder_prims.tags import AutogradTag
+from thunder_python_frontend.recording.context import RecordingContext
+from thunder_python_frontend.recording.examples import with_history
+from thunder_python_frontend.recording.queries import query
 from thunder_torch_ops import autograd_symbols as symbols
-from thunder_torch_ops.recording.examples import with_history
-from thunder_torch_ops.recording.queries import query
-
-if TYPE_CHECKING:
-    from thunder_torch_ops.recording.recorder import Recorder
 
 
 class FunctionContext:
@@ -41,18 +39,22 @@ class FunctionContext:
         self.materialize_grads = True
 
     def save_for_backward(self, *tensors: Any) -> None:
+        """Keep tensors for the backward."""
         self.saved_tensors = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        pass
+        """Do nothing, since forward-mode autograd is never compiled."""
 
     def mark_dirty(self, *tensors: Any) -> None:
+        """Declare the arguments that the forward has written to."""
         self.dirty_tensors = tensors
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
+        """Declare the results that get no gradient."""
         self.non_differentiable = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
+        """Choose whether the backward gets zeros or `None` for a result that is not used."""
         self.materialize_grads = value
 
 
@@ -62,7 +64,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 @query("torch.autograd.grad")
 def grad(
-    recorder: Recorder,
+    recorder: RecordingContext,
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,
@@ -73,16 +75,17 @@ def grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:
+    """Record `torch.autograd.grad`."""
     if is_grads_batched or isinstance(inputs, dict):
         raise CannotCompile("it calls torch.autograd.grad on a batch of cotangents or a dict of inputs")
     examples = recorder.examples
     outputs = _as_tuple(outputs)
     inputs = _as_tuple(inputs)
     cotangents = (None,) * len(outputs) if grad_outputs is None else _as_tuple(grad_outputs)
-    if recorder.has_hooks:
+    if recorder.autograd.has_hooks:
         raise CannotCompile("it takes a gradient after it has registered a hook, which would run in the middle of it")
-    if any(map(examples.is_outside, inputs)):
-        _require_plain_leaves(recorder, [tensor for tensor in examples.outside if tensor.requires_grad], inputs)
+    if any(map(examples.is_external, inputs)):
+        _require_plain_leaves(recorder, [tensor for tensor in examples.external if tensor.requires_grad], inputs)
     real: Any = [[examples.real(tensor) for tensor in tensors] for tensors in (outputs, inputs, cotangents)]
     found = examples.run(
         torch.autograd.grad, *real, retain_graph, create_graph, allow_unused=allow_unused or materialize_grads
@@ -104,8 +107,8 @@ def grad(
             copy = examples.run(_copied_like, gradient, input)
         examples.bind(copy, proxy)
         results.append(copy)
-        if examples.has_placeholder_gradients or examples.unknown:
-            examples.unknown.add(proxy.storage)
+        if examples.has_placeholder_gradients or examples.placeholder_storages:
+            examples.placeholder_storages.add(proxy.storage)
     return tuple(results)
 
 
@@ -113,12 +116,14 @@ def _copied_like(source: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like).copy_(source)
 
 
-def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
-    """A history from before the call could lead from one argument to another, where the trace does not see it."""
+def _require_plain_leaves(recorder: RecordingContext, tensors: Sequence[torch.Tensor], targets: Sequence[Any]) -> None:
+    """Check that the tensors are leaves without hooks. An earlier history could link two of them unseen."""
     if not targets:  # the gradients go on to each tensor's `grad`
         symbol = symbols.only_fill_grad
+    elif len(tensors) == len(targets) == 1:
+        symbol = symbols.has_no_hooks
     else:
-        symbol = symbols.has_no_hooks if len(tensors) == len(targets) == 1 else symbols.are_plain_leaves
+        symbol = symbols.are_plain_leaves
     test: Any = symbol.python_impl
     if not all(tensor.requires_grad for tensor in tensors) or not test(*tensors):
         raise CannotCompile("it takes gradients for outside tensors, and one of them has a history or a hook")
@@ -126,11 +131,12 @@ def _require_plain_leaves(recorder: Recorder, tensors: Sequence[torch.Tensor], t
 
 
 def gradients(
-    recorder: Recorder, outputs: Any, cotangents: Any, retain_graph: bool | None, create_graph: bool
+    recorder: RecordingContext, outputs: Any, cotangents: Any, retain_graph: bool | None, create_graph: bool
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    leaves = [tensor for tensor in recorder.examples.outside if recorder.examples.real(tensor).requires_grad]
+    """Record the gradients of all leaves, and give them as `(leaf, gradient)`."""
+    leaves = [tensor for tensor in recorder.examples.external if recorder.examples.real(tensor).requires_grad]
     _require_plain_leaves(recorder, leaves, ())
-    leaves += recorder.inner_leaves
+    leaves += recorder.autograd.new_leaves
     if not leaves:
         raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn")
     found = grad(recorder, outputs, leaves, cotangents, retain_graph, create_graph, allow_unused=True)
@@ -139,32 +145,39 @@ def gradients(
 
 
 @query("Tensor.requires_grad_")
-def requires_grad_(recorder: Recorder, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+def requires_grad_(recorder: RecordingContext, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    """Record `Tensor.requires_grad_`."""
     real = recorder.examples.real(tensor)
     proxy = recorder.proxy_of(tensor)
     if real.requires_grad == requires_grad:
         return tensor
-    outside = recorder.examples.is_outside(tensor)
-    if outside and not requires_grad:
+    external = recorder.examples.is_external(tensor)
+    if external and not requires_grad:
         raise CannotCompile("it turns off requires_grad on an outside tensor")
     real.requires_grad_(requires_grad)
-    if requires_grad and not outside:
-        recorder.inner_leaves.append(tensor)
-    symbol = symbols.require_grad if outside else symbols.new_leaf if requires_grad else prims.detach
+    if external:
+        symbol = symbols.require_grad
+    elif requires_grad:
+        symbol = symbols.new_leaf
+        recorder.autograd.new_leaves.append(tensor)
+    else:
+        symbol = prims.detach
     recorder.examples.bind(tensor, symbol(proxy))
     return tensor
 
 
-def register_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> None:
-    if recorder.examples.is_outside(tensor):
+def register_hook(recorder: RecordingContext, tensor: torch.Tensor, hook: Any) -> None:
+    """Record `Tensor.register_hook`."""
+    if recorder.examples.is_external(tensor):
         raise CannotCompile("it registers a hook on an outside tensor, which outlives the call")
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    recorder.examples.has_placeholder_gradients = recorder.has_hooks = True
+    recorder.examples.has_placeholder_gradients = recorder.autograd.has_hooks = True
     symbols.register_hook(recorder.proxy_of(tensor), hook)
 
 
-def checkpoint(recorder: Recorder, run: Callable[[], Any], is_reentrant: bool) -> Any:
+def checkpoint(recorder: RecordingContext, run: Callable[[], Any], is_reentrant: bool) -> Any:
+    """Call `run`, and mark the lines that it records for recomputation."""
     outer = recorder.builder.marks
     recorder.builder.marks = outer or frozenset({symbols.Checkpoint()})
     if is_reentrant:
@@ -183,17 +196,23 @@ def checkpoint(recorder: Recorder, run: Callable[[], Any], is_reentrant: bool) -
 
 
 def custom_function(
-    recorder: Recorder, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any], once: bool
+    recorder: RecordingContext,
+    args: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    once: bool,
 ) -> Any:
+    """Record the forward of an `autograd.Function`, and attach its traced backward to the results."""
     examples = recorder.examples
     tracked = torch.is_grad_enabled()
     needs_grad = tuple(isinstance(a, torch.Tensor) and examples.real(a).requires_grad for a in args)
     context = FunctionContext(needs_grad)
     with torch.no_grad():
         result = forward(context)
+    results = result if isinstance(result, tuple) else (result,)
     outputs = [
         out
-        for out in (result if isinstance(result, tuple) else (result,))
+        for out in results
         if isinstance(out, torch.Tensor) and (out.is_floating_point() or out.is_complex())
         if not any(out is other for other in context.non_differentiable)
     ]
@@ -208,8 +227,8 @@ def custom_function(
     unchecked = {tensor.storage for tensor in tensors_among(captured) if tensor.name not in checked}
     if any(arg.storage in unchecked for arg in tensors_among(recorder.trace.args)):
         raise CannotCompile("the backward of an autograd.Function reads an outside tensor that it has not saved")
-    recorder.read_by_backward.append((len(recorder.trace.bound_symbols), unchecked))
-    shared = {proxy.storage for proxy in tensors_among(map(examples.proxy, (*args, *examples.outside)))}
+    recorder.autograd.read_by_backward.append((len(recorder.trace.bound_symbols), unchecked))
+    shared = {proxy.storage for proxy in tensors_among(map(examples.proxy, (*args, *examples.external)))}
     old = tuple(map(recorder.proxy_of, outputs))
     new = tuple(
         TensorProxy(like=p, strides=p.strides, requires_grad=True, storage=p.storage if p.storage in shared else None)
@@ -225,21 +244,19 @@ def custom_function(
     replacements = {}
     for out, real, before, proxy in zip(outputs, attached, old, new):
         proxy.offset = before.offset if proxy.storage is before.storage else 0
-        if before.storage in examples.unknown:
-            examples.unknown.add(proxy.storage)
+        if before.storage in examples.placeholder_storages:
+            examples.placeholder_storages.add(proxy.storage)
         examples.bind(real, proxy)
         if any(out is dirty for dirty in context.dirty_tensors):
             real = recorder.call(torch.Tensor.copy_, (out, recorder.call(torch.clone, (real,), {})), {})
         replacements[id(out)] = real
-    return (
-        tuple(replacements.get(id(out), out) for out in result)
-        if isinstance(result, tuple)
-        else replacements[id(result)]
-    )
+    if isinstance(result, tuple):
+        return tuple(replacements.get(id(out), out) for out in result)
+    return replacements[id(result)]
 
 
 def _trace_backward(
-    recorder: Recorder,
+    recorder: RecordingContext,
     context: FunctionContext,
     result: Any,
     outputs: list[torch.Tensor],
@@ -276,7 +293,7 @@ def _trace_backward(
 
 
 def require_unwritten(lines: Sequence[BoundSymbol], read_by_backward: Sequence[tuple[int, set[Storage]]]) -> None:
-    """Refuse a write to memory that the backward of an earlier `autograd.Function` is going to read unchecked."""
+    """Raise if a line writes to memory that an earlier custom function's backward reads without saving it."""
     last_writes = {tensor.storage: index for index, line in enumerate(lines) for tensor in line.written}
     if any(last_writes.get(storage, -1) >= start for start, storages in read_by_backward for storage in storages):
         raise CannotCompile("it writes to a tensor that the backward of an autograd.Function reads and has not saved")

@@ -1,4 +1,4 @@
-"""Draws from Python's own generators, as lines of a computation."""
+"""Records draws from Python's own generators as lines of a computation."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from thunder_core.pytree import tree_leaves, tree_map
 
 
 def draw_with(function: Callable[..., Any], generator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a method of `random.Random` on a generator."""
     return function(generator, *args, **kwargs)
 
 
 def draw(*call: Any, journal: Journal | None = None) -> Any:
+    """Make a draw, or take its result from the journal if the call has made it before."""
     return draw_with(*call) if journal is None else journal.once(draw_with, *call)
 
 

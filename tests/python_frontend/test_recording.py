@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from thunder_torch_ops import Recorder, private
+from thunder_python_frontend.private import has_saved_tensor_hooks, is_in_checkpoint
+from thunder_python_frontend.recording.recorder import Recorder
+from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.overlay import BLOCK, Geometry, Overlay
 
 
@@ -73,3 +75,9 @@ def test_an_overlay_holds_what_was_fetched(view):
     copy.fill_(-1)
     overlay.fetch(geometry)
     assert (copy == -1).all() and (original >= 0).all()
+
+
+def test_hooks_on_saved_tensors_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert has_saved_tensor_hooks() and not is_in_checkpoint()
+    assert not has_saved_tensor_hooks()

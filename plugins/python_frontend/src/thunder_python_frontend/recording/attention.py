@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from thunder_core import BoundSymbol, Tag, TensorProxy, tracectx
+from thunder_python_frontend.recording.examples import Examples
 from thunder_torch_ops.attention.choice import ATTENTION, Kernel, Switches, eager_choice, under_switches
-from thunder_torch_ops.recording.examples import Examples
 
 
 def with_choice(line: BoundSymbol, examples: Examples, args: Any, kwargs: Any, outer: Switches) -> BoundSymbol:
-    """`args` and `kwargs` are those of the program's call. `outer` are the switches that the program began with.
+    """Mark a line of attention with the kernel that eager would choose for `args` and `kwargs`.
 
-    PyTorch itself may run the line later: outside the program's own `sdpa_kernel` block, or again for a second
-    derivative, which only the math kernel has. In both cases the line brings its switches along.
+    `outer` are the switches that the program began with. PyTorch itself may run the line later: outside the program's
+    own `sdpa_kernel` block, or again for a second derivative, which only the math kernel has. In both cases the line
+    brings its switches along.
     """
     if line.sym.id != ATTENTION:
         is_opaque_call = Tag.OPAQUE in line.tags and line.sym.python_impl is not None

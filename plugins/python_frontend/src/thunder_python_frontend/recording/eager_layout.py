@@ -1,4 +1,4 @@
-"""Holds a decomposition's result against eager's, so that a gap in a decomposition costs speed and not correctness."""
+"""Gives a decomposition's result the strides and aliasing of eager's, or finds that it cannot have them."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from thunder_core.ir import layout
 from thunder_core.ir.sizes import Int, example
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
-from thunder_torch_ops import private
 from thunder_torch_ops.definition import opaque_if
+from thunder_torch_ops.private import storage_identity
 
 
 def specialize(sizes: Iterable[Int]) -> None:
@@ -34,8 +34,10 @@ def strides_like(real: torch.Tensor, shape: tuple[Int, ...]) -> tuple[Int, ...]:
     return layout.dense_strides(shape, order)
 
 
-def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs: list[tuple[Any, TensorProxy]]) -> Any:
-    """`traced`, with eager's strides and aliasing. What that takes is added to the last line's decomposition.
+def match_eager_layout(
+    trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs: list[tuple[Any, TensorProxy]]
+) -> Any:
+    """Give `traced` the strides and aliasing of `real`, by adding to the last line's decomposition.
 
     `inputs` pairs each real argument with its proxy. Raises `Undecomposed` if the two results cannot be reconciled.
     """
@@ -43,10 +45,10 @@ def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs
     reals = tree_leaves(real)
     opaque_if(len(proxies) != len(reals), "another number of results")
     with trace.recording() as repairs:
-        adopted = [_adopt_one(proxy, tensor, inputs, lines) for proxy, tensor in zip(proxies, reals)]
+        matched = [_match_one(proxy, tensor, inputs, lines) for proxy, tensor in zip(proxies, reals)]
     if not repairs:
         return traced
-    remaining = iter(adopted)
+    remaining = iter(matched)
     result = tree_map(lambda _: next(remaining), traced)
     if lines and lines[-1].output is traced and lines[-1].subsymbols:
         lines[-1] = lines[-1].replace(output=result, subsymbols=(*lines[-1].subsymbols, *repairs))
@@ -55,7 +57,7 @@ def adopt(trace: Trace, lines: list[BoundSymbol], traced: Any, real: Any, inputs
     return result
 
 
-def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lines: list[BoundSymbol]) -> Any:
+def _match_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lines: list[BoundSymbol]) -> Any:
     if not isinstance(proxy, TensorProxy) or not isinstance(real, torch.Tensor):
         opaque_if(proxy is not None or real is not None, "a result that is not a tensor")
         return None
@@ -67,17 +69,16 @@ def _adopt_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
     if any(real is tensor for tensor, _ in inputs):
         opaque_if(not any(real is tensor and proxy is arg for tensor, arg in inputs), "a copy, where eager makes none")
         return proxy
-    memory = private.storage_identity(real)
-    bases = [arg.storage for tensor, arg in inputs if private.storage_identity(tensor) == memory]
+    memory = storage_identity(real)
+    bases = [arg.storage for tensor, arg in inputs if storage_identity(tensor) == memory]
     same_layout = layout.same_layout(shape, strides, real.stride())
     if bases:
         opaque_if(proxy.storage not in bases or not same_layout or real.is_conj(), "another view than eager's")
         if any(proxy is arg for _, arg in inputs):
             # A new object, as in eager. `reshape` may change the stride of an axis of size 1, which PyTorch would then
             # take for a partial overlap with the original.
-            proxy = (
-                prims.transpose(proxy, tuple(range(proxy.ndim))) if 1 in shape else prims.reshape(proxy, proxy.shape)
-            )
+            axes = tuple(range(proxy.ndim))
+            proxy = prims.transpose(proxy, axes) if 1 in shape else prims.reshape(proxy, proxy.shape)
     elif any(proxy.storage is arg.storage for _, arg in inputs):
         return prims.restride(proxy, strides_like(real, proxy.shape))
     elif not same_layout:

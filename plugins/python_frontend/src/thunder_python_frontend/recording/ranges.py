@@ -1,5 +1,6 @@
-"""Guards on run-time numbers. PyTorch rejects some, such as one that a tensor's dtype cannot hold, and has seen only
-the example.
+"""Guards the ranges of run-time numbers.
+
+PyTorch rejects some numbers, such as one that a tensor's dtype cannot hold, but while tracing it sees only the example.
 """
 
 from __future__ import annotations
@@ -24,22 +25,29 @@ def assume_same_ranges(
     """Keep each run-time number among an operator's arguments on the example's side of every such bound."""
     for leaf in (leaf for line in lines for leaf in line.leaves() if Tag.CREATION in leaf.tags):
         for tensor in tensors_among(leaf.flat_proxy_outs):
-            _ = [size >= 0 for size in tensor.shape]
+            for size in tensor.shape:
+                _assume_outcome(size >= 0)
     takes_any_operand = name.strip("_") in _ARITHMETIC and len(args) == 2 and "rounding_mode" not in kwargs
-    arguments = [*(() if takes_any_operand else args), *kwargs.values()]
+    arguments = list(kwargs.values()) if takes_any_operand else [*args, *kwargs.values()]
     numbers = [argument for argument in arguments if isinstance(argument, (Size, FloatProxy))]
     leaves = [leaf for line in lines for leaf in line.leaves() if not leaf.is_view] if numbers else []
     for number in numbers:
         users = [leaf for leaf in leaves if _takes_as_a_value(leaf, number)]
-        ends = (proxy for line in (lines if users else ()) for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs))
+        if not users:
+            continue
+        ends = (proxy for line in lines for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs))
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors_among(ends)):
             _assume_range(trace, number, dtype)
         if isinstance(number, Size) and any(_depends_on_sign(leaf) for leaf in users):
-            _ = number > 0 or number == 0
+            _assume_outcome(number > 0 or number == 0)
+
+
+def _assume_outcome(comparison: bool) -> None:
+    """Do nothing more: comparing a symbolic size has already recorded the outcome as an assumption."""
 
 
 def _takes_as_a_value(leaf: BoundSymbol, number: Size | FloatProxy) -> bool:
-    """An integer may as well be a size, which comes in a tuple. A float may have been through some arithmetic."""
+    """Whether a line computes with the number, and does not just take it as a size in a tuple."""
     if isinstance(number, FloatProxy):
         return True
     return leaf.sym is not prims.iota and not names_in(number).isdisjoint(
@@ -60,7 +68,8 @@ def _assume_range(trace: Trace, number: Size | FloatProxy, dtype: torch.dtype) -
     high = limits.max
     if isinstance(number, Size):
         if high < 2**63 - 1:
-            _ = (number >= int(low) or number >= -int(high)) and number <= int(high)  # an unsigned type takes -high
+            is_large_enough = number >= int(low) or number >= -int(high)  # an unsigned type takes -high
+            _assume_outcome(is_large_enough and number <= int(high))
         return
     # A check on a computed float would stand between the updates of an optimizer, for a bound that none comes near.
     if high < 1e38 or number.name in names_in(trace.args):

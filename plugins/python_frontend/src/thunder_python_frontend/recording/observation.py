@@ -32,13 +32,14 @@ from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
 from thunder_prims.dtypes import is_inexact
 from thunder_prims.tags import OperatorTag
-from thunder_torch_ops import private
+from thunder_python_frontend import private
+from thunder_python_frontend.recording.direct_reads import reads_directly
+from thunder_python_frontend.recording.eager_layout import specialize, strides_like
+from thunder_python_frontend.recording.examples import Examples, require_ordinary, zeros_strided
 from thunder_torch_ops.autocast import autocast_state
 from thunder_torch_ops.dispatch.calls import AtenCall
-from thunder_torch_ops.dispatch.direct_reads import reads_directly
 from thunder_torch_ops.opaque import OpaqueCall, name_of, opaque_symbol
-from thunder_torch_ops.recording.adoption import specialize, strides_like
-from thunder_torch_ops.recording.examples import Examples, require_ordinary, zeros_strided
+from thunder_torch_ops.private import AtenWatcher, storage_identity
 
 _CONVERTING = (torch.as_tensor, torch.asarray)  # they may give a tensor back as it is
 
@@ -58,10 +59,12 @@ class Observation:
     piece_counts: set[int] = attrs.Factory(set)  # of the lists that were made from something that is no list
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with private.AtenWatcher(self.watch):
+        """Call a function, and observe the ATen calls beneath it."""
+        with AtenWatcher(self.watch):
             return function(*args, **kwargs)
 
     def watch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one ATen call, and note what it does."""
         self.calls += 1
         call = AtenCall.of(operator, args, kwargs)
         named = call.arguments
@@ -90,7 +93,7 @@ class Observation:
             self.data_dependent_sizes.update(len(t) if t.ndim else 1 for t in tree_leaves(result))
 
     def _custom(self, call: AtenCall, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Its kernel is the user's code, whose effects must not happen twice."""
+        """Give a custom operator's result without running it, if possible, since its effects must not happen twice."""
         if call.operator.namespace in ("c10d", "_c10d_functional", "profiler"):
             raise CannotCompile(f"it calls {call.operator}, which cannot be replayed")
         self.is_custom = True
@@ -113,7 +116,7 @@ class Observation:
 
 
 def _with_values(examples: Examples, arguments: Any) -> Any:
-    """The arguments of a function that reads lengths, or numbers in a list, straight from memory."""
+    """Give real values to the arguments that a function reads straight from memory, such as lengths."""
 
     def readable(value: Any, is_in_a_list: bool) -> Any:
         if isinstance(value, (list, tuple)):
@@ -181,17 +184,17 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
     elif line.flat_proxy_outs or seen.calls:
         current_builder().record(line)
     if seen.has_placeholders:
-        examples.unknown.update(t.storage for t in (*tensors_among(tree_leaves(outputs)), *line.written))
+        examples.placeholder_storages.update(t.storage for t in (*tensors_among(tree_leaves(outputs)), *line.written))
     describer.check_sizes()
     return tree_map(describer.visible, result)
 
 
 def _metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), private.storage_identity(tensor)
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), storage_identity(tensor)
 
 
 def _run_time_numbers(arguments: Any) -> list[Size | NumberProxy]:
-    """What a result's shape may depend on, and may change. A float counts too: it may be a step or a scale."""
+    """List the symbolic numbers that a result's shape may depend on. A float counts: it may be a step."""
     numbers = (leaf.shape if isinstance(leaf, TensorProxy) else [leaf] for leaf in tree_leaves(arguments))
     return [number for some in numbers for number in some if isinstance(number, (Size, NumberProxy))]
 
@@ -200,11 +203,11 @@ def _written_positions(seen: Observation, leaves: list[Any], name: str) -> tuple
     """Which arguments were written, among the leaves of all of them."""
     positions: dict[int, int] = {}
     for target in seen.written:
-        memory = private.storage_identity(target)
+        memory = storage_identity(target)
         owners = {
             id(leaf): position
             for position, leaf in enumerate(leaves)
-            if isinstance(leaf, torch.Tensor) and private.storage_identity(leaf) == memory
+            if isinstance(leaf, torch.Tensor) and storage_identity(leaf) == memory
         }
         if len(owners) > 1:
             raise CannotCompile(f"{name} writes to memory that several of its arguments share")
@@ -233,9 +236,11 @@ class _Describer:
 
     @property
     def has_other_results(self) -> bool:
+        """Whether the call gives anything besides its arguments."""
         return bool(self.fresh or self.numbers)
 
     def describe(self, value: Any) -> Proxy | None:
+        """Make the proxy for one leaf of the result."""
         if isinstance(value, (bool, int, float, complex)):
             self.numbers.append(number_proxy(value))
             return self.numbers[-1]
@@ -254,9 +259,9 @@ class _Describer:
     def _tensor(self, real: torch.Tensor) -> TensorProxy:
         proxy = TensorProxy(shape=real.shape, strides=real.stride(), dtype=real.dtype, device=real.device)
         proxy.requires_grad = real.requires_grad
-        memory = private.storage_identity(real)
+        memory = storage_identity(real)
         for base in self.arguments:
-            if private.storage_identity(base) == memory:
+            if storage_identity(base) == memory:
                 base_proxy = self.examples.proxy(base)
                 if self.seen.reads_data or self.written:
                     raise CannotCompile("it makes a view that depends on data")
@@ -268,6 +273,7 @@ class _Describer:
         return proxy
 
     def specialize(self) -> None:
+        """Assume that every symbolic argument always has its present value."""
         specialize(number for number in self.symbolic if isinstance(number, Size))
         for number in self.symbolic:
             if not isinstance(number, Size):
@@ -304,6 +310,7 @@ class _Describer:
         return variable.as_size()
 
     def visible(self, value: Any) -> Any:
+        """Give what the program gets for one leaf of the result."""
         if id(value) in self.fresh:
             self.examples.bind(*self.fresh[id(value)])
         return self.examples.visible(value)
