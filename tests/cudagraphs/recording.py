@@ -1,7 +1,7 @@
 """Takes CUDA's place on the CPU: a capture records operators with their addresses, and a replay repeats just those.
 
 A pool hands out again whatever has been freed, as PyTorch's does, so graphs that share one overwrite each other.
-It checks our own logic of regions, keys, copies and loans. It proves nothing about CUDA graphs.
+It checks our own logic of regions, keys, copies and static outputs. It proves nothing about CUDA graphs.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Graphs share their memory, and none overwrites what another has lent."""
+"""Graphs share their memory, and none overwrites another's static outputs."""
 
 import gc
 import random
@@ -134,7 +134,7 @@ def test_any_order_of_calls_gives_eagers_results(where, seed):
     check_random_schedule(where, seed)
 
 
-def test_the_recording_shows_a_replay_over_a_loan(monkeypatch):
-    monkeypatch.setattr(pools.Pool, "loans_in_use", lambda pool: set())
+def test_the_recording_shows_a_replay_over_static_outputs(monkeypatch):
+    monkeypatch.setattr(pools.Pool, "outputs_in_use", lambda pool: set())
     with recording.on_the_cpu(), pytest.raises(AssertionError, match="not close"):
         check_random_schedule("cpu", 0)

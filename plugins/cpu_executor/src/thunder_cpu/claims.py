@@ -27,6 +27,7 @@ MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
+    """Whether the executor has code for a primitive, and expects it to be no slower than PyTorch's."""
     if not (verdict := can_lower_window(line) if is_window(line) else can_lower(line)):
         return verdict
     for tensor in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)):
@@ -46,6 +47,7 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
 
 
 def is_matmul(line: BoundSymbol) -> bool:
+    """Whether the line multiplies matrices."""
     return Tag.MATMUL in line.sym.tags
 
 
@@ -67,7 +69,10 @@ def _can_fuse_matmul(line: BoundSymbol) -> bool | Decline:
 
 
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
-    """PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data."""
+    """Whether a convolution is small enough to gain from fusion.
+
+    PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data.
+    """
     input, weight, result, window, groups, _, is_gradient = Convolution.of(line)
     weights = weight.numel()
     shape = [example(size) for size in result.shape]
@@ -92,7 +97,7 @@ def _can_convolve(line: BoundSymbol) -> bool | Decline:
 
 
 def is_worth_compiling(region: Region) -> bool | Decline:
-    """A lone call that is one step has nothing to fuse with, and PyTorch has a tuned kernel for it."""
+    """Whether a region gains from being a kernel. For a single operation PyTorch has a tuned one already."""
     working = [line for line in region.primitives if not line.is_view]
     if len(working) == 1 and not is_matmul(working[0]) and not is_window(working[0]):
         return Decline("its region is a single operation")

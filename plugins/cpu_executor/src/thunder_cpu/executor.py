@@ -12,6 +12,8 @@ from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, Kerne
 
 
 class CpuExecutor(KernelExecutor):
+    """Compiles fusion regions on the CPU to native code."""
+
     device_type = "cpu"
 
     def __init__(self) -> None:

@@ -39,7 +39,11 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
 def load_fusion(
     executor: KernelExecutor, for_large_matmuls: Executor, spec: FusionSpec, code: bytes, region: Region
 ) -> Fusion:
-    """The function has its loops in `source`, and their code in `llvm_ir`."""
+    """Make the function that runs a region's kernel.
+
+    It has its loops in `source`, and their code in `llvm_ir`. `for_large_matmuls` fuses the region again, should
+    symbolic sizes make a matmul too large for it.
+    """
     kernel = make_builtin(executor, spec, code)
     kernel = guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel
     operators = dict.fromkeys(line.sym.name for line in region.lines if not line.is_view)
@@ -142,7 +146,7 @@ class _Recovery:
 
 
 def _copy(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """A plain tensor. Along a stride of 0 the original repeats one element too, and it is copied once."""
+    """Copy a tensor into a plain one with these strides. Along a stride of 0 only one element is copied."""
     copy = private.empty_strided(tuple(tensor.shape), strides, tensor.dtype)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[once].copy_(tensor[once])

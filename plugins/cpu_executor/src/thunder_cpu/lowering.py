@@ -21,7 +21,10 @@ from thunder_loops.signature import Tensor
 
 
 def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
-    """With `arguments`, the code is for their very integers and strides, in place of what the region's proxies say."""
+    """Plan a region's loops, and write its kernel and its launch.
+
+    With `arguments`, the code is specialized for their integers and strides, in place of those of the region's proxies.
+    """
     plan = plan_region(region, arguments, target=CPU)
     numbers = list(plan.signature.numbers.values())
     used = set(plan.buffers)

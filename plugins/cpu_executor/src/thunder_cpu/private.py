@@ -29,6 +29,7 @@ def storage_references(storage: torch.UntypedStorage) -> tuple[int, int]:
 
 
 def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Whether the tensor shares its memory with a lazy clone."""
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
@@ -38,6 +39,8 @@ def mark_written(tensors: tuple[torch.Tensor, ...]) -> None:
 
 
 class TensorLayout(NamedTuple):
+    """The places in a tensor object that native code reads."""
+
     handle_offset: int  # in a Python tensor, of what PyTorch's C functions take as a tensor
     keys_offset: int  # in the C++ tensor, of its dispatch keys
     plain_keys: int  # a tensor with any other key is not just numbers in CPU memory: sparse, negated, batched...
@@ -45,7 +48,7 @@ class TensorLayout(NamedTuple):
 
 @functools.cache
 def tensor_layout() -> TensorLayout | None:
-    """Where native code finds these things, or `None` if this PyTorch keeps them elsewhere."""
+    """Find the offsets of `TensorLayout`, or give `None` if this PyTorch keeps those fields elsewhere."""
     with torch.inference_mode(False), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         plain = empty_strided((2,), (1,), torch.float32)
         samples = (plain, plain._neg_view())
@@ -60,7 +63,7 @@ def tensor_layout() -> TensorLayout | None:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether native code may take the tensor's memory at face value."""
+    """Whether the tensor is only numbers in CPU memory, which native code may read as they are."""
     layout = tensor_layout()
     if layout is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False

@@ -13,6 +13,8 @@ from thunder_cpu.settings import vector_bits
 
 @dataclass(frozen=True)
 class Processor:
+    """A processor's instruction set, vector registers and cache."""
+
     triple: str
     cpu: str
     features: str
@@ -22,24 +24,28 @@ class Processor:
 
     @property
     def is_x86(self) -> bool:
+        """Whether it is an x86-64 processor."""
         return self.triple.startswith("x86_64")
 
     @property
     def fuses_multiply_add(self) -> bool:
+        """Whether it has a multiply-add that rounds once."""
         return not self.is_x86 or "+fma" in self.features.split(",")
 
     @property
     def multiplies_halves(self) -> bool:
+        """Whether it has instructions that multiply 16-bit floats."""
         return not {"+avx512bf16", "+avx512fp16", "+amx-bf16", "+bf16"}.isdisjoint(self.features.split(","))
 
     @property
     def converts_float16(self) -> bool:
+        """Whether it has instructions that convert to and from float16."""
         return not self.is_x86 or "+f16c" in self.features.split(",")
 
 
 @functools.cache
 def host() -> Processor:
-    """This machine. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
+    """Describe this machine's processor. `THUNDER_CPU_VECTOR_BITS` narrows its vectors."""
     triple = llvm.get_process_triple()
     features = llvm.get_host_cpu_features()
     bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128

@@ -74,7 +74,7 @@ def _temporary(like: Access, shape: tuple[Extent, ...]) -> Access:
 
 
 def without_short_inner_axes(loop: Loop) -> Loop:
-    """Unroll them, so that vectors run along a long axis and the copies share their common work."""
+    """Unroll short inner axes, so that vectors run along a long one and the copies share their common work."""
     count = 0
     copies = 1
     for axis in reversed(range(1, len(loop.extents))):
@@ -95,7 +95,7 @@ def _reuse(loop: Loop, access: Access) -> int:
 
 
 def _with_short_sum_outside(loop: Loop) -> Loop:
-    """For distances between all pairs: vectors that run along the results need no sum across their lanes."""
+    """Move a short reduced axis outside the axis of the results, so that no sum crosses a vector's lanes."""
     if len(loop.extents) < 2 or estimate(loop.extents[-1]) > 2 * SHORT_RUN or estimate(loop.extents[-2]) < 16:
         return loop
     if any(access.strides[-2:] != (1, 0) for access in loop.writes):

@@ -16,6 +16,7 @@ ALIGNMENT = 32
 
 
 def empty_like(tensor: Tensor) -> Tensor:
+    """An empty tensor with exactly these strides."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
@@ -58,7 +59,7 @@ class Copier:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """Nothing can be copied to a broadcast axis."""
+    """The tensor with its broadcast axes cut to one element, so that it can be copied to."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

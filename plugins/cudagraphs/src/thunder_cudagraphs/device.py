@@ -22,13 +22,14 @@ _failed: list[torch.cuda.CUDAGraph] = []  # kept for ever, since PyTorch's alloc
 
 
 def why_unavailable() -> str | None:
+    """Why no graph can be captured in this process, if none can."""
     if not torch.cuda.is_available():
         return "there is no CUDA device: it needs an NVIDIA GPU, its driver and a CUDA build of PyTorch"
     return None
 
 
 def current_stream(device: torch.device) -> Hashable | None:
-    """`None` while the caller is capturing a graph of its own."""
+    """The device's current stream, or `None` while the caller is capturing a graph of its own."""
     return None if torch.cuda.is_current_stream_capturing() else private.raw_stream(device)
 
 
@@ -45,11 +46,15 @@ class Recording:
         weakref.finalize(self, _drop, graph).atexit = False
 
     def replay(self) -> None:
+        """Launch the captured kernels on the current stream."""
         self._graph.replay()
 
 
 def _drop(graph: torch.cuda.CUDAGraph) -> None:
-    """The collector may call this at any point, and destroying a graph invalidates a capture that is under way."""
+    """Destroy a graph once no capture is under way, which that would invalidate.
+
+    The collector may call this at any time.
+    """
     _dropped.append(graph)
     if not torch.cuda.is_current_stream_capturing() and _capturing.acquire(blocking=False):
         try:
@@ -101,7 +106,7 @@ def _record(graph: torch.cuda.CUDAGraph, function: Callable[[], Any], device: to
 
 
 def _leave_failed_capture(device: torch.device, pool: Any) -> None:
-    """Before 2.13 PyTorch's allocator and generator stay inside a capture that has failed."""
+    """Take PyTorch's allocator and generator out of a failed capture, in which they stay before 2.13."""
     with contextlib.suppress(RuntimeError):  # it has stopped already
         private.stop_allocating_to(pool, device)
     graph = torch.cuda.CUDAGraph()  # only the end of a capture brings the generator out
@@ -129,7 +134,7 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It could destroy someone else's graph."""
+    """Pause the garbage collector, which could destroy someone else's graph during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""One capture of a run of lines: a call copies its arguments in, replays, and copies or lends the results."""
+"""One capture of a run of lines. A call copies its arguments in, replays, and copies out the results that need it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thunder_cudagraphs import device
 from thunder_cudagraphs.copying import Copier, empty_like, stand_in_for, unowned
-from thunder_cudagraphs.pools import Loan, Pool
+from thunder_cudagraphs.pools import Pool, StaticOutputs
 
 
 @attrs.frozen
@@ -29,9 +29,14 @@ class Run:
 
 
 class Graph:
-    """The arguments at `in_place` are used where they are. If it `lends`, the hidden results are not copied out."""
+    """A captured run, with its buffers.
 
-    def __init__(self, run: Run, args: Sequence[Any], in_place: Collection[int], pool: Pool, lends: bool) -> None:
+    The arguments at `in_place` are used where they are. With `keeps_outputs`, the hidden results are not copied out.
+    """
+
+    def __init__(
+        self, run: Run, args: Sequence[Any], in_place: Collection[int], pool: Pool, keeps_outputs: bool
+    ) -> None:
         self._pool, self._written = pool, run.written
         self._addresses = {position: args[position].data_ptr() for position in in_place}
         self._copied = [position for position in run.tensors if position not in in_place]
@@ -49,25 +54,27 @@ class Graph:
         self._written_buffers = [unowned(buffers[position]) for position in self._copied_back]
         self._copy_back = Copier(self._written_buffers)
 
-        # A kernel with nothing to do may return its argument, and the caller's memory is not ours to lend.
+        # A kernel with nothing to do may return its argument, and the caller's memory is no static output.
         callers = {_memory(args[position]) for position in in_place}
-        lent = [i for i in sorted(run.hidden) if _memory(results[i]) not in callers] if lends else []
-        shown = sorted(set(range(len(results))) - set(lent))
-        self.loan = Loan([results[i] for i in lent], self._recording) if lent else None
+        static = [i for i in sorted(run.hidden) if _memory(results[i]) not in callers] if keeps_outputs else []
+        shown = sorted(set(range(len(results))) - set(static))
+        self.outputs = StaticOutputs([results[i] for i in static], self._recording) if static else None
         self._shown = [unowned(results[i]) for i in shown]
         self._copy_out = Copier(self._shown)
-        self._order = sorted(range(len(results)), key=[*shown, *lent].__getitem__)
-        pool.add(self._recording, self.loan)
+        self._order = sorted(range(len(results)), key=[*shown, *static].__getitem__)
+        pool.add(self._recording, self.outputs)
 
     def takes(self, args: Sequence[Any]) -> bool:
+        """Whether the arguments that are used in place are still at their captured addresses."""
         return all(args[position].data_ptr() == address for position, address in self._addresses.items())
 
-    def is_lending(self) -> bool:
-        return self.loan is not None and self.loan.is_in_use()
+    def has_outputs_in_use(self) -> bool:
+        """Whether someone still holds static outputs from an earlier replay."""
+        return self.outputs is not None and self.outputs.is_in_use()
 
     def can_replay(self) -> bool:
-        """Whether it would overwrite nothing that is in use."""
-        return not self.is_lending() and self._pool.loans_in_use() <= self._avoided
+        """Whether a replay would overwrite nothing that is in use."""
+        return not self.has_outputs_in_use() and self._pool.outputs_in_use() <= self._avoided
 
     def __call__(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         results = [empty_like(result) for result in self._shown]  # first, since memory may run out
@@ -77,8 +84,8 @@ class Graph:
             self._copy_back([args[position] for position in self._copied_back], self._written_buffers)
             torch.autograd.graph.increment_version([args[position] for position in self._written])
         self._copy_out(results, self._shown)
-        if self.loan is not None:
-            results += self._pool.lend(self.loan)
+        if self.outputs is not None:
+            results += self._pool.hand_out(self.outputs)
         return tuple([results[index] for index in self._order])
 
 

@@ -16,16 +16,18 @@ count_users = _C._storage_Use_Count  # takes a `storage_id`
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
+    """What `count_users` takes for a storage."""
     return storage._cdata
 
 
 def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Whether a tensor reads as the conjugate or the negative of what its memory holds."""
+    """Copy the flags by which a tensor reads as the conjugate or the negative of its memory."""
     _C._set_conj(target, source.is_conj())
     _C._set_neg(target, source.is_neg())
 
 
 def has_saved_tensor_hooks() -> bool:
+    """Whether `saved_tensors_hooks` are active."""
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
@@ -52,14 +54,17 @@ def kernel_settings() -> tuple[Hashable, ...]:
 
 
 def raw_stream(device: torch.device) -> int:
+    """The handle of a device's current stream."""
     return _C._cuda_getCurrentRawStream(device.index)
 
 
 def clear_cublas_workspaces() -> None:
+    """Free the workspaces that PyTorch keeps for cuBLAS."""
     _C._cuda_clearCublasWorkspaces()
 
 
 def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """End the routing of a device's allocations to a pool."""
     _C._cuda_endAllocateToPool(device.index, pool)
 
 

@@ -42,6 +42,7 @@ _NEEDS_THE_HOST = _RUNS_OTHER_CODE | {Tag.CHECK, Tag.BARRIER}
 
 @transform(stage="late")
 def cudagraphs(trace: Trace) -> Trace:
+    """Replace each run of lines that needs nothing of the host by one line that replays a graph."""
     if not wants_graphs(trace):
         return trace
     body = [line for line in trace.body if line.sym is not python_del]
@@ -109,7 +110,10 @@ def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
 def _as_graph(
     trace: Trace, working: list[BoundSymbol], needed: set[str], visible: set[Storage], where: torch.device, name: str
 ) -> list[BoundSymbol]:
-    """A graph's results may be copied out. So it gives bases, and the views that are needed later are made after it."""
+    """The line for a graph, and then the views of its results.
+
+    It returns only bases, since results may be copied out.
+    """
     escaping = [out for line in working for out in line.flat_proxy_outs if out.name in needed]
     views = prune((line for line in working if line.is_view), escaping, keep=lambda line: False)
     wanted = needed | names_in([line.flat_proxy_args for line in views])
@@ -148,7 +152,7 @@ def _describe(trace: Trace, inner: Trace, visible: set[Storage], where: torch.de
 
 
 def _with_deletions(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Each tensor is deleted after its last use, which regrouping has changed."""
+    """The lines, with each tensor deleted after its last use."""
     kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
     result = []
     for line in reversed(lines):

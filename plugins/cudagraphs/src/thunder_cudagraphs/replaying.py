@@ -37,7 +37,10 @@ class _Kind:
 
 
 class Replayer:
-    """`report` is told why the lines cannot be captured. They then run as they are."""
+    """Runs a run of lines through graphs.
+
+    If they cannot be captured, `report` is told why, and they run as they are.
+    """
 
     def __init__(self, run: Run, source: str, report: Callable[[Exception], None]) -> None:
         self.source = source
@@ -56,14 +59,14 @@ class Replayer:
         if stream is None:
             return self._run.function(*args)
         # Hooks show saved tensors to the caller, who may use them on another stream.
-        lends = bool(self._run.hidden) and not private.has_saved_tensor_hooks()
-        key = self._key(args, stream, lends)
+        keeps_outputs = bool(self._run.hidden) and not private.has_saved_tensor_hooks()
+        key = self._key(args, stream, keeps_outputs)
         pools = pools_of(self._run.device, stream)
         with pools.lock, torch.no_grad():
             kind = self._kinds.get(key) or self._new_kind(key, args)
             graph = next((graph for graph in kind.graphs if graph.takes(args) and graph.can_replay()), None)
             if graph is None and _this_thread() in kind.warm_threads:
-                graph = self._capture(kind, args, pools, lends)
+                graph = self._capture(kind, args, pools, keeps_outputs)
             if graph is not None:
                 self.replays += 1
                 return graph(args)
@@ -71,12 +74,12 @@ class Replayer:
         kind.warm_threads.add(_this_thread())
         return result
 
-    def _key(self, args: Sequence[Any], stream: Hashable, lends: bool) -> Hashable:
-        """The trace fixes dtypes and devices. Of numbers, 1 == 1.0 and 0.0 == -0.0, so their text is taken."""
+    def _key(self, args: Sequence[Any], stream: Hashable, keeps_outputs: bool) -> Hashable:
+        """The kind of a call. Numbers go by their text, since 1 == 1.0 and 0.0 == -0.0."""
         layouts = [(args[i].shape, args[i].stride(), args[i].data_ptr() % ALIGNMENT) for i in self._run.tensors]
         numbers = [repr(args[i]) for i in self._run.numbers]
         addresses = [args[i].data_ptr() for i in self._lasting]
-        return stream, lends, private.kernel_settings(), *layouts, *numbers, *addresses
+        return stream, keeps_outputs, private.kernel_settings(), *layouts, *numbers, *addresses
 
     def _new_kind(self, key: Hashable, args: Sequence[Any]) -> _Kind:
         if len(self._kinds) >= MAX_KINDS + self.captures:
@@ -85,7 +88,10 @@ class Replayer:
         return self._kinds.setdefault(key, _Kind(unmoved))
 
     def _forget_kinds(self) -> None:
-        """If no call has ever come again, the lasting arguments may be what changes. They are copied from now on."""
+        """Drop the kinds that have no graph.
+
+        If none has one, copy the lasting arguments from now on: they may be what changes.
+        """
         self._kinds = {key: kind for key, kind in list(self._kinds.items()) if kind.graphs}
         if not self._kinds:
             self._lasting = sorted(self._run.aliased)
@@ -97,17 +103,25 @@ class Replayer:
             self._give_up(RuntimeError(f"{waiting[0]} makes the host wait for the device"))
         return result
 
-    def _capture(self, kind: _Kind, args: Sequence[Any], pools: StreamPools, lends: bool) -> Graph | None:
+    def _capture(self, kind: _Kind, args: Sequence[Any], pools: StreamPools, keeps_outputs: bool) -> Graph | None:
         pool = pools.pool_for_capture() if self.captures < MAX_GRAPHS else None
         if pool is None:
             return None
         kind.unmoved = {i: address for i, address in kind.unmoved.items() if args[i].data_ptr() == address}
-        lent = pools.lent_addresses()
-        borrowed = [i for i in self._run.tensors if args[i].untyped_storage().data_ptr() in lent]
-        # Where each call comes while the last one's loan is in use, each new loan would keep all graphs from replaying.
-        blocked = [graph for graph in kind.graphs if graph.loan and graph.takes(args) and not graph.is_lending()]
+        static = pools.addresses_in_use()
+        of_other_graphs = [i for i in self._run.tensors if args[i].untyped_storage().data_ptr() in static]
+        # If each call comes while the last one's outputs are in use, more static outputs would block every replay.
+        blocked = [
+            graph for graph in kind.graphs if graph.outputs and graph.takes(args) and not graph.has_outputs_in_use()
+        ]
         try:
-            graph = Graph(self._run, args, {*self._lasting, *kind.unmoved, *borrowed}, pool, lends and len(blocked) < 2)
+            graph = Graph(
+                self._run,
+                args,
+                {*self._lasting, *kind.unmoved, *of_other_graphs},
+                pool,
+                keeps_outputs and len(blocked) < 2,
+            )
         except BaseException as error:
             pool.is_open = False
             if not isinstance(error, Exception):
@@ -127,5 +141,5 @@ class Replayer:
 
 
 def _this_thread() -> object:
-    """A thread's id is given to another when it ends."""
+    """A token for this thread. Its id would not do, since that is given to another when it ends."""
     return vars(_thread).setdefault("token", object())

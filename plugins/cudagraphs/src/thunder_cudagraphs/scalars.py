@@ -46,6 +46,7 @@ device_scalar = Symbol(
 
 @transform(stage="passes", position="last")
 def device_scalars(trace: Trace) -> Trace:
+    """Have pointwise lines take changing numbers as tensors on the device."""
     if not wants_graphs(trace):
         return trace
     body = trace.body
@@ -55,6 +56,8 @@ def device_scalars(trace: Trace) -> Trace:
 
 
 class _Rewriter:
+    """Rewrites the lines of one trace, with one device scalar for each number."""
+
     def __init__(self, trace: Trace, body: list[BoundSymbol]) -> None:
         self._trace = trace
         self._scalars: dict[tuple[str, torch.device], TensorProxy] = {}
@@ -62,7 +65,7 @@ class _Rewriter:
         self._sizes = names_in([tensor.shape for tensor in tensors])  # each of their values needs a graph anyway
 
     def rewritten(self, line: BoundSymbol) -> list[BoundSymbol]:
-        """A line is opened only if that frees it of all its changing numbers."""
+        """The line, taken apart and given tensors if that frees it of all its changing numbers."""
         on_tensors = (leaf for leaf in line.leaves() if tensors_among(leaf.flat_proxy_outs))
         readers = [leaf for leaf in on_tensors if any(map(self._changes, leaf.flat_args))]
         if not readers or Tag.RESTORES_ALIASING in line.marks or not all(map(self._can_take_tensors, readers)):

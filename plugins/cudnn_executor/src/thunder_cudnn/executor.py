@@ -18,6 +18,8 @@ from thunder_torch_ops.attention.calls import Attention, AttentionExecutor
 
 
 class CudnnExecutor(AttentionExecutor):
+    """Runs attention through cuDNN's graph API."""
+
     def unavailable(self) -> str | None:
         return why_unavailable()
 

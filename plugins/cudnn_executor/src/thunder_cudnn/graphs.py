@@ -21,7 +21,7 @@ class Unsupported(Exception):
 
 @attrs.define
 class Graph:
-    """`tensors` are the graph's inputs and outputs, by name."""
+    """A cuDNN graph for a problem. `tensors` are its inputs and outputs, by name."""
 
     problem: Problem
     graph: Any
@@ -29,20 +29,24 @@ class Graph:
     workspace_bytes: int = 0
 
     def input(self, name: str, layout: Layout, **options: Any) -> Any:
+        """Declare an input."""
         self.tensors[name] = self.graph.tensor(name=name, dim=layout.shape, stride=layout.strides, **options)
         return self.tensors[name]
 
     def output(self, name: str, tensor: Any, layout: Layout) -> Any:
+        """Make a tensor of the graph an output."""
         self.tensors[name] = tensor.set_output(True).set_dim(layout.shape).set_stride(layout.strides)
         return tensor
 
     def run(self, **data: Any) -> None:
+        """Execute the graph on real tensors, given by name."""
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.problem.device)
         library.execute(self.graph, {tensor: data[name] for name, tensor in self.tensors.items()}, workspace)
 
 
 @functools.lru_cache(_MAX_GRAPHS)
 def forward_graph(problem: Problem) -> Graph:
+    """Build the graph for a problem's forward pass. Raises `Unsupported` if cuDNN has no kernel."""
     built, arguments = _started(problem)
     out, statistics = built.graph.sdpa(**arguments, generate_stats=problem.training)
     built.output("out", out, problem.out)
@@ -53,6 +57,7 @@ def forward_graph(problem: Problem) -> Graph:
 
 @functools.lru_cache(_MAX_GRAPHS)
 def backward_graph(problem: Problem) -> Graph:
+    """Build the graph for a problem's backward pass. Raises `Unsupported` if cuDNN has no kernel."""
     built, arguments = _started(problem)
     statistics = built.input("statistics", problem.statistics, data_type=library.cudnn().data_type.FLOAT)
     out = built.input("out", problem.out)

@@ -16,6 +16,7 @@ from thunder_torch_ops.attention.layouts import ALIGNMENT
 def forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, seed: Tensor | None, problem: Problem
 ) -> tuple[Tensor, Tensor | None]:
+    """Run attention. Gives the result, and the log-sum-exp if the problem is for training."""
     out = _empty(query, problem.out)
     statistics = query.new_empty(problem.statistics.shape, dtype=torch.float32) if problem.training else None
     graphs.forward_graph(problem).run(**_inputs(query, key, value, bias, seed, problem), out=out, statistics=statistics)
@@ -26,6 +27,7 @@ def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, seed: Tensor | None, out: Tensor,
     statistics: Tensor, problem: Problem,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """Compute the gradients of the query, the key and the value."""
     grads = {f"grad_{name}": _empty(query, getattr(problem, name).dense) for name in ("query", "key", "value")}
     saved = {"out": _laid_out(out, problem.out), "statistics": _laid_out(statistics, problem.statistics)}
     inputs = _inputs(query, key, value, bias, seed, problem)
@@ -46,7 +48,7 @@ def _empty(like: Tensor, layout: Layout) -> Tensor:
 
 
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
-    """A graph is given only addresses, and takes its own strides and their alignment for granted."""
+    """The tensor, or a copy of it, with the strides and the alignment that a graph takes for granted."""
     has_strides = tensor.stride() == layout.strides or same_layout(layout.shape, tensor.stride(), layout.strides)
     address = 0 if tensor.is_neg() else tensor.data_ptr()  # zeros from autograd may have no memory
     return tensor if has_strides and address and address % ALIGNMENT == 0 else _empty(tensor, layout).copy_(tensor)

@@ -25,15 +25,18 @@ _handles = _Handles()
 
 
 def cudnn() -> Any:
+    """Import cuDNN's frontend."""
     return importlib.import_module("cudnn")
 
 
 def backend_version() -> int:
+    """The version of the cuDNN library, such as 91501."""
     return int(cudnn().backend_version())
 
 
 @functools.cache
 def why_unavailable() -> str | None:
+    """Why cuDNN cannot run in this process, if it cannot."""
     if importlib.util.find_spec("cudnn") is None:
         return f"cuDNN's frontend is missing: {_REMEDY}"
     if torch.version.cuda is None or not torch.cuda.is_available():
@@ -46,6 +49,7 @@ def why_unavailable() -> str | None:
 
 
 def handle_on_current_stream(device: torch.device) -> Any:
+    """This thread's handle for a device, set to the current stream."""
     if device not in _handles.by_device:
         with torch.cuda.device(device):
             _handles.by_device[device] = cudnn().create_handle()
@@ -64,5 +68,6 @@ def plan(graph: Any, device: torch.device) -> int:
 
 
 def execute(graph: Any, data: dict[Any, torch.Tensor], workspace: torch.Tensor) -> None:
+    """Execute a built graph on the current stream."""
     with torch.cuda.device(workspace.device):
         graph.execute(data, workspace, handle=handle_on_current_stream(workspace.device))

@@ -24,6 +24,8 @@ _ROW = ALIGNMENT // 2  # each row starts at a multiple of this many 16-bit float
 
 @attrs.frozen
 class Layout:
+    """The shape and the strides of a tensor, as a graph declares them."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -45,7 +47,7 @@ class Layout:
 
 @attrs.frozen(cache_hash=True)
 class Problem:
-    """Everything that a graph depends on."""
+    """A call of attention, as everything that its graphs depend on."""
 
     device: torch.device
     dtype: torch.dtype
@@ -61,6 +63,7 @@ class Problem:
 
     @functools.cached_property
     def statistics(self) -> Layout:
+        """The layout of the log-sum-exp."""
         shape = (*self.query.shape[:-1], 1)
         return Layout(shape, (shape[1] * shape[2], shape[2], 1, 1))
 
@@ -72,7 +75,8 @@ def describe(call: Attention) -> Problem | Decline:
     query, key, value, out = (Layout.for_input(tensor.shape, tensor.strides) for tensor in (*call.inputs, call.result))
     bias = None
     if call.attn_mask is not None:
-        shape = (*(1, 1, 1, 1, *call.attn_mask.shape)[-4:-2], query.shape[2], key.shape[2])
+        batch, heads, _, _ = call.mask_shape
+        shape = (batch, heads, query.shape[2], key.shape[2])
         bias = Layout.for_input(shape, layout.contiguous_strides(shape))
     return Problem(
         device=call.query.device,

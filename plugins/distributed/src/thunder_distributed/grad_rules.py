@@ -1,4 +1,4 @@
-"""The gradients of the collectives, and of the parameters that data parallelism lends to a forward pass."""
+"""The gradients of the collectives, and of the whole parameters that data parallelism gives a forward pass."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _collective(symbol: Symbol, *args: Any, **kwargs: Any) -> Any:
 
 
 def _put_reduced(plan: Plan, parameters: Sequence[TensorProxy], values: Sequence[TensorProxy], syncs: bool) -> None:
-    """A parameter that this rank did not use takes part all the same, because another rank may have used it."""
+    """Reduce the parameters' gradients. One that this rank did not use takes part too, since another rank may have."""
     members = tuple(index for index, parameter in enumerate(parameters) if parameter.requires_grad)
     grads = tuple(get_grad(values[index], optional=True) for index in members)
     if not syncs:

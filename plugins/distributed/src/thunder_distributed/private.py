@@ -22,10 +22,12 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its buffers."""
     return module._buffers
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its submodules."""
     return module._modules
 
 
@@ -35,11 +37,12 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the backward pass that is running has ended."""
+    """Have `callback` called when the backward pass that is running has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

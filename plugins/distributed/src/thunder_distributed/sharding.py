@@ -15,7 +15,7 @@ _RECORD = "_thunder_shardings"
 
 @attrs.frozen
 class Sharding:
-    """Axis `dim` of `shape` in parts of `chunk`, as `torch.chunk` makes them: the last ranks get less, or nothing.
+    """The division of axis `dim` of `shape` among ranks, as by `torch.chunk`: the last ranks get less, or nothing.
 
     Padding exists only in the buffers of collectives, so an optimizer never sees it.
     """
@@ -26,14 +26,17 @@ class Sharding:
 
     @property
     def chunk(self) -> int:
+        """The length of a full part."""
         return -(-self.shape[self.dim] // self.group.size())
 
     @property
     def start(self) -> int:
+        """Where this rank's part starts."""
         return min(self.group.rank() * self.chunk, self.shape[self.dim])
 
     @property
     def length(self) -> int:
+        """The length of this rank's part."""
         return min(self.chunk, self.shape[self.dim] - self.start)
 
     def local(self, full: torch.Tensor) -> torch.Tensor:
@@ -41,6 +44,7 @@ class Sharding:
         return full.narrow(self.dim, self.start, self.length).clone(memory_format=torch.contiguous_format)
 
     def gather(self, local: torch.Tensor) -> torch.Tensor:
+        """The whole tensor, from every rank's part."""
         return gather_uneven(local, self.dim, self.shape[self.dim], self.chunk, self.group)
 
     def __deepcopy__(self, memo: Any) -> Sharding:
@@ -56,10 +60,11 @@ def gather_uneven(part: torch.Tensor, dim: int, size: int, chunk: int, group: Pr
 
 
 def record_sharding(owner: torch.nn.Module, name: str, sharding: Sharding) -> None:
-    """It is kept on the module, because a copy of a parameter has no attributes."""
+    """Note a parameter's sharding on its module. A copy of the parameter itself would lose any attribute."""
     vars(owner).setdefault(_RECORD, {})[name] = sharding
 
 
 def shardings_in(module: torch.nn.Module) -> dict[torch.Tensor, Sharding]:
+    """The sharding of each divided parameter in a module and its submodules."""
     records = ((owner, vars(owner).get(_RECORD, {})) for owner in module.modules())
     return {owner.get_parameter(name): sharding for owner, record in records for name, sharding in record.items()}

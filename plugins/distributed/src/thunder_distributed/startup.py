@@ -35,7 +35,10 @@ def distribute(
     device: torch.device | None = None,
     initialize: Initializer | None = None,
 ) -> None:
-    """Parameters change in place, so ties hold, and so does an optimizer that has not yet stepped."""
+    """Give every rank the first rank's parameters and buffers, or its shard of them.
+
+    Parameters change in place, so ties hold, and so does an optimizer that has not yet stepped.
+    """
     done = {tensor for tensor, sharding in shardings_in(module).items() if sharding.group is group}
     named = (*module.named_parameters(), *module.named_buffers())
     for name, tensor in named:
@@ -77,6 +80,7 @@ def _children_first(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _reset(owner: torch.nn.Module) -> None:
+    """Initialize one module by its `reset_parameters()`."""
     reset = getattr(owner, "reset_parameters", None) or getattr(owner, "_reset_parameters", None)
     if reset is None:
         raise ValueError(
@@ -90,7 +94,7 @@ def _reset(owner: torch.nn.Module) -> None:
 def _materialize(
     owner: torch.nn.Module, shardings: dict[torch.Tensor, Sharding], device: torch.device, initialize: Initializer
 ) -> None:
-    """The initializer fills new tensors. So one that has values already, as a tied weight may, keeps them."""
+    """Give values to a module's own meta tensors. One that has values already, as a tied weight may, keeps them."""
     tables = (private.parameters_of(owner), private.buffers_of(owner))
     places = [(table, name) for table in tables for name in table if table[name] is not None]
 

@@ -36,7 +36,10 @@ def _join(x: Tensor, sharding: Sharding) -> Tensor:
 
 
 def _function_with_gradient(forward_function: Callable[..., Tensor], backward_function: Callable[..., Tensor]) -> Any:
-    """The loss counts once, not once a rank, so the gradients are not those of the primitives."""
+    """Make an `autograd.Function` from two functions.
+
+    The primitives' own gradients would not do: they count the loss once for each rank, and here all have the same loss.
+    """
 
     class Transfer(torch.autograd.Function):
         @staticmethod

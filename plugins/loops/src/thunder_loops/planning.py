@@ -1,4 +1,4 @@
-"""The whole way from a region to loop nests."""
+"""Runs all the steps from a region to loop nests."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from thunder_loops.target import Rewrite, Target
 
 @dataclass(frozen=True)
 class Plan:
-    """The parts run one after another. Once one has met a bad index or divisor, the rest must not run."""
+    """A region as nests and matmuls that run one after another. After a bad index or divisor, the rest must not run."""
 
     signature: Signature
     parts: tuple[Part, ...]
 
     @property
     def buffers(self) -> list[Buffer]:
-        """Those that the parts touch."""
+        """The buffers that the parts touch."""
         return list(dict.fromkeys(access.buffer for part in self.parts for access in part.reads + part.writes))
 
     def __str__(self) -> str:
@@ -47,7 +47,7 @@ def plan_region(
     target: Target | None = None,
     examples: Mapping[str, int] | None = None,
 ) -> Plan:
-    """`arguments` and `examples` are those of `Signature`."""
+    """Turn a region into loop nests for a target. `arguments` and `examples` are those of `Signature`."""
     target = target or Target()
     signature = Signature(region, arguments, examples)
     steps = lower(translate(region, signature, target), target)

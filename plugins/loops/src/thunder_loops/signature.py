@@ -1,4 +1,7 @@
-"""What passes between a region's caller and its loops. The caller's arguments are named `a0`, `a1` and so on."""
+"""The inputs, outputs and run-time numbers of a region's loops.
+
+The caller's arguments are named `a0`, `a1` and so on.
+"""
 
 from __future__ import annotations
 
@@ -27,19 +30,23 @@ class Number:
 
 @dataclass(frozen=True)
 class Tensor:
+    """An input or an output: a buffer, with a shape and strides."""
+
     buffer: Buffer
     shape: tuple[Extent, ...]
     strides: tuple[Extent, ...]
 
     @property
     def access(self) -> Access:
+        """The access to its elements, with an axis for each dimension."""
         return Access(self.buffer, tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)))
 
 
 class Signature:
-    """With `arguments`, it is for those very integers and strides, in place of what the proxies say.
+    """The tensors and the run-time numbers that a region's loops take and give.
 
-    `examples` gives run-time integers, by name, other values than the traced ones to estimate with.
+    With `arguments`, it is specialized for their integers and strides, in place of those of the proxies. `examples`
+    gives run-time integers, by name, other values than the traced ones to estimate with.
     """
 
     def __init__(
@@ -71,17 +78,20 @@ class Signature:
             self.outputs.append(self._tensor(Buffer(f"out{number}", proxy.dtype, 0, "output"), proxy, proxy.strides))
 
     def extent(self, size: int | Size | IntegerProxy) -> Extent:
+        """Convert a traced size to an extent, and note the run-time numbers that it needs."""
         size = substitute(size.as_size() if isinstance(size, IntegerProxy) else size, self._integers)
         if not isinstance(size, Size):
             return int(size)
         return sum(count * math.prod(map(self._unknown, atoms)) for atoms, count in size.terms.items())
 
     def shape(self, sizes: Sequence[int | Size]) -> tuple[Extent, ...]:
+        """Convert a traced shape to extents, and note the symbolic ones in `positive`."""
         shape = tuple(map(self.extent, sizes))
         self.positive.update((extent, None) for extent in shape if not isinstance(extent, int))
         return shape
 
     def number(self, proxy: NumberProxy) -> Number:
+        """The run-time number for a proxy among the region's inputs."""
         return self._number(self._names[proxy.name], proxy.python_type is float)
 
     def _number(self, expression: str, is_float: bool = False) -> Number:
@@ -99,7 +109,7 @@ class Signature:
 
 
 def structure_of(region: Region) -> Hashable:
-    """Equal for regions that differ only in their names, and so can run the same code."""
+    """A key that is equal for regions which differ only in their names, and so can run the same code."""
     names = _argument_names(region)
     storages: dict[object, int] = {}
 

@@ -84,7 +84,9 @@ class Target:
     """The instructions that it also has as `approximate_NAME`, for lines with `OperatorTag.HALF_PRECISION`."""
 
     def cost_of(self, op: str) -> int:
+        """The cost of one instruction."""
         return 0 if op in ("constant", "parameter") else self.costs.get(op, 1)
 
     def iteration_cost(self, loop: Loop) -> int:
+        """The cost of one iteration of a loop."""
         return sum(self.cost_of(instruction.op) for instruction in loop.instructions) + len(loop.stores)

@@ -56,7 +56,7 @@ def _backward_unfused(*args: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _primitive(name: str, meta: Any, unfused: Any) -> Symbol:
-    """`unfused` runs it if its region is handed to the next executor."""
+    """Define a primitive. `unfused` runs it if its region is handed to the next executor."""
     return Symbol(name, meta, f"nvfuser.{name}", is_prim=True, tags={Tag.MATMUL}, python_impl=unfused)
 
 
@@ -65,7 +65,7 @@ backward = _primitive("nv_sdpfa_bwd", _backward_meta, _backward_unfused)
 
 
 def implementation_for(line: BoundSymbol) -> Implementation:
-    """It has no execution transform, since a fusion executor is offered only primitives."""
+    """nvFuser's implementation of attention. It has no execution transform, as fusers are offered only primitives."""
     return attrs.evolve(calls.implementation_for(line, _check, _attend), execution_transform=None)
 
 
@@ -102,7 +102,7 @@ def _attend(call: Attention, with_backward: bool) -> TensorProxy:
 
 @transform(stage="passes", position="last")
 def nvfuser_attention(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
-    """Attention that needs no gradient has met no grad rule, so it becomes nvFuser's primitive here."""
+    """Turn attention that needs no gradient into nvFuser's primitive. The grad rule has done that for the rest."""
     if all(executor.name != "nvfuser" for executor in executors_list):
         return trace
 

@@ -28,7 +28,7 @@ class Output:
 
 @attrs.frozen
 class Boundary:
-    """The program's outputs are `results`, then `staged`, then the checks of indices."""
+    """A program, and what its outputs are: `results`, then `staged` writes, then the checks of indices."""
 
     program: Program
     results: tuple[Output, ...]
@@ -37,6 +37,7 @@ class Boundary:
 
 
 def close(region: Region, translation: Translation, trust_writes: bool) -> Boundary:
+    """Finish a translation: decide how each result and each write leaves the fusion."""
     builder = translation.builder
     inputs = tensors_among(region.inputs)
     results = [(translation.tensor(proxy), proxy) for proxy in tensors_among(region.outputs)]
@@ -94,7 +95,7 @@ def _copied(builder: Builder, name: str, value: Value, *args: object) -> Value:
 
 
 def _laid_out(builder: Builder, value: Value, proxy: TensorProxy, is_taken: bool) -> Value:
-    """Unless it is told otherwise, nvFuser lays a result out like the inputs."""
+    """Give a result the trace's order of axes. By itself nvFuser lays it out like the inputs."""
     if not is_taken and (proxy.ndim < 2 or builder.makers[value].name in _LIBRARY_CALLS):
         return value
     if proxy.ndim < 2:

@@ -17,6 +17,7 @@ _BEHIND_OPTIONS = {"linear": "nv_enable_linear", "matmul": "nv_enable_matmul", "
 
 
 def can_fuse(line: BoundSymbol, device_type: str) -> bool | Decline:
+    """Whether nvFuser can take a primitive."""
     name = line.sym.name
     is_attention = str(line.sym.id).startswith("nvfuser.")
     tensors = tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs))

@@ -15,12 +15,13 @@ Layout = tuple[tuple[bool | None, ...], tuple[int, ...]]
 
 
 def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
+    """Describe a shape and its strides as nvFuser does."""
     contiguity, stride_order = nvfuser().compute_tensor_descriptor(list(shape), list(strides))
     return tuple(contiguity), tuple(stride_order)
 
 
 def define(program: Program, layouts: Sequence[Layout]) -> Any:
-    """`layouts` are those of the tensors among the inputs."""
+    """Build a program's `FusionDefinition`. `layouts` are those of the tensors among its inputs."""
     with nvfuser().FusionDefinition() as definition:
         try:
             _record(definition, program, layouts)
@@ -61,7 +62,10 @@ def _record(definition: Any, program: Program, layouts: Sequence[Layout]) -> Non
 
 
 def _check(call: Call, value: Value, result: Any, dtype: Any) -> None:
-    """nvFuser promotes by rules of its own, and broadcasts unequal ranks without a word."""
+    """Raise unless a call's result has the expected dtype and rank.
+
+    nvFuser promotes and broadcasts by its own rules.
+    """
     if value.ndim is not None and (result.dtype(), result.ndim) != (dtype, value.ndim):
         found = f"{result.dtype()} of rank {result.ndim}"
         expected = f"{dtype} of rank {value.ndim}"

@@ -17,6 +17,8 @@ from thunder_nvfuser.translation import Translation
 
 
 class NvFuserExecutor(FusionExecutor):
+    """Compiles fusion regions on CUDA devices with nvFuser."""
+
     device_type = "cuda"
 
     def __init__(self) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from thunder_core import Region, Size, TensorProxy, tensors_among
-from thunder_core.ir import layout
 from thunder_core.ir.sizes import example, known_at_least
 from thunder_core.pipeline.handover import Handover
 from thunder_nvfuser import definition, private
 from thunder_nvfuser.boundary import Boundary, Output
 from thunder_nvfuser.program import SYMBOLIC, Program
+from thunder_torch_ops.attention.layouts import with_strides
 
 _MAX_REMEMBERED_CALLS = 256
 
@@ -37,7 +37,7 @@ class Runner:
         self._has_failed = False
 
     def definition_for(self, tensors: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Any:
-        """It takes the shape and the strides of each tensor among the inputs."""
+        """The definition for inputs with these shapes and strides."""
         layouts = tuple(definition.layout_of(*tensor) for tensor in tensors)
         if layouts not in self._by_layout:
             key = self.text, layouts, repr(self._options)  # nvFuser's own cache of kernels ignores the options
@@ -68,7 +68,10 @@ class Runner:
 def make_fusion(
     region: Region, boundary: Boundary, options: dict[str, list[str]], handover: Handover
 ) -> Callable[..., Any]:
-    """The function has its text in `source`, and the `FusionDefinition` for the traced layout in `definition`."""
+    """Make the function that runs a region.
+
+    It has its text in `source`, and the `FusionDefinition` for the traced layout in `definition`.
+    """
     runner = Runner(boundary.program, region.device, options, handover)
     proxies = {tensor.name: tensor for tensor in tensors_among(region.inputs)}
     traced = (proxies[each.expression] for each in boundary.program.inputs if each.shape is not None)
@@ -77,7 +80,7 @@ def make_fusion(
     namespace: dict[str, Any] = {
         "_run": runner,
         "_handover": handover,
-        "_with_strides": _with_strides,
+        "_with_strides": with_strides,
         "_unshared": _unshared,
         "_assert": private.assert_on_device,
         "_mark_written": torch.autograd.graph.increment_version,
@@ -89,7 +92,7 @@ def make_fusion(
 
 
 def _write_launch(region: Region, boundary: Boundary) -> str:
-    """Its own names start with an underscore, as no proxy's does."""
+    """The source of that function. Its own names start with an underscore, which no proxy's does."""
     program = boundary.program
     outputs = (*boundary.results, *boundary.staged)
     parameters = ", ".join(proxy.name for proxy in region.inputs)
@@ -138,13 +141,7 @@ def _destination(region: Region, view: TensorProxy) -> str:
     return f"{base.name}.as_strided({view.shape}, {view.strides}, {offset})"
 
 
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if tensor.stride() == strides or layout.same_layout(tensor.shape, tensor.stride(), strides):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
 def _unshared(tensor: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """nvFuser returns a view where it can, also where the program asked for a copy."""
+    """The tensor, or a copy if it shares memory with another. nvFuser may return a view where the program copies."""
     address = tensor.untyped_storage().data_ptr()
     return tensor.clone() if any(other.untyped_storage().data_ptr() == address for other in others) else tensor

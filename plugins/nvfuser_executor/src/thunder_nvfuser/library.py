@@ -14,11 +14,13 @@ _REMEDY = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210==0.2
 
 
 def nvfuser() -> Any:
+    """Import nvFuser."""
     return importlib.import_module(_MODULE)
 
 
 @functools.cache
 def why_unavailable() -> str | None:
+    """Why nvFuser cannot run in this process, if it cannot."""
     if importlib.util.find_spec(_MODULE) is None:
         return f"nvFuser is missing: {_REMEDY}"
     if torch.version.cuda is None or not torch.cuda.is_available():

@@ -18,6 +18,7 @@ OPTIONS = [
 
 
 def option(name: str) -> Any:
+    """The value of one of these options, for the program that is being compiled."""
     return get_compile_option(name)
 
 

@@ -17,7 +17,7 @@ _ROUNDS = 10
 
 
 def uniform(builder: Builder, positions: Value, seed: Value) -> Value:
-    """Both are int64 tensors of one shape. So is each 32-bit word."""
+    """A float in [0, 1) for each position. Both operands are int64 tensors of one shape, and so is each 32-bit word."""
     op = builder.pointwise
 
     def low(value: Value) -> Value:

@@ -24,13 +24,17 @@ _FOR_FLOATS = {*PREDICATES, *_ARITHMETIC, *_ROUNDING, *_FUNCTIONS.split(), "wher
 
 
 def supports(name: str, dtype: torch.dtype) -> bool:
+    """Whether nvFuser has a pointwise primitive for operands of this dtype."""
     if dtype.is_floating_point:
         return name in _FOR_FLOATS and not (name == "nextafter" and dtype.itemsize == 2)
     return name in (_FOR_BOOLEANS if dtype is torch.bool else _FOR_INTEGERS)
 
 
 def apply(builder: Builder, name: str, dtype: torch.dtype, *operands: Any) -> Value:
-    """The operands are Python numbers and values of `dtype`, but for the condition of `where`."""
+    """Add the calls for a pointwise primitive.
+
+    Its operands are numbers and values of `dtype`, or `where`'s condition.
+    """
     if dtype is torch.bool and name in _ON_BOOLEANS:
         return builder.pointwise(_ON_BOOLEANS[name], *operands)
     if dtype is torch.bool and name != "where":
@@ -50,7 +54,7 @@ def apply(builder: Builder, name: str, dtype: torch.dtype, *operands: Any) -> Va
 
 
 def _power(builder: Builder, base: Value, exponent: float) -> Value:
-    """Eager has formulas for common exponents, and they differ from `pow` at zeros and infinities."""
+    """A power with a constant exponent. It uses eager's formulas, which differ from `pow` at zeros and infinities."""
     if exponent in (0.5, -0.5):
         return builder.pointwise("sqrt" if exponent > 0 else "rsqrt", base)
     if exponent in (-1, -2):

@@ -32,7 +32,7 @@ class Value:
 
 @attrs.frozen(eq=False)
 class Call:
-    """Of `fd.ops.NAME`, or of `fd.define_scalar` for a constant."""
+    """One call of `fd.ops.NAME`, or of `fd.define_scalar` for a constant."""
 
     name: str
     args: tuple[Any, ...]
@@ -41,12 +41,16 @@ class Call:
 
     @property
     def operands(self) -> list[Value]:
+        """The values among its arguments."""
         return list(_values_in((*self.args, *self.kwargs.values())))
 
 
 @attrs.frozen(eq=False)
 class Input:
-    """`expression` is Python over the region's inputs. A scalar has no `shape`."""
+    """An input of a definition, with the Python expression over the region's inputs that gives it.
+
+    A scalar has no shape.
+    """
 
     value: Value
     expression: str
@@ -55,6 +59,8 @@ class Input:
 
 @attrs.frozen(eq=False)
 class Program:
+    """The inputs, calls and outputs of one definition."""
+
     inputs: tuple[Input, ...]
     calls: tuple[Call, ...]
     outputs: tuple[Value, ...]
@@ -98,39 +104,44 @@ class Builder:
         self._seen: dict[Any, Call] = {}
 
     def call(self, name: str, dtype: torch.dtype, ndim: int | None, /, *args: Any, **kwargs: Any) -> Value:
+        """Add a call with one result of this dtype and rank, unless an equal call is there."""
         key = name, _key(args), _key(tuple(kwargs.items()))
         if key not in self._seen:
             self._seen[key] = self.fresh_call(name, [Value(dtype, ndim)], *args, **kwargs)
         return self._seen[key].results[0]
 
     def call_for_pair(self, name: str, dtype: torch.dtype, ndim: int, /, *args: Any) -> tuple[Value, ...]:
+        """The same as `call`, for an operator with two results."""
         key = name, _key(args)
         if key not in self._seen:
             self._seen[key] = self.fresh_call(name, [Value(dtype, ndim), Value(dtype, ndim)], *args)
         return self._seen[key].results
 
     def fresh_call(self, name: str, results: Sequence[Value], /, *args: Any, **kwargs: Any) -> Call:
-        """One that is not merged with an equal one."""
+        """Add a call that is not merged with an equal one."""
         call = Call(name, args, kwargs, tuple(results))
         self.calls.append(call)
         self.makers.update(dict.fromkeys(results, call))
         return call
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
+        """A scalar of this dtype."""
         kind = bool if dtype is torch.bool else float if dtype.is_floating_point else int
         return self.call("define_scalar", dtype, None, kind(number), dtype)
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        """A value in another dtype."""
         return value if value.dtype == dtype else self.call("cast", dtype, value.ndim, value, dtype)
 
     def pointwise(self, name: str, *operands: Any, dtype: torch.dtype | None = None) -> Value:
-        """Python numbers take the dtype of the last value."""
+        """Add a pointwise call. Python numbers take the dtype of the last value."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         operands = tuple(x if isinstance(x, Value) else self.constant(x, values[-1].dtype) for x in operands)
         ndim = max((value.ndim for value in values if value.ndim is not None), default=None)
         return self.call(name, dtype or values[-1].dtype, ndim, *operands)
 
     def needed_for(self, results: Iterable[Value]) -> tuple[list[Input], list[Call]]:
+        """The inputs and the calls that these values depend on."""
         needed = set(results)
         calls = []
         for call in reversed(self.calls):

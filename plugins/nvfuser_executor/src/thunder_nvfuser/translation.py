@@ -22,7 +22,7 @@ _COMPARING = pointwise.PREDICATES | {"amax", "amin"}
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A rule takes the primitive's own arguments."""
+    """Register the rule for primitives of these names. It takes their own arguments."""
 
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
         RULES.update(dict.fromkeys(names or [rule.__name__], rule))
@@ -32,7 +32,7 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def _leading_to_comparisons(lines: Sequence[BoundSymbol]) -> set[BoundSymbol]:
-    """These keep every rounding: `x == x.amax()` must be true somewhere, though backward computes `x` again."""
+    """The lines whose results are compared. They keep every rounding, so that a recomputed `x` still has `x.amax()`."""
     found: set[BoundSymbol] = set()
     compared: set[str] = set()
     for line in reversed(lines):
@@ -44,6 +44,8 @@ def _leading_to_comparisons(lines: Sequence[BoundSymbol]) -> set[BoundSymbol]:
 
 
 class Translation:
+    """The calls for a region's primitives. Each method that is named after a primitive is its rule."""
+
     line: BoundSymbol  # the one being translated
 
     def __init__(self, region: Region, lossy_casts: bool) -> None:
@@ -67,7 +69,7 @@ class Translation:
             self.values.update(zip(names, result if isinstance(result, tuple) else [result], strict=True))
 
     def tensor(self, proxy: TensorProxy, dtype: torch.dtype | None = None, exact: bool = False) -> Value:
-        """As `dtype`, by the shortest chain of casts. An `exact` one keeps every rounding."""
+        """A proxy's value as `dtype`, by the shortest chain of casts. An `exact` one keeps every rounding."""
         return self._shortest_cast(self.values[proxy.name], dtype or proxy.dtype, self._lossy_casts and not exact)
 
     def _shortest_cast(self, value: Value, dtype: torch.dtype, lossy: bool) -> Value:
@@ -80,7 +82,10 @@ class Translation:
         return self.builder.cast(value, dtype)
 
     def size(self, size: Int) -> int | Value:
-        """A size that an input has is read from it, so that nvFuser knows the two to be equal."""
+        """A size as a constant or a scalar.
+
+        One that an input has is read from it, so that nvFuser knows them to be equal.
+        """
         if not isinstance(size, (Size, IntegerProxy)):
             return int(size)
         text = size.name if isinstance(size, IntegerProxy) else size.text
@@ -89,9 +94,11 @@ class Translation:
         return self._scalar_input(text, torch.int64)
 
     def sizes(self, sizes: Sequence[Int]) -> list[int | Value]:
+        """`size` for each of a shape."""
         return list(map(self.size, sizes))
 
     def number(self, number: Any, dtype: torch.dtype) -> Value:
+        """A constant or a run-time number, as a scalar of this dtype."""
         if isinstance(number, Size):
             return self.builder.cast(self._scalar_input(number.text, torch.int64), dtype)
         if isinstance(number, NumberProxy):
@@ -109,6 +116,7 @@ class Translation:
         return self.builder.call(name, self.line.output.dtype, self.line.output.ndim, *args, **kwargs)
 
     def pointwise(self, *operands: Any) -> Value:
+        """The rule for every pointwise primitive. It computes 16-bit floats in float32."""
         name = self.line.sym.name
         dtype = tensors_among(operands)[-1].dtype
         wide = accumulation_dtype(dtype)
@@ -252,7 +260,7 @@ class Translation:
         return op("logical_and", op("ge", index, low, dtype=torch.bool), op("lt", index, high, dtype=torch.bool))
 
     def _checked(self, index: TensorProxy, length: Int) -> Value:
-        """nvFuser would read wherever an index points. A bad one becomes 0, and is reported after the kernel."""
+        """An index with bad entries replaced by 0. They are reported after the kernel, since nvFuser checks none."""
         value = self.tensor(index, torch.int64)
         is_valid = self._within(value, 0, length)
         flag = self.builder.cast(is_valid, torch.int32)
@@ -295,7 +303,7 @@ class Translation:
         return tuple(self.builder.cast(result, a.dtype) for result in results)
 
     @_rule("matmul", "linear")
-    def product(self, *operands: TensorProxy | None) -> Value:
+    def matmul(self, *operands: TensorProxy | None) -> Value:
         return self.result(self.line.sym.name, *map(self.tensor, tensors_among(operands)))
 
     @_rule("nv_sdpfa_fwd")

@@ -21,6 +21,8 @@ _EXCLUDED_FOR_CUDNN = -65504.0 if torch.__version__ < "2.12" else -math.inf
 
 
 class SdpaExecutor(AttentionExecutor):
+    """Runs attention on PyTorch's flash, memory-efficient and cuDNN kernels."""
+
     def check(self, line: BoundSymbol, call: Attention) -> bool | Decline:
         if not call.is_training and call.query.device.type == "cpu" and (fuser := fuser_for(line)):
             return Decline(f"{fuser.name} fuses attention of this size with its neighbours")
@@ -94,7 +96,7 @@ def _mask_for(kernel: Kernel, call: Attention) -> TensorProxy | None:
 
 
 def _with_padded_heads(tensor: TensorProxy) -> TensorProxy:
-    """Zeros add nothing to a score, and fill only features of the result that are cut off again."""
+    """Pad the features to the kernels' alignment. Zeros add nothing to a score, and the result's are cut off again."""
     missing = -int(tensor.shape[-1]) % (ALIGNMENT // tensor.dtype.itemsize)
     return prims.pad(tensor, 0.0, ((0, 0), (0, 0), (0, 0), (0, missing))) if missing else tensor
 
@@ -106,7 +108,7 @@ def _unpadded(tensor: TensorProxy, like: TensorProxy) -> TensorProxy:
 
 
 def _repeated_for(query: TensorProxy, tensor: TensorProxy) -> TensorProxy:
-    """The memory-efficient kernel has no grouped queries."""
+    """Repeat keys or values for each head of the query, since the memory-efficient kernel has no grouped queries."""
     (batch, heads, *rest) = tensor.shape
     wanted = query.shape[1]
     if heads == wanted:

@@ -19,6 +19,7 @@ def flash_forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
     scale: float | None, strides: Strides,
 ) -> tuple[Tensor, Tensor, Any, Any]:  # fmt: skip
+    """Run the flash kernel. Gives the result, the log-sum-exp and the random state."""
     if query.is_cpu:
         inputs = with_adjacent_features(query), with_adjacent_features(key), with_adjacent_features(value)
         mask = None if mask is None else with_adjacent_features(mask)
@@ -33,6 +34,7 @@ def flash_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, logsumexp: Tensor,
     seed: Any, offset: Any, dropout_p: float, is_causal: bool, scale: float | None, strides: tuple[Strides, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """Run the flash kernel's backward. Gives the gradients of the query, the key and the value."""
     if query.is_cpu:
         inputs = map(with_adjacent_features, (grad, query, key, value, out))
         mask = None if mask is None else with_adjacent_features(mask)
@@ -48,6 +50,7 @@ def efficient_forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
     scale: float | None, strides: Strides, for_backward: bool,
 ) -> tuple[Tensor, Any, Any, Any]:  # fmt: skip
+    """Run the memory-efficient kernel. Gives the result, the log-sum-exp and the random state."""
     inputs = aligned(query), aligned(key), aligned(value), None if mask is None else aligned(mask)
     out, logsumexp, seed, offset = private.efficient(*inputs, for_backward, dropout_p, is_causal, scale=scale)
     return with_strides(out, strides), logsumexp, seed, offset
@@ -57,7 +60,7 @@ def efficient_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, logsumexp: Tensor,
     seed: Any, offset: Any, dropout_p: float, is_causal: bool, scale: float | None, strides: tuple[Strides, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """A fourth set of strides asks for the mask's gradient."""
+    """Run the memory-efficient kernel's backward. A fourth set of strides asks for the mask's gradient."""
     if seed is None:  # with no dropout they are not read
         seed = offset = torch.zeros((), dtype=torch.int64, device="cpu")
     inputs = aligned(grad), aligned(query), aligned(key), aligned(value), None if mask is None else aligned(mask)
@@ -71,6 +74,7 @@ def cudnn_forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool,
     scale: float | None, strides: Strides, for_backward: bool,
 ) -> tuple[Tensor, Any, Tensor, Tensor]:  # fmt: skip
+    """Run PyTorch's cuDNN kernel. Gives the result, the log-sum-exp and the random state."""
     inputs = aligned(query), aligned(key), aligned(value), None if mask is None else with_adjacent_features(mask)
     out, logsumexp, *_, seed, offset, _ = private.cudnn(*inputs, for_backward, dropout_p, is_causal, scale=scale)
     return with_strides(out, strides), logsumexp, seed, offset
@@ -80,6 +84,7 @@ def cudnn_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, logsumexp: Tensor,
     seed: Tensor, offset: Tensor, dropout_p: float, is_causal: bool, scale: float | None, strides: tuple[Strides, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """Run the backward of PyTorch's cuDNN kernel."""
     query, key, value = map(aligned, (query, key, value))
     # PyTorch finds its plan by the strides of the query, and takes those of the result and its gradient for granted.
     expected = _cudnn_result_strides(out.shape, query.stride())
@@ -93,6 +98,6 @@ def cudnn_backward(
 
 @functools.lru_cache(256)
 def _cudnn_result_strides(shape: torch.Size, query_strides: Strides) -> Any:
-    """Its axes are in the order of the query's, with those that are broadcast outermost."""
+    """The strides of cuDNN's result: its axes are in the order of the query's, with broadcast ones outermost."""
     order = sorted(range(3), key=lambda axis: (query_strides[axis] == 0, query_strides[axis]))
     return layout.dense_strides(shape, (3, *order))

@@ -21,6 +21,7 @@ def flash_forward(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, dropout_p: Any, is_causal: bool, scale: Any,
     strides: Any,
 ) -> tuple[Any, ...]:  # fmt: skip
+    """Describe the results of `kernels.flash_forward`."""
     out = _attended(query, value, strides)
     rows = query.shape[:-1]
     dtype = accumulation_dtype(query.dtype)
@@ -36,6 +37,7 @@ def efficient_forward(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, dropout_p: Any, is_causal: bool, scale: Any,
     strides: Any, for_backward: bool,
 ) -> tuple[Any, ...]:  # fmt: skip
+    """Describe the results of `kernels.efficient_forward`."""
     logsumexp = seed = offset = None
     if for_backward:
         rows = (query.shape[2] + _LOGSUMEXP_ROWS - 1) // _LOGSUMEXP_ROWS * _LOGSUMEXP_ROWS
@@ -49,6 +51,7 @@ def cudnn_forward(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, dropout_p: Any, is_causal: bool, scale: Any,
     strides: Any, for_backward: bool,
 ) -> tuple[Any, ...]:  # fmt: skip
+    """Describe the results of `kernels.cudnn_forward`."""
     rows = (*query.shape[:-1], 1)
     logsumexp = TensorProxy("logsumexp", like=query, shape=rows, dtype=torch.float32) if for_backward else None
     seed, offset = (TensorProxy(name, like=query, shape=(), dtype=torch.int64) for name in ("seed", "offset"))
@@ -58,4 +61,5 @@ def cudnn_forward(
 def backward(
     grad: TensorProxy, query: TensorProxy, key: TensorProxy, value: TensorProxy, mask: Any, *rest: Any
 ) -> tuple[TensorProxy, ...]:
+    """Describe the gradients that any of the backward kernels gives."""
     return tuple(TensorProxy(like=like, strides=strides) for like, strides in zip((query, key, value, mask), rest[-1]))

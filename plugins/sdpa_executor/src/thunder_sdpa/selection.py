@@ -14,6 +14,7 @@ _NAMES = {Kernel.FLASH: "flash", Kernel.EFFICIENT: "memory-efficient", Kernel.CU
 
 
 def select_kernel(call: Attention) -> Kernel | Decline:
+    """The first of the allowed kernels that can take a call, or the reasons why none can."""
     if problem := limits.why_no_fused_kernel(call):
         return Decline(problem)
     problems = []
@@ -25,7 +26,7 @@ def select_kernel(call: Attention) -> Kernel | Decline:
 
 
 def why_math_is_needed(call: Attention) -> str | None:
-    """Where eager falls back on the math kernel, a program may rely on that kernel's second derivative."""
+    """Why a call must stay on the math kernel, if it must: only that one has a second derivative."""
     if call.choice.kernel is Kernel.MATH and call.is_training:
         creates_graph = (line.args[3] for line in current_trace().bound_symbols if line.sym is autograd_grad)
         if any(creates_graph):

@@ -36,11 +36,13 @@ _FULL = {
 
 
 def autocast_state() -> AutocastState:
+    """The device types for which autocast is on, each with its dtype."""
     kinds = AUTOCAST_DEVICE_TYPES
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 def cast_arguments(symbol: Any, arguments: Any, state: AutocastState) -> Any:
+    """Cast an operator's arguments as autocast does."""
     name = getattr(symbol, "name", None)
     for device_type, low in state:
         if name in _LOW:

@@ -48,6 +48,8 @@ def _grad(outputs: Any, inputs: Any, cotangents: Any, create_graph: bool) -> tup
 
 
 class _WithBackward(torch.autograd.Function):
+    """An `autograd.Function` whose backward runs a trace."""
+
     @staticmethod
     def forward(ctx: Any, backward: Trace, outputs: Sequence[Any], captured: Sequence[Any], *inputs: Any) -> Any:
         results = {id(output): output.detach() for output in outputs}
@@ -62,6 +64,8 @@ class _WithBackward(torch.autograd.Function):
 
 
 class _WithFinalBackward(_WithBackward):
+    """The same, with a backward that is `once_differentiable`."""
+
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:

@@ -38,11 +38,16 @@ class Undecomposed(NotImplementedError):
 
 
 def opaque_if(condition: Any, what: str) -> None:
+    """Give up a decomposition if `condition` holds, so that PyTorch runs the call.
+
+    `what` names the case for `explain`.
+    """
     if condition:
         raise Undecomposed(what)
 
 
 def real_only(*values: Any) -> None:
+    """Give up a decomposition if any of the values is complex."""
     complex_ = (isinstance(v, complex) or (isinstance(v, TensorProxy) and v.dtype.is_complex) for v in values)
     opaque_if(any(complex_), "complex numbers")
 
@@ -80,7 +85,10 @@ def define(name: str, meta: Callable[..., Any], paths: Iterable[str], **fields: 
 
 
 def spellings(*names: str) -> list[str]:
-    """A bare name stands for `torch.NAME` and the method; `F.NAME`, `Tensor.NAME` and so on for just that."""
+    """The dotted paths for short names.
+
+    A bare one stands for `torch.NAME` and the method, and `F.NAME` for only that.
+    """
     paths = []
     for name in names:
         paths += (
@@ -132,6 +140,7 @@ def write(value: Any, destination: TensorProxy) -> TensorProxy:
 
 
 def in_place(pure: Callable[..., Any]) -> Callable[..., TensorProxy]:
+    """The in-place form of a pure operator: it writes the result to its first argument."""
     return lambda input, *args, **kwargs: write(pure(input, *args, **kwargs), input)
 
 
@@ -164,6 +173,8 @@ def adapt(function: Callable[..., Any], *names: str) -> None:
 
 
 def adapter(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`adapt` as a decorator."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         adapt(function, *names)
         return function

@@ -48,6 +48,7 @@ class OpaqueCall:
 
 
 def name_of(function: Any) -> str:
+    """The dotted name of a function of PyTorch's, or of an operator."""
     return private.operator_name(function) if private.is_operator(function) else path_of(function)
 
 
@@ -57,16 +58,19 @@ def opaque_symbol(
     autocast: AutocastState = (),
     written: Positions = (),
 ) -> Symbol:
+    """Make a symbol that PyTorch runs. `written` are the positions of the arguments that it runs on copies of."""
     path = name_of(function)
     run = OpaqueCall(function, autocast, written) if autocast or written else function
-    name = path.removesuffix(".default").rpartition(".")[2].strip("_") + "_on_copies" * bool(written)
+    name = path.removesuffix(".default").rpartition(".")[2].strip("_")
+    if written:
+        name += "_on_copies"
     # Its id is not that of the decomposed symbol for the same function, whose rules and executors would not fit.
     meta = functools.partial(_meta_by_trial, run)
     return Symbol(name, meta, f"opaque.{path}", is_prim=True, tags=tags | {Tag.OPAQUE, Tag.MAY_RAISE}, python_impl=run)
 
 
 def _meta_by_trial(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Where a transform or a rule calls the operator there are no examples, so it is tried on ones."""
+    """Describe an operator's result by running it on ones. A transform or a rule has no examples to run it on."""
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, TensorProxy):

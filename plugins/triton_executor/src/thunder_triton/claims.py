@@ -10,6 +10,7 @@ from thunder_triton.library import why_not_on
 
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
+    """Whether the executor has code for a primitive on its device."""
     name = line.sym.name
     if Tag.MATMUL in line.sym.tags:
         return Decline(f"it leaves {name} to PyTorch's tuned kernels")
@@ -29,5 +30,5 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
 
 
 def why_not_worth_compiling(region: Region) -> str | None:
-    """One step has nothing to fuse with, and PyTorch launches its own kernel for it in less time."""
+    """Why a region should be left to PyTorch, if it should: that launches a single operation in less time."""
     return "its region is a single operation" if sum(not line.is_view for line in region.primitives) <= 1 else None

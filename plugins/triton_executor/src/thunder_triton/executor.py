@@ -25,6 +25,8 @@ AUTOTUNE = "whether Triton's fusions time a few schedules on their first call"
 
 
 class TritonExecutor(KernelExecutor):
+    """Compiles fusion regions on CUDA devices to Triton kernels."""
+
     device_type = "cuda"
 
     def __init__(self) -> None:
@@ -45,7 +47,7 @@ class TritonExecutor(KernelExecutor):
         return True
 
     def region_key(self, region: Region) -> Hashable:
-        """A fusion's slow path uses its program's options, so other programs share only its binaries."""
+        """Regions share a fusion only within one compilation, because a fusion's slow path uses that one's options."""
         from thunder_loops import structure_of
 
         return structure_of(region), region.device, region.compilation

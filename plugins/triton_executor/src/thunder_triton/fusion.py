@@ -35,7 +35,10 @@ class Loader:
         self._device = region.device
 
     def load(self, spec: FusionSpec, binaries: Sequence[bytes], variant: Variant) -> Fusion:
-        """The function has its text in `source`, and `spec`. `trusting(positions)` gives one that checks less."""
+        """Make the function that launches a spec's kernels.
+
+        It has its text in `source`, and `spec`. `trusting(positions)` gives one that does not check those arguments.
+        """
         index = torch.empty(0, device=self._device).get_device() if self._device.index is None else self._device.index
         namespace: dict[str, Any] = {
             **{format_dtype(dtype): dtype for dtype in DTYPES},
@@ -64,7 +67,7 @@ class Loader:
         return trusting(frozenset())
 
     def _relaxer(self, variant: Variant) -> Callable[[dict[str, int], dict[str, int]], Fusion]:
-        """A variant has one successor, which assumes less or is for larger sizes, so a region has few."""
+        """Make the function that compiles a variant's one successor, which assumes less or is for larger sizes."""
         successor: list[Fusion] = []
 
         def relaxed(aligned: dict[str, int], sizes: dict[str, int]) -> Fusion:
@@ -103,7 +106,7 @@ class Loader:
 
 
 def _on_device(function: Fusion, index: int) -> Fusion:
-    """Allocations and launches go to the current device, wherever the arguments are."""
+    """Wrap a fusion so that it runs with this device current. Allocations and launches go to the current device."""
     current_device = private.device_getter()
 
     def fusion(*arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -120,5 +123,5 @@ def _has_layout(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int
 
 
 def _is_lazy(tensor: torch.Tensor) -> bool:
-    """A negated view, or the zeros without memory that autograd can hand out. A kernel sees only the memory."""
+    """Whether a kernel would misread the tensor's memory: it is a negated view, or autograd's zeros without memory."""
     return tensor.is_neg() or not tensor.data_ptr()

@@ -34,12 +34,13 @@ class Variant:
     examples: Mapping[str, int] = dataclasses.field(default_factory=dict)  # sizes to schedule for, if not those traced
 
     def relaxed(self, aligned: Mapping[str, int], sizes: Mapping[str, int]) -> Variant:
-        """One that also suits a call with these values for what was assumed to be aligned, and with these sizes."""
+        """A variant that also suits a call with these sizes, and these values for what was taken as aligned."""
         unaligned = self.unaligned | {name for name, value in aligned.items() if value % VECTOR_BYTES}
         return dataclasses.replace(self, unaligned=unaligned, examples=sizes)
 
 
 def lower(region: Region, variant: Variant) -> FusionSpec:
+    """Plan a region's loops, schedule its kernels, and write their source and their launches."""
     plan = plan_region(region, target=target_for(variant.schedule), examples=variant.examples)
     kernels = schedule_kernels(plan, variant.schedule, variant.lossy_casts)
     buffers = list(dict.fromkeys(access.buffer for kernel in kernels for access in kernel.reads + kernel.writes))
@@ -64,7 +65,7 @@ def lower(region: Region, variant: Variant) -> FusionSpec:
 
 
 def _limit(count: Extent, is_wide: bool) -> int:
-    """Far beyond the size that it was made for, a schedule would be slow, and add too many terms one after another."""
+    """The count from which a call needs another variant: a schedule is slow and inexact far beyond its own size."""
     limit = max(MOST_GROWTH * estimate(count), ALWAYS_SHORT)
     return limit if is_wide else min(limit, NARROW_LIMIT)
 
@@ -93,7 +94,10 @@ def _spec_of(module: Module, floats: set[str], unaligned: frozenset[str], varian
 
 
 def _register_limit(module: Module, variant: Variant) -> int | None:
-    """With no limit the assembler may spill so that more programs fit at a time, which is no use if they are few."""
+    """The registers that a thread may use, if the launch has few programs.
+
+    With no limit the assembler may spill so that more programs fit at a time, which helps only if there are many.
+    """
     if not module.grid.isdigit() or int(module.grid) > variant.schedule.programs_to_fill_device(module.warps) // 4:
         return None
     return min(variant.device.registers_per_multiprocessor // (module.warps * WARP), MAX_REGISTERS)

@@ -30,7 +30,10 @@ def mark_half_precision(trace: Trace, *, executors_list: Sequence[Executor]) -> 
 
 
 def _marked(line: BoundSymbol) -> BoundSymbol:
-    """A tanh that is rounded to bfloat16 at once becomes one primitive, for which the hardware's 11 bits are enough."""
+    """Mark a line as having half precision.
+
+    A lone bfloat16 tanh loses its casts, so that it gets the hardware's tanh.
+    """
     computed = [leaf for leaf in line.leaves() if leaf.sym is not prims.convert_element_type]
     tensors = tensors_among((*line.flat_proxy_args, line.output))
     if [leaf.sym for leaf in computed] == [prims.tanh] and [t.dtype for t in tensors] == [torch.bfloat16] * 2:

@@ -21,18 +21,20 @@ LEAST_GAIN = 1.02  # over the default, so that noise decides nothing
 
 
 def key_of(default: FusionSpec, variant: Variant) -> str:
+    """The key under which a region's best schedule is kept on disk."""
     kernels = [(kernel.source, dict(kernel.options)) for kernel in default.kernels]
     return store.key_of("schedule", variant.device.name, kernels, default.launch["body"])
 
 
 def stored_schedule(default: FusionSpec, variant: Variant) -> Schedule | None:
+    """The schedule that an earlier tuning chose, if there was one."""
     data = store.read("triton", key_of(default, variant))
     stored = None if data is None else json.loads(data)
     return next((each for each in candidate_schedules(variant.device) if dataclasses.asdict(each) == stored), None)
 
 
 def tuning(loader: Loader, default: Any, variant: Variant) -> Fusion:
-    """A fusion that chooses its schedule when it first has real arguments."""
+    """Make a fusion that chooses its schedule when it first has real arguments."""
     winner: list[Fusion] = []
 
     def fusion(*arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -62,7 +64,7 @@ def _fastest(loader: Loader, default: Any, variant: Variant, arguments: Sequence
 
 
 def _with_copies(arguments: Sequence[Any], written: Sequence[int]) -> list[Any]:
-    """The trials must not write to the caller's tensors."""
+    """The arguments, with copies of those that are written, so that the trials leave the caller's tensors alone."""
     copies = list(arguments)
     for position in written:
         tensor = arguments[position]
@@ -71,6 +73,7 @@ def _with_copies(arguments: Sequence[Any], written: Sequence[int]) -> list[Any]:
 
 
 def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, during which nothing can be timed."""
     return torch.cuda.is_current_stream_capturing()
 
 

@@ -1,4 +1,4 @@
-"""Writes a kernel: the function that finds memory for temporaries and runs the phases, on PyTorch's threads."""
+"""Writes a kernel: the function that allocates temporaries and runs the phases on PyTorch's threads."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ WORK_BETWEEN_SIGNALS = 1 << 29  # it takes a core between 20 ms and half a secon
 
 
 class KernelCode(NamedTuple):
+    """A kernel's LLVM IR, and whether it runs long enough to be worth releasing the GIL."""
+
     source: str
     runs_long: bool
 
 
 def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
-    """The arguments are names of numbers and buffers, in the order of their slots."""
+    """Write the LLVM IR of a plan. `arguments` are its numbers and buffers, in the order of their slots."""
     phases = _tile(plan, processor)
     function = Function(Module())
     frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
@@ -98,7 +100,7 @@ def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
 
 
 class _Frame:
-    """Finds what routines ask for: among the function's own values, or else in the slots that its caller has filled."""
+    """The values that a function can pass to routines: its own, and those in the slots that its caller has filled."""
 
     def __init__(self, function: Function, slots: Value, routines: Routines) -> None:
         self.function = function
@@ -131,7 +133,7 @@ class _Frame:
 
     @contextlib.contextmanager
     def memory_for(self, groups: Sequence[Sequence[Buffer]]) -> Iterator[None]:
-        """The buffers of a group get the same address. The block is skipped if there is no memory."""
+        """Allocate one address for each group of buffers. The block is skipped if there is no memory."""
         function = self.function
         zone = guard_zones.ZONE_BYTES if guard_zones.are_enabled() else 0
         sizes = [evaluate(_bytes(first), self.lookup) for first, *_ in groups]
@@ -194,13 +196,13 @@ def _is_short(work: Extent) -> bool:
 
 
 def _count_tasks(phase: Phase, frame: _Frame) -> list[Value]:
-    """Along each axis of the grid."""
+    """Count the tasks along each axis of the grid."""
     *outer, last = map(frame.index, phase.grid)
     return [*outer, (last + (phase.block - 1)).binary("udiv", phase.block)]
 
 
 def _run_in_slices(phase: Phase, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
-    """A slice is a part of the tasks, or of each chunk's. Slicing changes no order of summation."""
+    """Run a phase in slices of its tasks, and handle signals between them. Slicing changes no order of summation."""
     function = frame.function
     zero = frame.function.constant(0)
     tasks = functools.reduce(operator.mul, _count_tasks(phase, frame))

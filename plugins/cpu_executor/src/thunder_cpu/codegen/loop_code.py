@@ -26,12 +26,13 @@ MAX_FLOAT_TERMS = 1024
 
 
 def is_long_sum(store: Store, dtype: torch.dtype, terms: Extent, lanes: int = 1) -> bool:
+    """Whether a float32 sum has so many terms for each lane that it must be kept in float64."""
     is_long = not is_bounded(terms) or estimate(terms) > MAX_FLOAT_TERMS * lanes
     return is_long and (store.combine, dtype) == ("sum", torch.float32)
 
 
 def write_loop(schedule: VectorLoop, accumulating: Sequence[Store], module: Module, processor: Processor) -> Routine:
-    """The `accumulating` stores combine their value with what is in memory."""
+    """Write a loop as a routine. The `accumulating` stores combine their value with what is in memory."""
     writer = _LoopWriter(schedule, accumulating, Routine(module), processor)
     writer.write_from(0, SCALAR, {})
     return writer.function
@@ -41,6 +42,8 @@ Accumulators = dict[Store, Value]
 
 
 class _LoopWriter:
+    """Writes the axes of one loop from the outside in."""
+
     def __init__(
         self, schedule: VectorLoop, accumulating: Sequence[Store], function: Routine, processor: Processor
     ) -> None:
@@ -111,7 +114,7 @@ class _LoopWriter:
         return emit_operation(op, dtype, operands, Context(source, self.processor, self.function.fail_if, attribute))
 
     def _stride(self, access: Access) -> int | Value:
-        """From one lane to the next."""
+        """The distance in memory from one lane's element to the next."""
         axis = self.schedule.vector_axis
         return 0 if axis is None or axis >= len(self.indices) else self.function.extent(access.strides[axis])
 
@@ -120,7 +123,7 @@ class _LoopWriter:
         return [index if stride == 1 else index * self.function.extent(stride) for index, stride in pairs]
 
     def _address(self, access: Access) -> Value:
-        """For lane 0. The constant part of the offset comes last, so that neighbours in a stencil share the rest."""
+        """The address of lane 0. The constant part comes last, so that neighbours in a stencil share the rest."""
         constant = dict(terms_of(access.offset)).get((), 0)
         pointer = self.function.start_of(access._replace(offset=access.offset - constant))
         steps: list[Value | int] = [*self._steps(access), constant]
@@ -146,7 +149,7 @@ class _LoopWriter:
         return dtypes.from_memory(loaded, access.buffer.dtype)
 
     def _dtype(self, store: Store, value: Value) -> torch.dtype:
-        """Of a value on its way to a store, which may have been widened."""
+        """The dtype of a value on its way to a store. A long sum has been widened."""
         return torch.float64 if value.type == "double" else self.loop.instructions[store.value].dtype
 
     def _identity(self, store: Store, like: Value) -> Value:
@@ -200,7 +203,7 @@ class _LoopWriter:
                 memory.store(self._address(access), value, stride, lanes)
 
     def _finish(self, store: Store, value: Value, lanes: Lanes) -> Value:
-        """What goes to memory."""
+        """Turn a store's value into what is written to memory."""
         dtype = store.access.buffer.dtype
         if self._is_across_lanes(store):
             if len(self.indices) > (self.schedule.vector_axis or 0):
@@ -217,8 +220,10 @@ def _interleaved(accesses: list[Access], axis: int | None) -> dict[Access, list[
     """The groups of strided stores that fill each other's gaps, by their first member."""
     groups: dict[Access, list[Access]] = {}
     free = set(accesses)
-    for first in accesses if axis is not None else ():
-        stride = first.strides[axis or 0]
+    if axis is None:
+        return groups
+    for first in accesses:
+        stride = first.strides[axis]
         if isinstance(stride, int) and 1 < stride <= len(accesses):
             group = [first._replace(offset=first.offset + gap) for gap in range(stride)]
             if free.issuperset(group):

@@ -1,6 +1,6 @@
-"""Matrix products with few rows, where a BLAS library spends more time rearranging the weights than multiplying.
+"""Matmuls with few rows, for which a BLAS library spends more time rearranging the weights than multiplying.
 
-The weights are read where they lie, once, and never repacked: a copy could go stale.
+The weights are read in place, once. A packed copy of them could go stale.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ LAYER = 512  # terms that are added one after another, before their sum is added
 
 
 def tile_matmul(step: Matmul, processor: Processor) -> list[Phase]:
+    """Choose how a matmul is vectorized and shared among threads, and give its phases."""
     lanes = processor.vector_bytes // step.result.buffer.dtype.itemsize
     if len(step.taps) > 1:  # its columns are dense
         return [_shared_among_threads(step, _OuterProducts, COLUMNS, processor)]
@@ -68,7 +69,7 @@ def _transposed(step: Matmul) -> Matmul:
 
 
 def pitch_for(length: Extent) -> Extent:
-    """From one row of a temporary to the next: no vector straddles two cache lines, and rows use all cache sets."""
+    """A temporary's row stride, such that no vector straddles cache lines and all cache sets are used."""
     pitch = -(-length // 8) * 8 if isinstance(length, int) and length > 4 else length
     return pitch + 16 if estimate(pitch) % 32 == 0 else pitch
 
@@ -88,7 +89,7 @@ def _packed(step: Matmul, operand: Access, axis: int, processor: Processor, phas
 
 
 def _shared_among_threads(step: Matmul, job_type: type[_Tiles], axis: int, processor: Processor) -> Phase:
-    """Tasks split the batch, and the weights along `axis`, so that no two threads read the same ones."""
+    """Make a phase whose tasks split the batch, and the weights along `axis`, so that no two read the same weights."""
     batch = step.extents[:ROWS]
     extent = step.extents[axis]
     weights = extent * step.extents[DEPTH]
@@ -122,7 +123,7 @@ def _load(pointer: Value, access: Access, lanes: Lanes = SCALAR) -> Value:
 
 @dataclass(frozen=True)
 class _Tiles:
-    """A product without batch axes, computed in tiles whose sums stay in registers."""
+    """A matmul without batch axes, computed in tiles whose sums stay in registers."""
 
     step: Matmul
     processor: Processor
@@ -285,7 +286,7 @@ class _OuterProducts(_Tiles):
                 sums = add_outer_product(start + term, sums)
         else:
             sums = function.loop(start, stop, add_outer_product, sums)
-        if isinstance(start, Value):  # added last: since one long chain of additions drops its small terms
+        if isinstance(start, Value):  # added last, since one long chain of additions drops its small terms
             layer = sums
             sums = function.update_if(
                 start > 0,
@@ -297,7 +298,7 @@ class _OuterProducts(_Tiles):
 
 
 class _DotProducts(_Tiles):
-    """For a very few rows, with both operands dense along their depth."""
+    """Takes a dot product for each result. It is for very few rows, with both operands dense along their depth."""
 
     def block_along(self, axis: int) -> int:
         return 16

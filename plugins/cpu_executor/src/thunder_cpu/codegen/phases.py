@@ -1,4 +1,4 @@
-"""What a kernel is made of: phases that run one after another, each a grid of tasks that threads share."""
+"""Phases: the parts of a kernel that run one after another, each a grid of tasks that threads share."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ WORTH_THREADS = 120_000
 
 @dataclass(frozen=True)
 class Phase:
-    """With an empty `grid` the jobs just run. Otherwise they run once a task, and find its indices in unknowns.
+    """Jobs that run once for each task of a grid, or just once if the grid is empty.
 
-    A task has one index of each axis but the last, and `block` of that. Reductions across tasks take a fixed number
-    of `chunks`, each with results of its own, so that the number of threads cannot change a sum.
+    A task has one index of each axis but the last, and `block` indices of that. Its jobs find them in unknowns. A
+    reduction across tasks takes a fixed number of `chunks`, each with results of its own, so that the number of threads
+    cannot change a sum.
     """
 
     jobs: Sequence[Job]
@@ -47,10 +48,12 @@ def is_bounded(extent: Extent) -> bool:
 
 
 def task_name(axis: int) -> str:
+    """The name of the unknown that holds a task's index along an axis of the grid."""
     return f"task{axis}"
 
 
 def differs_between_tasks(access: Access) -> bool:
+    """Whether the address depends on which task is running."""
     return any(unknown.name.startswith("task") for monomial, _ in terms_of(access.offset) for unknown in monomial)
 
 

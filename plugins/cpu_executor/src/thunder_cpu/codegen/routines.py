@@ -1,6 +1,7 @@
-"""Functions that name the buffers and numbers that they need, and take them as parameters.
+"""Routines: the LLVM functions of single loops and matmuls.
 
-The parameters come in order of use and have no names of their own, so equal loops on other buffers are one function.
+A routine's parameters are the buffers and numbers that it uses, in order of use and with no names of their own. So
+equal loops on other buffers are one function.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ Lookup = Callable[[Hashable, str], Value]
 
 
 def evaluate(extent: Extent, lookup: Lookup) -> int | Value:
+    """Write the instructions that compute an extent. A constant stays a Python integer."""
     if isinstance(extent, int):
         return extent
     terms: list[int | Value] = []
@@ -34,15 +36,19 @@ def evaluate(extent: Extent, lookup: Lookup) -> int | Value:
 
 
 class Routine(Function):
+    """An LLVM function that takes as a parameter each buffer and number that it uses."""
+
     def extent(self, extent: Extent) -> int | Value:
+        """The value of an extent. A constant stays a Python integer."""
         return evaluate(extent, self.parameter)
 
     def index(self, extent: Extent) -> Value:
+        """The value of an extent, always as an LLVM value."""
         number = self.extent(extent)
         return self.constant(number) if isinstance(number, int) else number
 
     def start_of(self, access: Access) -> Value:
-        """The address at index 0."""
+        """The address of an access's element at index 0."""
         return self.parameter(access.buffer, "ptr").offset(
             self.extent(access.offset), dtypes.memory_type(access.buffer.dtype)
         )
@@ -57,21 +63,27 @@ class Job(Protocol):
     """A loop or a matrix product, ready to be written."""
 
     @property
-    def buffers(self) -> Sequence[Buffer]: ...
+    def buffers(self) -> Sequence[Buffer]:
+        """The buffers that it touches."""
 
     @property
-    def may_raise(self) -> bool: ...
+    def may_raise(self) -> bool:
+        """Whether it can fail on a bad index or divisor."""
 
     @property
-    def writes_input(self) -> bool: ...
+    def writes_input(self) -> bool:
+        """Whether it writes to an argument of the kernel."""
 
     def structure(self, describe: Callable[[Access], Access]) -> Hashable:
         """All that its code depends on, with `describe` applied to each access."""
 
-    def write(self, module: Module) -> Routine: ...
+    def write(self, module: Module) -> Routine:
+        """Write its code."""
 
 
 class Callee(NamedTuple):
+    """A function of the module, and what to pass it."""
+
     name: str
     needs: dict[Hashable, str]  # the keys of its arguments, in order, with their types
 
@@ -85,6 +97,7 @@ class Routines:
         self._stand_in = functools.cache(lambda number, dtype: Buffer(f"b{number}", dtype, 0))
 
     def define(self, job: Job) -> Callee:
+        """Add a job's routine to the module, unless an equal one is there."""
         buffers = list(dict.fromkeys(job.buffers))
         stand_ins = {buffer: self._stand_in(number, buffer.dtype) for number, buffer in enumerate(buffers)}
         structure = job.structure(lambda access: access._replace(buffer=stand_ins.get(access.buffer, access.buffer)))

@@ -1,4 +1,4 @@
-"""Keeps memory busy, for nests that are too large for the cache."""
+"""Prefetches and non-temporal stores, for nests that are too large for the cache."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from thunder_loops.ir.extents import contiguous_strides, exact_quotient, numel
 
 
 def with_stores_past_cache(schedule: VectorLoop, outputs: Collection[Buffer]) -> VectorLoop:
-    """An ordinary store first reads its cache line, which is a third of the traffic of `y = f(x)`."""
+    """Make the stores to `outputs` non-temporal where they fill whole cache lines.
+
+    An ordinary store first reads its cache line, which is a third of the traffic of `y = f(x)`.
+    """
     axis = schedule.vector_axis
 
     def fills_cache_lines(access: Access) -> bool:

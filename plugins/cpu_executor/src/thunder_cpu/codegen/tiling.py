@@ -1,4 +1,4 @@
-"""Cuts a nest into tasks, each a block of rows that stays in cache while the nest's loops take turns on it."""
+"""Cuts a nest into tasks. A task runs all the nest's loops on one block of rows, which stays in cache meanwhile."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from thunder_loops.ir.axes import coalesced, in_memory_order, reordered
 from thunder_loops.ir.extents import contiguous_strides, estimate, extent_of, numel
 from thunder_loops.ir.loops import copy_loop, fill_loop, identity_of
 
-SHARED_BLOCK_BYTES = 16 << 10  # for loops that take turns: within the first-level cache
+SHARED_BLOCK_BYTES = 16 << 10  # for loops that share a block: within the first-level cache
 LONE_BLOCK_BYTES = 128 << 10  # for a loop alone: enough to hide the cost of starting a task
 PREFETCHED_BYTES = 1 << 20
 MIN_TASKS = 16
@@ -32,6 +32,8 @@ WIDE_SUM = "wide_sum"
 
 @dataclass(frozen=True)
 class LoopJob:
+    """A vectorized loop, as a `Job`."""
+
     schedule: VectorLoop
     processor: Processor
     accumulating: tuple[Store, ...] = ()
@@ -62,7 +64,7 @@ class LoopJob:
 
 
 def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> list[Phase]:
-    """`private` has the buffers that no other phase touches."""
+    """Cut a nest into tasks, and give its phases. `private` are the buffers that nothing else in the plan touches."""
     work = sum(numel(loop.extents) * iteration_cost(loop) for loop in nest.loops)
     if not nest.rows or (isinstance(work, int) and work < WORTH_THREADS):
         return [Phase([job for loop in nest.loops for job in jobs_for(coalesced(loop), processor)], work)]
@@ -104,7 +106,7 @@ def tile_nest(nest: Nest, private: Collection[Buffer], processor: Processor) -> 
 
 
 def tile_loop(loop: Loop, processor: Processor) -> list[Phase]:
-    """For a loop on its own. It may reduce over its last axis, which then stays within a task."""
+    """Cut a single loop into tasks. It may reduce over its last axis, which then stays within a task."""
     reduces = any(store.combine for store in loop.stores)
     return tile_nest(Nest(loop.extents[:-1] if reduces else loop.extents, (loop,)), (), processor)
 
@@ -146,7 +148,7 @@ def _choose_block(nest: Nest) -> tuple[int, int]:
 
 
 def _bytes_touched(nest: Nest, depth: int) -> int:
-    """For each further index of the first `depth` axes."""
+    """Estimate the bytes that a nest touches for one index of its first `depth` axes."""
     touched: dict[tuple[Buffer, Extent], int] = {}
     for loop in nest.loops:
         for access in loop.reads + loop.writes:
@@ -161,7 +163,7 @@ def _bytes_touched(nest: Nest, depth: int) -> int:
 
 
 def _shortest_block(nest: Nest, axis: int) -> int:
-    """Where a large operand is dense along the axis, a block must cover whole cache lines and vectors of it."""
+    """The fewest indices of an axis that a task may take: whole cache lines, if a large operand is dense along it."""
     for loop in nest.loops:
         for access in loop.reads + loop.writes:
             spreads = any(abs(estimate(stride)) > 1 for stride in access.strides[axis + 1 :])
@@ -225,7 +227,7 @@ def _kept_extents(loop: Loop, store: Store) -> tuple[Extent, ...]:
 def jobs_for(
     loop: Loop, processor: Processor, repeats: int = 1, running_totals: Collection[Buffer] = ()
 ) -> list[LoopJob]:
-    """The loop, after those that start its reductions in memory, and before those that narrow long sums again."""
+    """Vectorize a loop, and add loops that initialize its reductions before it and narrow its long sums after it."""
     schedule = vectorize(loop, processor, repeats)
     loop = schedule.loop
     before: list[Loop] = []

@@ -22,7 +22,7 @@ WORTH_UNROLLING = 2048  # iterations; with fewer, compiling more code costs more
 
 @dataclass(frozen=True)
 class VectorLoop:
-    """A loop whose axes are nested in their order."""
+    """A loop with its axes in their final order, and the axis and the width of its vectors."""
 
     loop: Loop
     vector_axis: int | None
@@ -53,7 +53,7 @@ def axes_read(loop: Loop) -> list[frozenset[int]]:
 
 
 def vectorize(loop: Loop, processor: Processor, repeats: int = 1) -> VectorLoop:
-    """`repeats` is about how often a kernel runs the loop."""
+    """Choose a loop's vector axis, width and order of axes. `repeats` is about how often a kernel runs it."""
     if not loop.extents:
         return VectorLoop(loop, None, 1)
     dependencies = axes_read(loop)
@@ -83,7 +83,7 @@ def _access_cost(access: Access, axis: int, lanes: int) -> int:
 
 
 def _cost(loop: Loop, dependencies: list[frozenset[int]], axis: int, lanes: int) -> float:
-    """Of one element, if vectors run along `axis`."""
+    """Estimate the cost of one element, if vectors run along `axis`."""
     each_vector = 1
     each_run = LOOP_OVERHEAD
     for instruction, axes in zip(loop.instructions, dependencies):

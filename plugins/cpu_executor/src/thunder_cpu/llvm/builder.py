@@ -16,10 +16,12 @@ _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
 
 def bits_of(type: str) -> int:
+    """The width of an LLVM scalar type."""
     return _FLOAT_BITS.get(type) or int(type[1:])
 
 
 def spell_type(type: str, lanes: int) -> str:
+    """The name of an LLVM scalar type, or of a vector of it."""
     return type if lanes == 1 else f"<{lanes} x {type}>"
 
 
@@ -62,6 +64,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
+        """Whether its type is a floating-point one."""
         return self.type in _FLOAT_BITS
 
     __add__ = __radd__ = _operator("add", "fadd")
@@ -93,30 +96,35 @@ class Value:
         return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
     def like(self, number: float) -> Value:
+        """A constant with this value's type and lanes."""
         return self.function.constant(number, self.type, self.lanes)
 
     def binary(self, operation: str, other: Operand, reflected: bool = False) -> Value:
+        """Write a binary instruction. With `reflected`, this value is the second operand."""
         a, b = _matched([other, self] if reflected else [self, other])
         write = self.function.assign if operation.endswith(("div", "rem")) and not a.is_float else self.function.pure
         return write(a.type, a.lanes, f"{operation} {a}, {b.text}")
 
     def compare(self, predicate: str, other: Operand) -> Value:
+        """Write a comparison with one of LLVM's predicates."""
         a, b = _matched([self, other])
         return self.function.pure("i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}")
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Choose between two operands by this condition, lane by lane."""
         a, b = _matched([if_true, if_false], self.lanes)
         return self.function.pure(a.type, a.lanes, f"select {self.spread(a.lanes)}, {a}, {b}")
 
     def at_most(self, limit: Operand) -> Value:
-        """Keeps this value's NaN."""
+        """The smaller of this value and `limit`. A NaN in this value is kept."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: Operand) -> Value:
-        """Keeps this value's NaN."""
+        """The larger of this value and `limit`. A NaN in this value is kept."""
         return (self < limit).select(limit, self)
 
     def convert(self, operation: str, type: str) -> Value:
+        """Write one of LLVM's casts, unless the type is the same."""
         if type == self.type:
             return self
         result = self.function.pure(type, self.lanes, f"{operation} {self} to {spell_type(type, self.lanes)}")
@@ -124,6 +132,7 @@ class Value:
         return result.intrinsic("arithmetic.fence") if (operation, type) == ("fptrunc", "float") else result
 
     def bits(self) -> Value:
+        """The same bits as an integer."""
         return self.convert("bitcast", f"i{bits_of(self.type)}")
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
@@ -133,6 +142,7 @@ class Value:
         return self.function.call(name, operands, self.type, operands[0].lanes)
 
     def times_plus(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", factor, addend)
 
     @property
@@ -142,10 +152,11 @@ class Value:
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     def any(self) -> Value:
+        """Whether any lane of this condition is true."""
         return self if self.lanes == 1 else self.function.call(f"llvm.vector.reduce.or.{self.suffix}", [self], "i1")
 
     def spread(self, lanes: int) -> Value:
-        """A scalar in every lane. A vector stays as it is."""
+        """Broadcast a scalar to every lane. A vector stays as it is."""
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, f"{self} does not have {lanes} lanes"
@@ -154,9 +165,11 @@ class Value:
         return self.function.undefined(self.type, lanes).with_lane(0, self).shuffle([0] * lanes)
 
     def lane(self, index: int) -> Value:
+        """One lane, as a scalar."""
         return self if self.lanes == 1 else self.function.pure(self.type, 1, f"extractelement {self}, i32 {index}")
 
     def with_lane(self, index: int, scalar: Value) -> Value:
+        """This vector with one lane replaced."""
         if self.lanes == 1:
             return scalar
         return self.function.pure(self.type, self.lanes, f"insertelement {self}, {scalar}, i32 {index}")
@@ -167,7 +180,8 @@ class Value:
             return self
         other = other or self.function.undefined(self.type, self.lanes)
         if len(picks) == 1:
-            return (self, other)[picks[0] // self.lanes].lane(picks[0] % self.lanes)
+            source = self if picks[0] < self.lanes else other
+            return source.lane(picks[0] % self.lanes)
         if self.lanes == 1:
             return self.function.vector([self, other]).shuffle(picks)
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
@@ -181,9 +195,11 @@ class Value:
         return self.function.pure("ptr", 1, f"getelementptr {type}, {self}, {index}")
 
     def load(self, type: str, lanes: int = 1) -> Value:
+        """Load from this pointer."""
         return self.function.assign(type, lanes, f"load {spell_type(type, lanes)}, {self}, align {_alignment(type)}")
 
     def store(self, value: Value) -> None:
+        """Store to this pointer."""
         self.function.write(f"store {value}, {self}, align {_alignment(value.type)}")
 
 
@@ -214,6 +230,8 @@ def _phi(first: Value, first_block: str, second: Value, second_block: str) -> st
 
 
 class Module:
+    """The functions and declarations of one LLVM module."""
+
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -253,41 +271,52 @@ class Function:
         self._depths: dict[str, int] = {}  # of the scope that defines each value
 
     def parameter(self, key: Hashable, type: str) -> Value:
+        """The parameter for a key. It is added when it is first asked for."""
         if key not in self.parameters:
             self.parameters[key] = Value(self, type, 1, f"%p{len(self.parameters)}")
         return self.parameters[key]
 
     def constant(self, number: float, type: str = "i64", lanes: int = 1) -> Value:
+        """A number, in every lane."""
         return Value(self, type, 1, _spell_number(number, type), number).spread(lanes)
 
     def undefined(self, type: str, lanes: int) -> Value:
+        """A value whose lanes may hold anything."""
         return Value(self, type, lanes, "poison")
 
     def constants(self, numbers: Sequence[int], type: str = "i64") -> Value:
+        """A vector with these numbers in its lanes."""
         if len(numbers) == 1:
             return self.constant(numbers[0], type)
         return Value(self, type, len(numbers), f"<{', '.join(str(self.constant(n, type)) for n in numbers)}>")
 
     def vector(self, scalars: Sequence[Value]) -> Value:
+        """Build a vector from scalars."""
         vector = self.undefined(scalars[0].type, len(scalars))
         for index, scalar in enumerate(scalars):
             vector = vector.with_lane(index, scalar)
         return vector
 
     def text(self) -> Iterator[str]:
+        """The lines of the body."""
         for part in self._lines:
             yield from [part] if isinstance(part, str) else part
 
     def write(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self._lines.append(f"  {instruction}")
 
     def assign(self, type: str, lanes: int, instruction: str) -> Value:
+        """Append an instruction, and give its result."""
         result = self._new_value(type, lanes, len(self._scopes) - 1)
         self.write(f"{result.text} = {instruction}")
         return result
 
     def pure(self, type: str, lanes: int, instruction: str) -> Value:
-        """An instruction that cannot trap. It is never repeated, and goes outside the loops that it can."""
+        """Add an instruction that cannot trap.
+
+        An equal one is reused, and it is hoisted out of the loops that it can be.
+        """
         if "%" not in instruction:  # LLVM folds constants only within the block that uses them
             return self.assign(type, lanes, instruction)
         for scope in self._scopes:
@@ -314,10 +343,12 @@ class Function:
         return self.assign(type, lanes, f"call {result} @{name}({', '.join(map(str, arguments))})")
 
     def call_own(self, name: str, arguments: Sequence[Value]) -> None:
+        """Call a function that has no result."""
         self.write(f"call void @{name}({', '.join(map(str, arguments))})")
 
     @contextlib.contextmanager
     def only_if(self, condition: Value) -> Iterator[None]:
+        """Make what is written inside the block conditional."""
         then = self._fresh("then")
         after = self._fresh("after")
         self.write(f"br {condition}, label %{then}, label %{after}")

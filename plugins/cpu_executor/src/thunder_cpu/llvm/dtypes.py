@@ -13,14 +13,17 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def memory_type(dtype: torch.dtype) -> str:
+    """The LLVM type of an element in memory."""
     return {torch.float32: "float", torch.float64: "double"}.get(dtype, f"i{8 * dtype.itemsize}")
 
 
 def register_type(dtype: torch.dtype) -> str:
+    """The LLVM type of an element while it is computed on."""
     return "float" if dtype in HALVES else "i1" if dtype == torch.bool else memory_type(dtype)
 
 
 def from_memory(value: Value, dtype: torch.dtype) -> Value:
+    """Convert a loaded value to its register type."""
     if dtype == torch.bfloat16:
         return (value.convert("zext", "i32") << 16).convert("bitcast", "float")
     if dtype == torch.float16:
@@ -29,6 +32,7 @@ def from_memory(value: Value, dtype: torch.dtype) -> Value:
 
 
 def to_memory(value: Value, dtype: torch.dtype) -> Value:
+    """Convert a value to its memory type, for a store."""
     if dtype == torch.bfloat16:
         return (value.bits() >> 16).convert("trunc", "i16")
     if dtype == torch.float16:
@@ -47,6 +51,7 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
 
 
 def cast(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
+    """Convert a value from one dtype to another, as eager does."""
     type = register_type(dtype)
     if source == dtype:
         return value

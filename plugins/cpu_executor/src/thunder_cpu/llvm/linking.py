@@ -25,6 +25,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def machine_code(source: str, processor: Processor) -> bytes:
+    """Compile LLVM IR to an object file."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.verify()  # code generation would abort the process on invalid IR
         machine = _machine(processor)
@@ -33,16 +34,17 @@ def machine_code(source: str, processor: Processor) -> bytes:
 
 
 def spec_for(source: str) -> KernelSpec:
-    """LLVM IR that is to be built for this machine."""
+    """Make the spec of a kernel that is to be built for this machine."""
     return KernelSpec(source, {"llvm": llvm.llvm_version_info, "processor": dataclasses.asdict(host())})
 
 
 def build(kernel: KernelSpec) -> bytes:
+    """Compile a kernel's spec to an object file."""
     return machine_code(kernel.source, Processor(**kernel.options["processor"]))
 
 
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
-    """The result maps names to addresses, and owns the code."""
+    """Load an object file into this process. The result maps names to addresses, and owns the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
@@ -60,7 +62,7 @@ def torch_function(name: str) -> int | None:
 
 
 def _release_threads() -> None:
-    """GNU OpenMP hangs in a child that inherits its pool, and our kernels start one at sizes where eager would not."""
+    """Stop OpenMP's threads before a fork: GNU OpenMP hangs in a child that inherits them."""
     if (pause := getattr(_torch_library(), "omp_pause_resource_all", None)) is not None:
         pause(_OMP_PAUSE_SOFT)
 

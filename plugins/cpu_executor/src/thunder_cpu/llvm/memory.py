@@ -26,10 +26,12 @@ class Lanes(NamedTuple):
         return like.function.constants(range(self.width)).intrinsic("smin", self.active - 1)
 
     def picks(self) -> list[int]:
+        """For each lane, the active lane whose element it holds."""
         assert isinstance(self.active, int)
         return [min(lane, self.active - 1) for lane in range(self.width)]
 
     def mask(self) -> Value:
+        """Which lanes are active, where their count is known only at run time."""
         assert isinstance(self.active, Value)
         return self.active.function.constants(range(self.width), "i32") < self.active.convert("trunc", "i32")
 
@@ -38,6 +40,7 @@ SCALAR = Lanes(1, 1)
 
 
 def load(pointer: Value, type: str, stride: int | Value, lanes: Lanes) -> Value:
+    """Load a vector whose elements are `stride` apart."""
     if isinstance(stride, int) and isinstance(lanes.active, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
         reach = stride * (lanes.active - 1)
         block = pointer.offset(min(reach, 0), type).load(type, abs(reach) + 1)
@@ -50,10 +53,12 @@ def load(pointer: Value, type: str, stride: int | Value, lanes: Lanes) -> Value:
 
 
 def gather(pointer: Value, type: str, offsets: Value) -> Value:
+    """Load a vector from a vector of offsets."""
     return pointer.function.vector([pointer.offset(offsets.lane(n), type).load(type) for n in range(offsets.lanes)])
 
 
 def store(pointer: Value, value: Value, stride: int | Value, lanes: Lanes) -> None:
+    """Store the active lanes of a vector, `stride` apart."""
     value = value.spread(lanes.width)
     is_dense = isinstance(stride, int) and stride == 1
     if isinstance(lanes.active, int) and (is_dense or lanes.active == 1):

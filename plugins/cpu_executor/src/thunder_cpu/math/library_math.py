@@ -1,4 +1,4 @@
-"""The rarer functions are calls: to the vector library that eager uses if PyTorch exports it, else to C's, by lane."""
+"""Calls to math libraries for the rarer functions: to SLEEF if PyTorch exports it, or else to C's, lane by lane."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _NOT_FROM_SLEEF = ("fmod", "sinh", "cosh", "asinh", "acosh", "lgamma")  # it giv
 
 
 def call_library(name: str, processor: Processor, *operands: Value) -> Value:
+    """Call the function of this name on each lane of the operands."""
     function = operands[0].function
     type = operands[0].type
     lanes = max(operand.lanes for operand in operands)

@@ -25,6 +25,8 @@ from thunder_cpu.runtime.launcher import Status
 
 @dataclass(frozen=True)
 class Context:
+    """What an operation may need besides its operands."""
+
     dtype: torch.dtype  # of the operands
     processor: Processor
     fail_if: Callable[[Value, Status], None]
@@ -37,6 +39,7 @@ _EXACT = frozenset(("where", "abs", "neg", "sign", "maximum", "minimum", "copysi
 
 
 def emit_operation(op: str, dtype: torch.dtype, operands: list[Value], context: Context) -> Value:
+    """Write a pointwise operation, and round its result to `dtype`."""
     result = _operations(context.dtype)[op](context, *operands)
     return result if op in _EXACT else dtypes.rounded(result, dtype)
 

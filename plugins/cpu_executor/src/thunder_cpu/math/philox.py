@@ -10,7 +10,10 @@ _LOW = 0xFFFFFFFF
 
 
 def uniform_philox(seed: Value, position: Value) -> Value:
-    """The words stay in 64-bit lanes, which is where a widening multiply wants them. Their high halves are junk."""
+    """A float in [0, 1) for each position, from the first word of Philox.
+
+    The words stay in 64-bit lanes, where a widening multiply needs them. Their high halves are meaningless.
+    """
     counter = [position, position >> 32, position.like(0), position.like(0)]
     key = [seed, seed >> 32]
     for _ in range(10):

@@ -22,6 +22,7 @@ def _is_pole(x: Value) -> Value:
 
 
 def digamma(argument: Value, processor: Processor) -> Value:
+    """The derivative of the logarithm of the gamma function."""
     x = _widened(argument)
     positive = (x < 0).select(1 - x, x)
     (steps,) = x.function.loop(
@@ -37,6 +38,7 @@ def digamma(argument: Value, processor: Processor) -> Value:
 
 
 def erfinv(argument: Value, processor: Processor) -> Value:
+    """The inverse of the error function."""
     y = abs(_widened(argument))
     # Winitzki's formula has three digits, and each step of Halley's method triples them.
     logarithm = vector_math.log1p(-y) + vector_math.log1p(y)
@@ -54,6 +56,7 @@ def erfinv(argument: Value, processor: Processor) -> Value:
 
 
 def zeta(exponent: Value, start: Value, processor: Processor) -> Value:
+    """The Hurwitz zeta function."""
     lanes = max(exponent.lanes, start.lanes)
     s = _widened(exponent).spread(lanes)
     q = _widened(start).spread(lanes)
@@ -64,6 +67,7 @@ def zeta(exponent: Value, start: Value, processor: Processor) -> Value:
 
 
 def polygamma(n: int, argument: Value, processor: Processor) -> Value:
+    """The `n`th derivative of `digamma`."""
     x = _widened(argument)
     if n == 1:  # by reflection, as eager does: next to the poles that is large, and not infinite
         reflects = x < 0.5

@@ -10,6 +10,8 @@ from thunder_cpu.llvm.builder import Value
 
 
 class _Format(NamedTuple):
+    """The constants of one floating-point format."""
+
     mantissa_bits: int
     bias: int
     ln2_high: float  # short enough that a whole multiple of it is exact
@@ -48,7 +50,7 @@ _SINE_SERIES = (-0.166666584, 0.00833303433, -0.0001980715, 2.60015102e-06)  # a
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first. Taking the terms in pairs halves the chain of dependent instructions."""
+    """Evaluate a polynomial, given its constant term first. Taking terms in pairs halves the chain of instructions."""
     pairs = [coefficients[first : first + 2] for first in range(0, len(coefficients), 2)]
     *terms, total = (x.times_plus(pair[1], pair[0]) if len(pair) == 2 else x.like(pair[0]) for pair in pairs)
     for term in reversed(terms):
@@ -71,6 +73,7 @@ def _with_exponent(bits: Value, like: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
+    """The exponential function."""
     format = _FORMATS[x.type]
     # Underflowing is slow on some processors, and masked scores do it all the time. So they compute exp(0) instead.
     vanishes = x < -(format.bias + format.mantissa_bits) * math.log(2)
@@ -83,6 +86,7 @@ def exp(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
+    """The hyperbolic tangent."""
     exponent, q = _reduce(abs(x).at_most(20) * 2, _FORMATS[x.type].bias)
     scale = _with_exponent(exponent, x)
     expm1 = q.times_plus(scale, scale - 1)
@@ -118,11 +122,13 @@ def _exceptional_log(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
+    """The natural logarithm."""
     whole, f, rest = _log_parts(x)
     return _is_ordinary(x).select(whole + (f + rest), _exceptional_log(x))
 
 
 def log1p(x: Value) -> Value:
+    """`log(1 + x)`, accurate for small `x`."""
     rounded = x + 1
     whole, f, rest = _log_parts(rounded, may_be_subnormal=False)
     lost = (x - (rounded - 1)) / rounded
@@ -131,7 +137,10 @@ def log1p(x: Value) -> Value:
 
 
 def fractional_power(x: Value, exponent: float) -> Value:
-    """`exp` magnifies the error of a large argument, so the logarithm is carried in two parts. That needs FMA."""
+    """`x ** exponent`, for an exponent that is no whole number. It needs a fused multiply-add.
+
+    `exp` magnifies the error of a large argument, so the logarithm is carried in two parts.
+    """
     whole, f, rest = _log_parts(x)
     fraction = f + rest
     high = whole + fraction
@@ -157,7 +166,7 @@ def sine(x: Value, quarter_turns: int) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """For float only."""
+    """The error function, for float only."""
     square = x * x
     ratio = abs(x) * polynomial(square, _ERF_NUMERATOR) / polynomial(square, _ERF_DENOMINATOR)
     return (abs(x) > _ERF_LIMIT).select(1, ratio.at_most(1)).intrinsic("copysign", x)

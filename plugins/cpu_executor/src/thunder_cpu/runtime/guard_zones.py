@@ -16,6 +16,7 @@ FILLER = 0xFF  # as floats these bytes are NaN, so a stray read tends to show to
 
 
 def are_enabled() -> bool:
+    """Whether `THUNDER_CPU_GUARD_ZONES` is set."""
     return os.environ.get("THUNDER_CPU_GUARD_ZONES", "0") != "0"
 
 

@@ -213,7 +213,7 @@ entry:
 measure:
   %capacity = load i64, ptr %spare
   %fits = icmp sge i64 %capacity, %size
-  br i1 %fits, label %lend, label %allocate
+  br i1 %fits, label %hand_out, label %allocate
 
 allocate:
   call void @free(ptr %spare)
@@ -224,9 +224,9 @@ allocate:
 
 label:
   store i64 %size, ptr %fresh
-  br label %lend
+  br label %hand_out
 
-lend:
+hand_out:
   %block = phi ptr [%spare, %measure], [%fresh, %label]
   %memory = getelementptr i8, ptr %block, i64 64
   ret ptr %memory

@@ -22,6 +22,8 @@ _METH_FASTCALL = 0x80
 
 
 class Status(enum.IntEnum):
+    """What a kernel returns."""
+
     DONE = 0
     MISMATCH = 1
     OUT_OF_MEMORY = 2
@@ -47,12 +49,14 @@ DTYPE_CODES = {
 
 
 class Earlier(NamedTuple):
-    """The value of an integer argument that comes before the tensors."""
+    """Stands for a size that equals the integer argument at this position."""
 
     position: int
 
 
 class TensorArgument(NamedTuple):
+    """The dtype, sizes and strides that the launcher requires of a tensor."""
+
     dtype: torch.dtype
     shape: tuple[int | Earlier, ...]
     strides: tuple[int | Earlier, ...]
@@ -62,6 +66,7 @@ Argument = type[int] | type[float] | TensorArgument
 
 
 def slot_of(position: int) -> int:
+    """The slot in which a kernel finds the argument at this position."""
     return 1 + position  # after the status
 
 
@@ -95,6 +100,8 @@ def make_builtin(executor: KernelExecutor, spec: FusionSpec, code: bytes) -> Cal
 
 
 class _MethodDefinition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
     _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
 
 

@@ -25,6 +25,8 @@ _Size = tuple[int, torch.dtype]  # a count of elements, and their type
 
 
 class _Block:
+    """One allocation of the pool."""
+
     def __init__(self, count: int, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
             self.tensor = private.empty_strided((count,), (1,), dtype)
@@ -37,7 +39,7 @@ class _Block:
         return private.storage_references(self.storage) == self._when_unused
 
     def is_intact(self) -> bool:
-        """A caller may have resized the storage, shared it with another process, or cloned it lazily."""
+        """Whether the storage is as it was made. A caller may have resized it, shared it, or cloned it lazily."""
         return not private.is_copy_on_write(self.tensor) and self._state() == self._when_new
 
     def _state(self) -> tuple[int, int, bool]:
@@ -59,6 +61,8 @@ def _take_unused(blocks: collections.deque[_Block]) -> _Block | None:
 
 
 class Pool:
+    """Hands out tensors, and reuses their memory once nothing refers to it. It holds at most `capacity` bytes."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
@@ -70,7 +74,10 @@ class Pool:
         self._last_asked: dict[_Size, int] = {}  # as a value of `_sizes_met`
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, count: int) -> torch.Tensor:
-        """`count` is the number of elements that the strides span. A larger block would show an earlier call's data."""
+        """Allocate a tensor. `count` is the number of elements that its strides span.
+
+        A block has exactly that size, since a larger one would show an earlier call's data.
+        """
         # Not waiting for the lock keeps a forked child, or a finalizer that runs in here, from waiting forever.
         if not MIN_BYTES <= count * dtype.itemsize <= self.capacity or not self._lock.acquire(blocking=False):
             return private.empty_strided(shape, strides, dtype)

@@ -1,4 +1,4 @@
-"""Convolutions and their gradients. They have no decomposition, so these rules take PyTorch's own arguments."""
+"""Convolutions and their gradients, as values. The rules take PyTorch's own arguments."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SHORT_IMAGE = 256  # pixels, too few for the depth of a product
 
 
 class Window(NamedTuple):
-    """Each field has a number for each axis of the image."""
+    """The size, stride, padding and dilation of a convolution, each with a number for each axis of the image."""
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -31,11 +31,13 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(weight_shape: Sequence[Any], *options: Any) -> Window:
+        """The window for a weight's shape, and PyTorch's `stride`, `padding` and `dilation`."""
         kernel = tuple(weight_shape[2:])
         return Window(kernel, *(for_each_axis(option, len(kernel)) for option in options))
 
     @property
     def tiles_the_image(self) -> bool:
+        """Whether no two windows overlap."""
         return all(k <= s and d == 1 for k, s, d in zip(self.kernel, self.stride, self.dilation))
 
 
@@ -64,6 +66,7 @@ class Convolution(NamedTuple):
 
 
 def can_lower_convolution(line: BoundSymbol) -> bool | Decline:
+    """Whether the rules here cover a convolution, or its backward."""
     input, weight, result, window, groups, is_transposed, is_gradient = Convolution.of(line)
     if is_transposed or not all(isinstance(size, int) for size in weight.shape):
         return Decline("it has no transposed convolution, and none with weights of a symbolic size")
@@ -80,6 +83,7 @@ def convolution(
     shape: Shape, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int,
 ) -> Value:  # fmt: skip
+    """The rule for `torch.convolution`. `shape` is the result's."""
     result = _convolved(shape, widened(x), widened(weight), Window.of(weight.shape, stride, padding, dilation), groups)
     if bias is not None:
         result = apply("add", result, builders.broadcast(widened(bias), shape, [1]))
@@ -90,6 +94,7 @@ def convolution_backward(
     shape: Shape, grad: Value, x: Value, weight: Value, bias_sizes: Any, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int, wanted: Sequence[bool],
 ) -> tuple[Value, ...]:  # fmt: skip
+    """The rule for the gradients of a convolution. It gives those that are `wanted`."""
     dtype = x.dtype
     window = Window.of(weight.shape, stride, padding, dilation)
     grad, x, weight = map(widened, (grad, x, weight))
@@ -106,7 +111,7 @@ _BACKWARD_SIGNATURE = inspect.signature(convolution_backward)
 
 
 def _convolved(shape: Shape, x: Value, weight: Value, window: Window, groups: int) -> Value:
-    """Every product is formed. Winograd's method would spread an infinity or a huge value to its neighbours."""
+    """Convolve directly. Winograd's method would spread an infinity or a huge value to its neighbours."""
     return (_convolve_all_channels if groups == 1 else _convolve_each_channel)(shape, x, weight, window)
 
 
@@ -161,7 +166,7 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window
 
 
 def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, groups: int) -> Value:
-    """Each phase of the image, such as its even columns, is a convolution with the taps that reach it, mirrored."""
+    """The input's gradient. Each phase of it, such as the even columns, is a convolution with mirrored taps."""
     rank = len(window.kernel)
     counts = tuple(-(-estimate(size) // step) for size, step in zip(shape[2:], window.stride))
     channels = (weight.shape[:2], (Walk(0), Walk(1))) if groups != 1 else (weight.shape[1::-1], (Walk(1), Walk(0)))
@@ -204,7 +209,7 @@ def _weight_gradient(shape: Shape, grad: Value, x: Value, window: Window, groups
 
 
 def _gradient_times_patches(shape: Shape, grad: Value, x: Value, window: Window) -> Value:
-    """A product for each group of images, over their pixels, with what lies under each window written out."""
+    """The weight's gradient, as a matmul of the result's gradient with the pixels under each window (im2col)."""
     batch, outputs, *pixels = grad.shape
     together = math.gcd(batch, 16) if isinstance(batch, int) and estimate(numel(pixels)) < SHORT_IMAGE else 1
     count = batch if together == 1 else estimate(batch) // together

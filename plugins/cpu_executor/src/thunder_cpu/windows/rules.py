@@ -1,4 +1,4 @@
-"""The operators that slide a window over images. They have no decomposition, so the rules take PyTorch's arguments."""
+"""The rules for pools and upsampling, and the table of all rules for windows. They take PyTorch's own arguments."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ from thunder_prims.clang.shapes import for_each_axis
 
 
 def is_window(line: BoundSymbol) -> bool:
+    """Whether the line is a convolution, its backward, a pool or an upsampling."""
     return line.sym.id in WINDOW_RULES
 
 
 def can_lower_window(line: BoundSymbol) -> bool | Decline:
+    """Whether the rules cover such a line's arguments."""
     input = line.args[0]
     outputs = tensors_among(line.flat_proxy_outs)
     options = [arg for arg in line.flat_args if arg is not None and not tensors_among([arg])]
@@ -45,6 +47,7 @@ def can_lower_window(line: BoundSymbol) -> bool | Decline:
 
 
 def is_convolution(line: BoundSymbol) -> bool:
+    """Whether the line is a convolution or its backward."""
     return line.sym.id in (CONVOLUTION, CONVOLUTION_BACKWARD)
 
 

@@ -27,7 +27,7 @@ def padded_to(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float
 
 
 def covered_sizes(shape: Shape, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    """Of the padded image under the windows that give a result of this shape."""
+    """The sizes of the padded image that the windows cover, for a result of this shape."""
     axes = zip(shape[len(shape) - len(kernel) :], kernel, stride, dilation)
     return [(estimate(count) - 1) * step + (size - 1) * gap + 1 for count, size, step, gap in axes]
 

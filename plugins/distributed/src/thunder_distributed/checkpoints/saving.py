@@ -24,7 +24,10 @@ Path = str | os.PathLike[str]
 def save_checkpoint(
     path: Path, module: torch.nn.Module, optimizer: Optimizer | None = None, extra: Mapping[str, Any] | None = None
 ) -> None:
-    """Every rank calls it, and writes its own shards to the folder. `extra` holds tensors and plain Python values."""
+    """Save a module and its optimizer to a folder. Every rank calls it, and writes its own shards.
+
+    `extra` holds tensors and plain Python values.
+    """
     import torch.distributed.checkpoint as dcp  # it takes seconds to import
 
     state: dict[str, Any] = {"model": sharded_state_dict(module)}
@@ -38,7 +41,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: Path, module: torch.nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
-    """Every rank calls it. It returns the `extra` that was saved."""
+    """Load what `save_checkpoint` wrote, at any world size, and return its `extra`. Every rank calls it."""
     import torch.distributed.checkpoint as dcp
 
     if not os.path.isfile(os.path.join(path, ".metadata")):

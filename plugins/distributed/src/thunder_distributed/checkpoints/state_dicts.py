@@ -20,7 +20,10 @@ def _entries(module: torch.nn.Module) -> list[tuple[str, Any, Sharding | None]]:
 
 
 def full_state_dict(module: torch.nn.Module) -> dict[str, Any]:
-    """Whole tensors, copied to the CPU one at a time. Every rank must call it, and every rank gets them."""
+    """The state dict with whole tensors, copied to the CPU one at a time.
+
+    Every rank must call it, and gets them all.
+    """
     state = {}
     for key, value, sharding in _entries(module):
         value = value if sharding is None else sharding.gather(value)
@@ -29,7 +32,7 @@ def full_state_dict(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def load_full_state_dict(module: torch.nn.Module, state: Mapping[str, Any], strict: bool = True) -> Any:
-    """Each rank takes its part of the whole tensors. It returns what `load_state_dict` does."""
+    """Load this rank's part of whole tensors. It returns what `load_state_dict` does."""
     local = dict(state)
     for key, _, sharding in _entries(module):
         if sharding is not None and key in state:
@@ -39,7 +42,7 @@ def load_full_state_dict(module: torch.nn.Module, state: Mapping[str, Any], stri
 
 
 def sharded_state_dict(module: torch.nn.Module) -> dict[str, Any]:
-    """For `torch.distributed.checkpoint`: a sharded parameter is a `DTensor` over this rank's own memory."""
+    """The state dict for `torch.distributed.checkpoint`: a sharded parameter is a `DTensor` over this rank's memory."""
     return {key: distributed(value, sharding) for key, value, sharding in _entries(module)}
 
 
@@ -54,6 +57,7 @@ def _require_shape(key: str, value: torch.Tensor, sharding: Sharding) -> None:
 
 
 def distributed(local: Any, sharding: Sharding | None) -> Any:
+    """This rank's shard as a `DTensor`. What has no sharding stays as it is."""
     if sharding is None:
         return local
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # it takes seconds to import
@@ -65,4 +69,5 @@ def distributed(local: Any, sharding: Sharding | None) -> Any:
 
 
 def local_part(value: Any) -> Any:
+    """This rank's shard of a `DTensor`. Any other value stays as it is."""
     return value.to_local() if hasattr(value, "to_local") else value

@@ -16,6 +16,8 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 
 class DistributedReduceOps(enum.StrEnum):
+    """The reductions that a collective can apply."""
+
     SUM = "sum"
     AVG = "avg"
     PRODUCT = "product"
@@ -27,7 +29,7 @@ class DistributedReduceOps(enum.StrEnum):
 
 
 def reduction_name(op: Any) -> str:
-    """The name of one of ours, of one of `torch.distributed.ReduceOp`, or of a name."""
+    """The name of a reduction that is given as a `DistributedReduceOps`, a `torch.distributed.ReduceOp` or a name."""
     for known in DistributedReduceOps:
         if op == (known.value if isinstance(op, str) else _torch_op(known)):
             return known.value
@@ -45,6 +47,7 @@ class Future:
         self._state: Any = work, buffer, finish
 
     def wait(self) -> torch.Tensor:
+        """Wait for the collective, and give its result. This can be done only once."""
         if self._state is None:
             raise RuntimeError("This future has been waited for, and has given its tensor away")
         (work, buffer, finish), self._state = self._state, None  # a trace keeps its futures, but frees its tensors
@@ -59,16 +62,19 @@ def _copy(a: torch.Tensor) -> torch.Tensor:
 
 
 def start_all_reduce(a: torch.Tensor, op: Any, group: ProcessGroup, skip_clone: bool) -> Future:
+    """Start reducing a tensor over the ranks. With `skip_clone` it may be overwritten."""
     buffer = a.contiguous() if skip_clone else _copy(a)
     return Future(dist.all_reduce(buffer, _torch_op(reduction_name(op)), group, async_op=True), buffer)
 
 
 def start_broadcast(a: torch.Tensor, root: int, group: ProcessGroup) -> Future:
+    """Start sending the tensor of `root` to every rank."""
     buffer = _copy(a) if dist.get_rank() == root else a.new_empty(a.shape)
     return Future(dist.broadcast(buffer, root, group, async_op=True), buffer)
 
 
 def start_all_gather(a: torch.Tensor, group: ProcessGroup, dim: int) -> Future:
+    """Start joining the ranks' tensors along `dim`."""
     buffer = a.new_empty((group.size(), *a.shape))
     work = all_gather_single(buffer.view(-1), a.contiguous().view(-1), group, async_op=True)
     if a.ndim == 0:
@@ -78,6 +84,7 @@ def start_all_gather(a: torch.Tensor, group: ProcessGroup, dim: int) -> Future:
 
 
 def start_reduce_scatter(a: torch.Tensor, op: Any, group: ProcessGroup, dim: int) -> Future:
+    """Start reducing a tensor over the ranks, each of which gets its part along `dim`."""
     axis = dim % a.ndim
     parts = a.unflatten(axis, (group.size(), a.shape[axis] // group.size())).movedim(axis, 0).contiguous()
     buffer = a.new_empty(parts.shape[1:])

@@ -1,4 +1,7 @@
-"""Futures exist at the two ends of the pipeline. In between, a collective is one line from a tensor to a tensor."""
+"""Transforms that place each collective's `wait`.
+
+Between the first and the last of them there are no futures: a collective is one line from a tensor to a tensor.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ def _opened(lines: list[BoundSymbol]) -> list[BoundSymbol]:
 
 @transform(stage="autodiff", position="first")
 def join_futures(trace: Trace) -> Trace:
-    """Where a transform has started a collective and waits later, wait at once."""
+    """Merge each collective that a transform has started with its later `wait`."""
     if not any(Tag.COLLECTIVE in line.tags for line in trace.bound_symbols):
         return trace
     body = _opened(trace.body)

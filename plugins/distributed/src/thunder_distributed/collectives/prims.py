@@ -26,7 +26,7 @@ Group = ProcessGroup | None
 
 
 class FutureProxy(Proxy):
-    """A tensor that is on its way."""
+    """Stands for the result of a collective that may still be running."""
 
     __slots__ = ("like",)
     prefix = "future"
@@ -36,9 +36,11 @@ class FutureProxy(Proxy):
         self.like = like
 
     def describe(self) -> str:
+        """The text for its comment in a trace."""
         return f"future of {self.like.describe()}"
 
     def wait(self) -> TensorProxy:
+        """Record a wait for the result."""
         result: TensorProxy = wait(self)
         return result
 
@@ -159,6 +161,8 @@ def _is_tracked(a: Any) -> bool:
 
 
 class _Collective(torch.autograd.Function):
+    """A collective on real tensors, under PyTorch's autograd."""
+
     @staticmethod
     def forward(ctx: Any, a: torch.Tensor, symbol: Symbol, options: dict[str, Any]) -> torch.Tensor:
         ctx.adjoint = functools.partial(ADJOINTS[symbol], shape=a.shape, **options)
@@ -175,6 +179,7 @@ def _differentiable(symbol: Symbol, a: torch.Tensor, do_async: bool, **options: 
 
 
 def primitive(name: str, meta: Callable[..., Any], run: Callable[..., Any], *tags: str) -> Symbol:
+    """Define a primitive of this package. `run` computes it on real tensors."""
     return Symbol(name, meta, f"distributed.{name}", is_prim=True, module="distributed", tags=tags, python_impl=run)
 
 

@@ -42,22 +42,27 @@ def _given(result: torch.Tensor, do_async: bool) -> Any:
 
 
 def all_reduce(a: Any, op: Any = "sum", group: Any = None, do_async: bool = False, skip_clone: bool = False) -> Any:
+    """Traced in place of `prims.all_reduce`."""
     return _given(_all_reduce(a, _name(op), resolve_group(group)), do_async)
 
 
 def all_gather(a: Any, group: Any = None, do_async: bool = False, dim: int | None = None) -> Any:
+    """Traced in place of `prims.all_gather`."""
     return _given(_all_gather(a, resolve_group(group), dim), do_async)
 
 
 def reduce_scatter(a: Any, op: Any = "sum", group: Any = None, do_async: bool = False, dim: int | None = None) -> Any:
+    """Traced in place of `prims.reduce_scatter`."""
     return _given(_reduce_scatter(a, _name(op), resolve_group(group), dim), do_async)
 
 
 def broadcast(a: Any, root: int, group: Any = None, do_async: bool = False) -> Any:
+    """Traced in place of `prims.broadcast`."""
     return _given(_broadcast(a, int(root), resolve_group(group)), do_async)
 
 
 def wait(future: Any) -> Any:
+    """Traced in place of `prims.wait`."""
     return future.wait()
 
 
@@ -71,14 +76,16 @@ class FinishedWork:
     """What a traced call returns for `async_op=True`."""
 
     def wait(self, timeout: Any = None) -> bool:
+        """Return at once: the trace has the wait already."""
         return True
 
     def is_completed(self) -> bool:
+        """Always true."""
         return True
 
 
 def _store(outputs: Sequence[torch.Tensor], values: Sequence[torch.Tensor], async_op: bool) -> FinishedWork | None:
-    """PyTorch's collectives write where autograd does not see it."""
+    """Copy results into the caller's tensors, unseen by autograd, as PyTorch's collectives do."""
     with torch.no_grad():
         for output, value in zip(outputs, values, strict=True):
             if output.dtype != value.dtype or output.numel() != value.numel():
@@ -92,6 +99,7 @@ def _is_outsider(group: Any) -> bool:
 
 
 def torch_all_reduce(tensor: Any, op: Any = "sum", group: Any = None, async_op: bool = False) -> Any:
+    """Traced in place of `torch.distributed.all_reduce`."""
     if _is_outsider(group):
         return None
     return _store([tensor], [all_reduce(tensor.detach(), op, group)], async_op)
@@ -100,6 +108,7 @@ def torch_all_reduce(tensor: Any, op: Any = "sum", group: Any = None, async_op: 
 def torch_broadcast(
     tensor: Any, src: Any = None, group: Any = None, async_op: bool = False, group_src: Any = None
 ) -> Any:
+    """Traced in place of `torch.distributed.broadcast`."""
     if _is_outsider(group):
         return None
     if (src is None) == (group_src is None):
@@ -109,12 +118,14 @@ def torch_broadcast(
 
 
 def torch_all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+    """Traced in place of `torch.distributed.all_gather`."""
     if _is_outsider(group):
         return None
     return _store(tensor_list, all_gather(tensor.detach().unsqueeze(0), group).unbind(), async_op)
 
 
 def torch_all_gather_single(output_tensor: Any, input_tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+    """Traced in place of `torch.distributed.all_gather_single` and `all_gather_into_tensor`."""
     if _is_outsider(group):
         return None
     return _store([output_tensor], [all_gather(input_tensor.detach(), group)], async_op)
@@ -123,12 +134,14 @@ def torch_all_gather_single(output_tensor: Any, input_tensor: Any, group: Any = 
 def torch_reduce_scatter(
     output: Any, input_list: Any, op: Any = "sum", group: Any = None, async_op: bool = False
 ) -> Any:
+    """Traced in place of `torch.distributed.reduce_scatter`."""
     return torch_reduce_scatter_single(output, torch.stack(input_list), op, group, async_op)
 
 
 def torch_reduce_scatter_single(
     output: Any, input: Any, op: Any = "sum", group: Any = None, async_op: bool = False
 ) -> Any:
+    """Traced in place of `torch.distributed.reduce_scatter_single` and `reduce_scatter_tensor`."""
     if _is_outsider(group):
         return None
     return _store([output], [reduce_scatter(input.detach(), op, group)], async_op)

@@ -24,14 +24,15 @@ def get_skip_data_parallel_grad_sync() -> bool:
 
 
 def syncs(plan: Plan) -> bool:
+    """Whether a call that is made now reduces its gradients, which it does outside its module's `no_sync()`."""
     return all(other is not plan for other in _unsynced.get())
 
 
 @contextlib.contextmanager
 def no_sync(plan: Plan) -> Iterator[None]:
-    """The backward of a call that is made in here leaves its gradients on this rank.
+    """Have the calls inside the block leave their gradients on this rank.
 
-    The next backward of a call outside reduces them with its own. Failing that, an optimizer's step does first.
+    The next backward of a call outside reduces them with its own. If there is none, an optimizer's step does first.
     """
     _watch_optimizers()
     if weakref.ref(plan) not in _accumulating:

@@ -1,7 +1,8 @@
-"""Turns the lines for a whole plan into a collective for each bucket, and spreads those through the trace.
+"""Turns the lines for a whole plan into a collective for each bucket, and places those in the trace.
 
-Only their moments depend on the trace. The order of each kind is the plan's, and `ordering` says how the two mix. They
-pass none of the program's own collectives: a rank that runs as Python gathers before all of those, and reduces after.
+Only their positions depend on the trace. The order of each kind is the plan's, and `ordering` says how the two kinds
+mix. None moves past one of the program's own collectives, because a rank that runs as Python gathers before all of
+those, and reduces after them.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _WHOLE = (*symbols.UNSHARDING, *_ENDING_BACKWARD)
 
 @transform(stage="passes", position="first")
 def bucket_collectives(trace: Trace) -> Trace:
+    """Replace each gather and each reduction of a whole plan by those of its buckets."""
     if not any(line.sym in _WHOLE for line in trace.bound_symbols):
         return trace
     scheduler = _Scheduler(trace, _with_gathers_in_place(trace.body))
@@ -63,7 +65,7 @@ def _with_gathers_in_place(body: list[BoundSymbol]) -> list[BoundSymbol]:
 
 
 class _Scheduler:
-    """New lines go before a position among the old ones."""
+    """Collects the lines for the buckets, each to be inserted before a position among the old lines."""
 
     def __init__(self, trace: Trace, lines: list[BoundSymbol]) -> None:
         self.trace = trace
@@ -95,7 +97,7 @@ class _Scheduler:
         self.inserted[position] += lines
 
     def gather(self, position: int) -> None:
-        """Each bucket arrives just before it is needed, and sets out when the one before it has arrived."""
+        """Start each bucket when the one before it has arrived, and wait for it just before its first use."""
         line = self.lines[position]
         plan, shards, _ = line.args
         buckets = plan.gathers(for_backward=self.is_backward)
@@ -136,7 +138,7 @@ class _Scheduler:
         return self.orders[end]
 
     def _departures(self, position: int) -> list[int]:
-        """Each bucket of a reduction sets out as soon as its gradients exist."""
+        """The position at which each bucket of a reduction starts: as soon as its gradients exist."""
         plan, members, grads = self.lines[position].args
         local = dict(zip(members, grads))
         earlier = reversed(range(position))
@@ -149,7 +151,10 @@ class _Scheduler:
         return departures
 
     def _may_be_none(self, grad: TensorProxy) -> bool:
-        """Autograd takes `None` for a gradient. So can the sum of two calls' gradients, but no other line."""
+        """Whether all readers of a gradient can take `None`.
+
+        Autograd can, and so can the sum of two calls' gradients.
+        """
         readers = (self.lines[position] for position in self.readers[grad.name])
         return all(_is_plain_sum(line) and self._may_be_none(line.output) for line in readers)
 

@@ -20,7 +20,7 @@ Grads = Sequence[torch.Tensor | None]
 
 
 class Bucket:
-    """Of parameters that every rank has whole. `members` are their positions in the plan."""
+    """A bucket of parameters that every rank has whole. `members` are their positions in the plan."""
 
     rows = 1
 
@@ -35,7 +35,7 @@ class Bucket:
         return sum(self.widths) + len(self.members)
 
     def pack_gradients(self, grads: Grads) -> torch.Tensor:
-        """Each is divided by the number of ranks on its way in, so that their sum is the mean."""
+        """Copy gradients into a new buffer, divided by the number of ranks so that their sum is the mean."""
         buffer = self.parameters[0].new_empty((self.rows, self.width))
         *slots, flags = buffer.split([*self.widths, len(self.members)], 1)
         flags.fill_(1)
@@ -51,11 +51,11 @@ class Bucket:
         torch.div(grad, self.ranks, out=slot.view(grad.shape))
 
     def start_reduction(self, packed: Any) -> Any:
-        """A future of one row. It takes a tensor or a proxy."""
+        """Start reducing packed gradients, which may be a tensor or a proxy. Gives a future of one row."""
         return prims.all_reduce(packed, "sum", self.group, True, True)
 
     def unpack_gradients(self, row: torch.Tensor, maybe_missing: Sequence[int]) -> list[torch.Tensor | None]:
-        """Views of the row. A gradient at one of the `maybe_missing` positions is `None` if no rank had it."""
+        """The gradients as views of a reduced row. One at a `maybe_missing` position is `None` if no rank had it."""
         *slots, flags = row[0].split([*self.widths, len(self.members)])
         grads: list[torch.Tensor | None] = [
             (slot if len(slot) == parameter.numel() else slot[: parameter.numel()]).view(parameter.shape)
@@ -69,7 +69,7 @@ class Bucket:
 
 
 class ShardedBucket(Bucket):
-    """A row for each rank, which holds that rank's shards with their padding. A 0-d parameter is in every row."""
+    """A bucket with a row for each rank, which holds its shards and their padding. A 0-d parameter is in every row."""
 
     def __init__(
         self,
@@ -93,6 +93,7 @@ class ShardedBucket(Bucket):
         return prims.reduce_scatter(packed, "sum", self.group, True)
 
     def pack_shards(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Copy this rank's shards into one padded row."""
         pieces = []
         for shard, width in zip(shards, self.widths):
             pieces.append(shard.reshape(-1))
@@ -101,10 +102,11 @@ class ShardedBucket(Bucket):
         return torch.cat(pieces).unsqueeze(0)
 
     def pack_own_shards(self) -> torch.Tensor:
+        """`pack_shards` for the shards that the module has now."""
         return self.pack_shards([shard.detach() for shard in self.parameters])
 
     def unpack_parameters(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """Copies, so that each is freed after its own last use."""
+        """The whole parameters from all ranks' rows. They are copies, so that each is freed after its own last use."""
         return [
             slot.clone(memory_format=torch.contiguous_format).view(-1)[: math.prod(shape)].view(shape)
             for slot, shape in zip(rows.split(self.widths, 1), self.shapes)

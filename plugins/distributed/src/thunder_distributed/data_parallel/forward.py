@@ -15,7 +15,7 @@ from thunder_distributed.data_parallel.plan import FSDPType, Plan
 
 
 def replace_forward(module: torch.nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
-    """On the instance, so that the module keeps its class. Trainers still find the signature."""
+    """Put a wrapper around one instance's `forward`. The module keeps its class, and `forward` its signature."""
     vars(module)["forward"] = functools.update_wrapper(functools.partial(wrapper, *args), module.forward, updated=())
 
 
@@ -36,6 +36,7 @@ def _has_work(plan: Plan, syncs: bool) -> bool:
 
 @passes_on
 def run_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a data-parallel module's `forward` as Python."""
     syncs = accumulation.syncs(plan)
     if not _has_work(plan, syncs):
         return forward(*args, **kwargs)
@@ -43,7 +44,7 @@ def run_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _visit_parameters(module: torch.nn.Module | None) -> None:
-    """A trace names a tensor after the way in which it was first reached."""
+    """Read every parameter through its module, since a trace names a tensor after the way it was first reached."""
     if module is not None:
         list(private.parameters_of(module).values())
         for child in private.children_of(module).values():
@@ -51,6 +52,7 @@ def _visit_parameters(module: torch.nn.Module | None) -> None:
 
 
 def trace_forward(plan: Plan, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What a frontend traces in place of `run_forward`."""
     _visit_parameters(plan.module)
     syncs = accumulation.syncs(plan)
     if not _has_work(plan, syncs):

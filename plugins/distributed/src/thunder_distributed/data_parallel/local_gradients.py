@@ -1,7 +1,7 @@
 """The whole gradients that `no_sync` leaves on a rank under `fsdp`.
 
-They do not fit a shard's `grad`, so they ride on it. Whatever clears, replaces or scales `grad` then does the same to
-them, as it does under `ddp`.
+They do not fit a shard's `grad`, so they are attached to it. Whatever clears, replaces or scales `grad` then does the
+same to them, as it does under `ddp`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _SCALING: dict[Any, Any] = {
 
 @attrs.define
 class _LocalGradient:
+    """This rank's unreduced gradient of a whole parameter, and the reduced gradient of its shard."""
+
     whole: Tensor | None
     shard: Tensor  # what `grad` is without it
 
@@ -35,6 +37,7 @@ class ShardWithLocalGradient(Tensor):
 
     @staticmethod
     def of(local: _LocalGradient) -> ShardWithLocalGradient:
+        """The shard's gradient, with the local one attached."""
         shard = local.shard.as_subclass(ShardWithLocalGradient)
         shard.local = local
         return shard
@@ -66,6 +69,7 @@ def _scaled(whole: Tensor, operator: Any, factor: Any, position: int) -> Tensor:
 
 
 def keep(parameter: Tensor, whole: Tensor) -> None:
+    """Add a whole gradient to what this rank keeps for a sharded parameter."""
     grad = parameter.grad
     if isinstance(grad, ShardWithLocalGradient):
         # Never in place: the first may be a cotangent, or another parameter's gradient too.
@@ -76,7 +80,7 @@ def keep(parameter: Tensor, whole: Tensor) -> None:
 
 
 def take(parameter: Tensor) -> Tensor | None:
-    """The whole gradient, after which `grad` is a plain tensor again."""
+    """Detach and return the whole gradient, after which `grad` is a plain tensor again."""
     grad = parameter.grad
     if not isinstance(grad, ShardWithLocalGradient):
         return None

@@ -18,7 +18,10 @@ from thunder_distributed.data_parallel.plan import Plan
 
 
 class Order:
-    """`needs` has a count of gathers for each reduction. Making one begins a collective."""
+    """Starts the gathers and the reductions of one backward pass in the order that the ranks agree on.
+
+    `needs` has, for each reduction, how many gathers this rank starts before it. Making an `Order` starts a collective.
+    """
 
     def __init__(self, plan: Plan, needs: Sequence[int]) -> None:
         self._plan, self._buckets = plan, plan.gathers(for_backward=True)
@@ -28,9 +31,11 @@ class Order:
         self._early: collections.deque[Future] = collections.deque()
 
     def start_gather(self, packed: torch.Tensor) -> Future:
+        """Start the next gather, unless it has been started early."""
         return self._early.popleft() if self._early else self._start(packed)
 
     def start_reduction(self, packed: torch.Tensor, bucket: Bucket) -> Future:
+        """Start a bucket's reduction, after all the gathers that any rank needs before it."""
         if self._needs is None:
             assert self._proposals is not None
             self._needs = collections.deque(self._proposals.wait().amax(0).tolist())
@@ -45,7 +50,7 @@ class Order:
 
 
 def propose(plan: Plan, needs: Sequence[int]) -> Future | None:
-    """A future of every rank's counts, unless only one order is possible. The first gather always comes first."""
+    """Start gathering every rank's `needs`, unless only one order is possible. The first gather always comes first."""
     if len(plan.gathers()) < 2 or not needs:
         return None
     return start_all_gather(torch.tensor([needs], dtype=torch.int32, device=plan.parameters[0].device), plan.group, 0)

@@ -24,14 +24,17 @@ from thunder_distributed.sharding import shardings_in
 
 
 class FSDPType(enum.Enum):
+    """Whether `fsdp` keeps whole parameters from forward until backward."""
+
     ZERO2 = enum.auto()  # backward uses the parameters that forward gathered
     ZERO3 = enum.auto()  # backward gathers them again
 
 
 class Plan:
-    """`strategy` is `None` where every rank has whole parameters.
+    """The parameters of a data-parallel module, and the buckets in which they are communicated.
 
-    `places` are where the modules keep `parameters`, and `holders` says which one is in each. Tied ones have several.
+    `strategy` is `None` where every rank has whole parameters. `places` are where the modules keep `parameters`, and
+    `holders` says which one is in each place. A tied parameter has several places.
     """
 
     def __init__(
@@ -62,9 +65,11 @@ class Plan:
 
     @property
     def trainable(self) -> tuple[int, ...]:
+        """The positions of the parameters that require grad."""
         return tuple(index for index, parameter in enumerate(self.parameters) if parameter.requires_grad)
 
     def full_shape(self, index: int) -> tuple[int, ...]:
+        """The shape of a parameter before sharding."""
         sharding = self.shardings[index]
         return tuple(self.parameters[index].shape) if sharding is None else sharding.shape
 
@@ -72,7 +77,10 @@ class Plan:
         return {index for index, count in collections.Counter(self.holders).items() if count > 1}
 
     def _bucketed(self, members: Sequence[int]) -> list[Any]:
-        """A tied parameter is needed at two distant times, so it keeps no neighbour in memory."""
+        """Fill buckets with these parameters.
+
+        A tied one is needed at two distant times, so it gets a bucket of its own.
+        """
         kinds: dict[int, Any] = {i: (self.parameters[i].dtype, self.parameters[i].device) for i in members}
         key = tuple(kinds.items())
         if key not in self._buckets:
@@ -88,10 +96,11 @@ class Plan:
         return ShardedBucket(members, parameters, self.group, [self.shardings[index] for index in members])
 
     def reductions(self, members: Sequence[int]) -> list[Bucket]:
-        """Modules tend to run in the order in which they were made, and backward goes the other way."""
+        """The buckets for these gradients, last parameter first: about the order in which backward makes them."""
         return self._bucketed(members[::-1])
 
     def gathers(self, for_backward: bool = False) -> list[ShardedBucket]:
+        """The buckets of all parameters, in the order in which they are gathered."""
         buckets = self._bucketed(range(len(self.parameters)))
         tied = self._tied()
         if for_backward:  # a tied embedding is also the last layer
@@ -99,10 +108,11 @@ class Plan:
         return buckets
 
     def start_gather(self, packed: Any) -> Any:
-        """A future of every rank's row. It takes a tensor or a proxy."""
+        """Start gathering a packed row, which may be a tensor or a proxy. Gives a future of every rank's row."""
         return prims.all_gather(packed, self.group, True)
 
     def unshard(self, shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Gather the whole parameters."""
         whole: dict[int, torch.Tensor] = {}
         for bucket in self.gathers():
             future = self.start_gather(bucket.pack_shards([shards[index] for index in bucket.members]))
@@ -123,12 +133,13 @@ class Plan:
         return [reduced[index] for index in members]
 
     def pack_gradients(self, bucket: Bucket, grads: Grads) -> torch.Tensor:
+        """Pack a bucket's gradients, together with what `no_sync` has left of them."""
         if self.unreduced:
             grads = [sum_of(self._take_unreduced(index), grad) for index, grad in zip(bucket.members, grads)]
         return bucket.pack_gradients(grads)
 
     def _take_unreduced(self, index: int) -> torch.Tensor | None:
-        """What `no_sync` left. It comes back to `grad` as part of the reduction, so the caller must be adding there."""
+        """Remove and return the gradient that `no_sync` has left, if the running backward adds its result to `grad`."""
         parameter = self.parameters[index]
         if index not in self.unreduced or (private.is_in_backward() and not private.will_accumulate(parameter)):
             return None
@@ -149,6 +160,7 @@ class Plan:
 
     @torch.no_grad()
     def reduce_unreduced(self) -> None:
+        """Reduce the gradients that `no_sync` has left into each `grad`."""
         members = [index for index in self.trainable if index in self.unreduced]
         for index, grad in zip(members, self.reduce(members, [None] * len(members))):
             self.parameters[index].grad = sum_of(self.parameters[index].grad, grad)
@@ -156,5 +168,5 @@ class Plan:
 
 
 def sum_of(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
-    """`None` is a gradient that does not exist."""
+    """Add two gradients, either of which may be `None`."""
     return second if first is None else first if second is None else first + second

@@ -13,6 +13,7 @@ from thunder_torch_ops.autograd_symbols import autograd_grad
 
 @transform(stage="functionalize", position="first")
 def check_parameter_uses(trace: Trace) -> Trace:
+    """Refuse a trace that takes the gradients of data-parallel parameters itself, or writes to a gathered one."""
     gathered: dict[Any, tuple[Any, int]] = {}
     managed: set[str] = set()
     for line in trace.bound_symbols:
@@ -22,7 +23,7 @@ def check_parameter_uses(trace: Trace) -> Trace:
         elif line.sym is autograd_grad and not managed.isdisjoint(names_in(line.args[1])):
             # Which of them exist is known only once the ranks have spoken, and Python would branch on that.
             raise CannotCompile("it takes the gradients of a data-parallel module's parameters", line.location)
-        for tensor in line.written if gathered else ():
+        for tensor in line.written:
             if tensor.storage in gathered:
                 refuse_write(*gathered[tensor.storage])
     return trace

@@ -17,14 +17,14 @@ from thunder_distributed.data_parallel.plan import FSDPType, Plan
 
 
 class _Call:
-    """One call's share of the backward pass."""
+    """The state that one call of the module keeps for its backward pass."""
 
     def __init__(self, plan: Plan, syncs: bool) -> None:
         self.plan, self.syncs, self.members = plan, syncs, plan.trainable
         self.gathers: list[Any] | None = None  # while a backward pass is running
 
     def begin_backward(self) -> None:
-        """This rank still has the whole parameters, but a compiled rank under ZeRO-3 needs its shards."""
+        """Join the gathers that compiled ranks make under ZeRO-3, though this rank still has the whole parameters."""
         if self.gathers is not None:
             return
         self.gathers = []
@@ -35,7 +35,8 @@ class _Call:
         buckets = plan.gathers(for_backward=True) if plan.strategy is FSDPType.ZERO3 else []
         if buckets and self.syncs:  # no rank can need more than all of them first, so the answer is known
             proposals = ordering.propose(plan, [len(buckets)] * len(plan.reductions(self.members)))
-            self.gathers += [] if proposals is None else [proposals]
+            if proposals is not None:
+                self.gathers.append(proposals)
         scratch: dict[Any, torch.Tensor] = {}  # no one reads what arrives
         for bucket in sorted(buckets, key=lambda bucket: -bucket.width):
             first = bucket.parameters[0]
@@ -59,6 +60,8 @@ class _Call:
 
 
 class _WholeParameters(torch.autograd.Function):
+    """Gives the whole parameters in forward, and reduces their gradients in backward."""
+
     @staticmethod
     def forward(ctx: Any, call: _Call, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.call = call
@@ -87,6 +90,7 @@ def whole_parameters(plan: Plan, parameters: Sequence[torch.Tensor], syncs: bool
 
 
 def refuse_write(plan: Plan, index: int) -> None:
+    """Raise the error for a write to a gathered parameter."""
     raise RuntimeError(
         f"The forward pass writes to {plan.names[index]}, but under fsdp it has only a gathered copy of that."
         " Write to the shard outside of forward, or make it a buffer"
@@ -95,20 +99,21 @@ def refuse_write(plan: Plan, index: int) -> None:
 
 @passes_on
 def call_with_parameters(plan: Plan, syncs: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `forward` with the whole parameters in the modules."""
     call = _Call(plan, syncs)
     values = _WholeParameters.apply(call, *plan.parameters)
     held = [values[index] for index in plan.holders]
     versions = list(map(private.version_of, values))
     result = call_with_items(plan.places, held, forward, args, kwargs)
-    for index, version in enumerate(versions if plan.strategy else ()):
-        if private.version_of(values[index]) != version:
+    for index, version in enumerate(versions):
+        if plan.strategy and private.version_of(values[index]) != version:
             refuse_write(plan, index)
     _swap_in_for_backward(call, held, result)
     return result
 
 
 def _swap_in_for_backward(call: _Call, held: Sequence[torch.Tensor], result: Any) -> None:
-    """A checkpoint runs part of the forward pass again, and has to find the same tensors in the modules."""
+    """Put the whole parameters into the modules again during backward, where a checkpoint has to find them."""
 
     def swap_in(grad: torch.Tensor) -> None:
         call.begin_backward()

@@ -21,7 +21,7 @@ _PLAN = "_thunder_plan"
 
 
 def ddp(module: Module, bucket_size_in_mb: float = 25, *, process_group: ProcessGroup | None = None) -> Module:
-    """Every rank keeps the whole module, and backward gives each the mean of all ranks' gradients."""
+    """Make a module data-parallel: every rank keeps all of it, and backward gives each the mean of all gradients."""
     original, group = _checked(module, "ddp", bucket_size_in_mb, process_group, None)
     if any(sharding.group is group for sharding in shardings_in(original).values()):
         raise ValueError("ddp needs another process_group than the one that the module's layers are divided among")
@@ -41,7 +41,7 @@ def fsdp(
     device: torch.device | str | None = None,
     initialize: Initializer | None = None,
 ) -> Module:
-    """Every rank keeps a shard of each parameter, and so of its gradient and its optimizer state.
+    """Shard a module: every rank keeps a part of each parameter, and so of its gradient and its optimizer state.
 
     A module on the meta device is filled by `initialize(module)`, or else by its `reset_parameters()`.
     """
@@ -60,6 +60,7 @@ def fsdp(
 
 
 def plans_in(module: torch.nn.Module) -> list[Plan]:
+    """The plans of the data-parallel modules in `module`, itself included."""
     return [vars(part)[_PLAN] for part in module.modules() if _PLAN in vars(part)]
 
 

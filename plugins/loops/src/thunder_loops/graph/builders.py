@@ -1,4 +1,4 @@
-"""Builds values, simplifying on the way."""
+"""Functions that build values, and simplify them on the way."""
 
 from __future__ import annotations
 
@@ -34,41 +34,49 @@ _PREDICATES = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "signbit"))
 
 
 def constant(number: bool | int | float, dtype: torch.dtype) -> Value:
+    """A number, with no dimensions."""
     kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
     return Pointwise((), dtype, (), "constant", kind(number))
 
 
 def positions(shape: Shape, strides: Sequence[Extent], start: Extent = 0) -> Value:
+    """An int64 tensor whose element is `start + sum(stride * index)`."""
     return Stored(shape, torch.int64, (), Access(POSITIONS, tuple(strides), start))
 
 
 def row_major_positions(shape: Shape) -> Value:
+    """Each element's position in row-major order."""
     return positions(shape, contiguous_strides(shape))
 
 
 def scalar(extent: Extent, dtype: torch.dtype) -> Value:
+    """An extent as a value with no dimensions."""
     return constant(extent, dtype) if isinstance(extent, int) else cast(positions((), (), extent), dtype)
 
 
 def apply(op: str, *operands: Value, dtype: torch.dtype | None = None, attribute: Any = None) -> Value:
+    """A pointwise instruction. Its dtype is the last operand's, or bool for a comparison, unless it is given."""
     shape = max((operand.shape for operand in operands), key=len)
     return Pointwise(shape, dtype or (torch.bool if op in _PREDICATES else operands[-1].dtype), operands, op, attribute)
 
 
 def cast(value: Value, dtype: torch.dtype) -> Value:
+    """The value in another dtype."""
     return value if value.dtype == dtype else apply("cast", value, dtype=dtype)
 
 
 def widened(value: Value) -> Value:
+    """The value in at least float32."""
     return cast(value, torch.promote_types(value.dtype, torch.float32))
 
 
 def row_major(value: Value) -> Value:
+    """The value, stored in row-major order."""
     return Kept(value.shape, value.dtype, (value,), is_row_major=True)
 
 
 def power(base: Value, exponent: bool | int | float) -> Value:
-    """Eager has formulas for common exponents, and they differ from `pow` at zeros and infinities."""
+    """A power with a constant exponent. It uses eager's formulas, which differ from `pow` at zeros and infinities."""
     is_float = base.dtype.is_floating_point
     if exponent == 0:
         return filled(base.shape, constant(1, base.dtype))
@@ -90,6 +98,7 @@ def _whole_power(base: Value, exponent: int) -> Value:
 
 
 def rearranged(value: Value, shape: Shape, walks: Sequence[Walk]) -> Value:
+    """A view of a value, with a walk for each of its dimensions."""
     if isinstance(value, Stored):
         return Stored(shape, value.dtype, (), walked(value.access, tuple(walks), len(shape)))
     if shape == value.shape and all(walk == Walk(dim) or shape[dim] == 1 for dim, walk in enumerate(walks)):
@@ -98,25 +107,30 @@ def rearranged(value: Value, shape: Shape, walks: Sequence[Walk]) -> Value:
 
 
 def broadcast(value: Value, shape: Shape, dims: Sequence[int]) -> Value:
+    """A value repeated to `shape`. Its own dimensions become `dims`."""
     # Where a symbolic size is 1 and the other is not the same, the trace has a guard that it stays 1.
     repeats = (size == 1 or (size != shape[dim] and estimate(size) == 1) for size, dim in zip(value.shape, dims))
     return rearranged(value, shape, [Walk(None if is_repeated else dim) for is_repeated, dim in zip(repeats, dims)])
 
 
 def filled(shape: Shape, number: Value) -> Value:
+    """A tensor with `number` in every element."""
     return broadcast(number, shape, ())
 
 
 def narrowed(value: Value, dim: int, start: Extent, length: Extent) -> Value:
+    """A slice of `length` elements along one dimension."""
     walks = [Walk(other, 1, start if other == dim else 0) for other in range(len(value.shape))]
     return rearranged(value, resized(value.shape, dim, length), walks)
 
 
 def resized(shape: Shape, dim: int, length: Extent) -> Shape:
+    """A shape with one size replaced."""
     return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 def reshaped(value: Value, shape: Shape) -> Value:
+    """The same elements in another shape."""
     if isinstance(value, Reshaped):
         (value,) = value.operands
     if 0 in shape:
@@ -130,6 +144,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
 
 
 def joined(parts: Sequence[Value], dim: int) -> Value:
+    """Concatenate values along a dimension."""
     kept = tuple(part for part in parts if part.shape[dim] != 0) or (parts[0],)
     if len(kept) == 1:
         return kept[0]
@@ -137,6 +152,7 @@ def joined(parts: Sequence[Value], dim: int) -> Value:
 
 
 def padded(value: Value, padding: Sequence[tuple[Extent, Extent]], number: Value) -> Value:
+    """Surround a value with `number`. `padding` has the counts before and after, for each dimension."""
     for dim, counts in reversed(list(enumerate(padding))):
         before, after = (filled(resized(value.shape, dim, count), number) for count in counts)
         value = joined([before, value, after], dim)
@@ -165,6 +181,7 @@ def scattered(part: Value, source: Value, dim: int, start: Extent, step: Extent)
 
 
 def reduced(combine: str, value: Value, dims: Sequence[int]) -> Value:
+    """Reduce over `dims` by `combine`. With very few terms it is written out as pointwise instructions."""
     kept = [dim for dim in range(len(value.shape)) if dim not in dims]
     shape = tuple(value.shape[dim] for dim in kept)
     sizes = [value.shape[dim] for dim in dims]

@@ -22,6 +22,8 @@ _SLICES = ("slice", "slice_scatter")
 
 
 class _Slice(NamedTuple):
+    """Where one slice of a `SliceList` gets its elements."""
+
     source: Value
     start: int  # the place in the whole of the source's first element, which may lie before the slice
     is_sum: bool = False  # no element is -0.0, so adding a zero changes none
@@ -33,6 +35,8 @@ def _plus_zero(item: _Slice) -> _Slice:
 
 @dataclass(frozen=True)
 class SliceList:
+    """A tensor as the values of its consecutive slices along one dimension."""
+
     dim: int
     bounds: tuple[int, ...]  # from 0 to the size
     items: tuple[_Slice, ...]
@@ -40,19 +44,23 @@ class SliceList:
 
     @staticmethod
     def of(value: Value, dim: int) -> SliceList:
+        """A list with the whole value as its only slice."""
         size = value.shape[dim]
         assert isinstance(size, int)
         return SliceList(dim, (0, size), (_Slice(value, 0),))
 
     @cached_property
     def value(self) -> Value:
+        """The whole tensor."""
         return self._between(0, self.bounds[-1])
 
     def part(self, start: int, stop: int) -> Value | None:
+        """The elements from `start` to `stop`, or `None` if they lie in too many slices."""
         first, end = self._overlapped(start, stop)
         return self._between(start, stop) if end - first <= MAX_SLICES_READ else None
 
     def replaced(self, start: int, stop: int, source: Value, is_sum: bool = False) -> SliceList:
+        """The list with `source` from `start` to `stop`."""
         first, end = self._overlapped(start, stop)
         before = first + (self.bounds[first] < start)
         after = end - (self.bounds[end] > stop)
@@ -96,20 +104,20 @@ class SliceTranslator:
         self._slice_lists: dict[str, SliceList] = {}
         self._padded: dict[str, tuple[_Box, Value]] = {}  # short slices among zeros
         # What is read whole is kept in memory, and the next step starts from that.
-        self._read_whole = {
-            arg.name
-            for line in lines
-            if line.sym.name != "add"
-            for arg in line.flat_proxy_args[line.sym.name in _SLICES :]
-        }
+        self._read_whole: set[str] = set()
+        for line in lines:
+            if line.sym.name != "add":
+                operands = line.flat_proxy_args[1:] if line.sym.name in _SLICES else line.flat_proxy_args
+                self._read_whole.update(operand.name for operand in operands)
 
     def value_of(self, name: str) -> Value:
+        """The value of a proxy, joined from its slices if need be."""
         if name not in self._values:
             self._values[name] = self._slice_lists[name].value
         return self._values[name]
 
     def translate(self, line: BoundSymbol) -> bool:
-        """Whether the line has its result."""
+        """Translate a line if it is of this kind, and say whether it was."""
         if line.sym.name == "pad":
             self._note_padding(line)
         if line.sym.name == "add":

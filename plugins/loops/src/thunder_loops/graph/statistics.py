@@ -23,7 +23,10 @@ from thunder_loops.target import Target
 
 
 def mean_and_squared_deviations(x: Value, dims: Sequence[int], target: Target) -> tuple[Value, Value]:
-    """The mean, and the sum of the squared distances from it. Equal terms give exactly that term, and 0."""
+    """The mean, and the sum of the squared distances from it.
+
+    If all terms are equal, those are exactly that term and 0.
+    """
     terms = numel(x.shape[dim] for dim in dims)
     if target.has_online_reductions and not (isinstance(terms, int) and terms <= MAX_WRITTEN_OUT_TERMS):
         return _online("mean", x, dims), _online("squared_deviations", x, dims)
@@ -54,7 +57,10 @@ def combined_moments(counts: Value, means: Value, squares: Value, dims: Sequence
 
 
 def online_exp_sum(terms: Value, dims: Sequence[int], target: Target) -> Value | None:
-    """The sum of `terms` in the pass that finds their shift, if they are long rows of `exp(x - shift)`."""
+    """Rewrite a long sum of `exp(x - shift)` to run in the same pass that finds the shift.
+
+    Gives `None` for other sums.
+    """
     if not target.has_online_reductions or estimate(numel(terms.shape[d] for d in dims)) <= target.longest_cached_row:
         return None
     if not _is(terms, "exp", "approximate_exp") or not _is(difference := terms.operands[0], "sub"):

@@ -44,6 +44,7 @@ def _numbers(line: BoundSymbol) -> list[Any]:
 
 
 def translate(region: Region, signature: Signature, target: Target) -> Graph:
+    """Build the graph of values for a region."""
     translator = _Translator(region, signature, target)
     for position, tensor in signature.inputs.items():
         translator.values[region.inputs[position].name] = Stored(tensor.shape, tensor.buffer.dtype, (), tensor.access)
@@ -55,7 +56,7 @@ def translate(region: Region, signature: Signature, target: Target) -> Graph:
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A rule takes the primitive's own arguments, with values for tensors and extents for symbolic sizes."""
+    """Register the rule for primitives of these names. It takes their arguments, with values for tensors."""
 
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
         _RULES.update(dict.fromkeys(names or [rule.__name__], rule))
@@ -65,6 +66,8 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 class _Translator:
+    """Applies the rule of each primitive in turn."""
+
     shapes: list[Shape]  # of the current line's results
     name: str  # of its primitive
 
@@ -258,7 +261,7 @@ def _checked(index: Value, extent: Extent) -> Value:
 
 
 def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:
-    """Of 16-bit floats it is a float32. The right operand, which is usually the larger, is widened as it is read."""
+    """Multiply matrices. The result for 16-bit floats is a float32, and the right operand is widened as it is read."""
     a = builders.widened(a)
     if 0 in a.shape + b.shape:
         return builders.filled(shape, constant(0, a.dtype))

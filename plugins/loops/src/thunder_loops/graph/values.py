@@ -1,4 +1,4 @@
-"""Tensors as recipes: each says how to compute any one of its elements from elements of its operands."""
+"""Values: tensors that say how to compute any one of their elements from elements of their operands."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from thunder_loops.ir.loops import Access
 
 @dataclass(eq=False)
 class Value:
+    """A tensor in the graph. Its subclass says how it is computed."""
+
     shape: tuple[Extent, ...]
     dtype: torch.dtype
     operands: tuple[Value, ...]
@@ -72,6 +74,8 @@ class Gathered(Value):
 
 @dataclass(eq=False)
 class Reduced(Value):
+    """A reduction of the operand over `dims`."""
+
     combine: str
     dims: tuple[int, ...]
 
@@ -88,7 +92,7 @@ class MatmulValue(Value):
 
 @dataclass(eq=False)
 class Kept(Value):
-    """The operand, in memory."""
+    """The operand, which must be stored in memory."""
 
     is_row_major: bool
 
@@ -102,13 +106,14 @@ class Strided(Value):
 
 @dataclass
 class Graph:
-    """What a region computes."""
+    """A region's results and its writes to inputs, each with the place where it goes."""
 
     outputs: list[tuple[Value, Access]] = field(default_factory=list)
     writes: list[tuple[Value, Access]] = field(default_factory=list)  # to the inputs, in order, after all reads
 
 
 def in_topological_order(roots: list[Value]) -> list[Value]:
+    """The roots and all that they are computed from, operands first."""
     order: list[Value] = []
     seen: set[Value] = set()
     stack = [(root, False) for root in reversed(roots)]

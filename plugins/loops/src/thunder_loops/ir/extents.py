@@ -64,10 +64,12 @@ Extent: TypeAlias = int | Polynomial
 
 
 def extent_of(unknown: Unknown) -> Polynomial:
+    """An unknown as a polynomial."""
     return Polynomial((((unknown,), 1),))
 
 
 def terms_of(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
+    """The monomials of an extent, with their coefficients."""
     return extent.terms if isinstance(extent, Polynomial) else (((), extent),)
 
 
@@ -80,6 +82,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Extent:
 
 
 def numel(extents: Iterable[Extent]) -> Extent:
+    """The number of elements in a shape."""
     result: Extent = 1
     for extent in extents:
         result = result * extent
@@ -94,6 +97,7 @@ def estimate(extent: Extent) -> int:
 
 
 def value_of(extent: Extent, values: Mapping[str, int]) -> int:
+    """Evaluate an extent for these values of its unknowns."""
     return sum(c * math.prod(values[unknown.name] for unknown in monomial) for monomial, c in terms_of(extent))
 
 

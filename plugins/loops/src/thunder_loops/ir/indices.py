@@ -13,33 +13,40 @@ from thunder_loops.ir.extents import Extent, contiguous_strides, exact_quotient,
 
 @dataclass(eq=False, slots=True)
 class Axis:
-    """Runs from 0 to `extent`. With an `instruction`, it is no loop but an index that was read from data."""
+    """One axis of a loop, from 0 to `extent`. With an `instruction`, it is instead an index that was read from data."""
 
     extent: Extent
     instruction: int | None = None
 
 
 class Index(NamedTuple):
+    """A sum of axes, each times a step, and an offset."""
+
     terms: tuple[tuple[Axis, Extent], ...] = ()
     offset: Extent = 0
 
     def bounds(self) -> tuple[Extent, Extent] | None:
+        """Its least and greatest value, if those are known."""
         return span(((step, axis.extent) for axis, step in self.terms), self.offset)
 
     def is_within(self, start: Extent, stop: Extent) -> bool:
+        """Whether it is at least `start` and below `stop` on every call."""
         bounds = self.bounds()
         return bounds is not None and known_at_most(start, bounds[0]) and known_at_most(bounds[1] + 1, stop)
 
     def substituted(self, axis: Axis, replacement: Index) -> Index:
+        """This index with another in the place of an axis."""
         parts = ((replacement if term is axis else along(term), step) for term, step in self.terms)
         return linear_combination(parts, self.offset)
 
 
 def along(axis: Axis) -> Index:
+    """The index that follows an axis."""
     return Index() if axis.extent == 1 else Index(((axis, 1),))
 
 
 def linear_combination(parts: Iterable[tuple[Index, Extent]], offset: Extent = 0) -> Index:
+    """The sum of indices, each times a factor, and an offset."""
     steps: dict[Axis, Extent] = {}
     for index, factor in parts:
         offset = offset + index.offset * factor
@@ -53,7 +60,7 @@ class NotLinear(Exception):
 
 
 class FactorAxis(NotLinear):
-    """It would be linear if `axis` were two nested axes."""
+    """The index would be linear if `axis` were two nested axes."""
 
     def __init__(self, axis: Axis, outer: Extent, inner: Extent) -> None:
         self.axis = axis
@@ -62,7 +69,7 @@ class FactorAxis(NotLinear):
 
 
 class CutAxis(NotLinear):
-    """It would be linear if the iterations of `axis` before `position` had a loop of their own."""
+    """The index would be linear if the iterations of `axis` before `position` had a loop of their own."""
 
     def __init__(self, axis: Axis, position: Extent) -> None:
         self.axis = axis

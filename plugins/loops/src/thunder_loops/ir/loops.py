@@ -29,10 +29,12 @@ class Buffer:
 
     @property
     def is_input(self) -> bool:
+        """Whether it is an argument of the region."""
         return self.role == "input"
 
     @property
     def is_temporary(self) -> bool:
+        """Whether only the loops use it."""
         return self.role == "temporary"
 
 
@@ -106,11 +108,13 @@ class Loop:
 
     @cached_property
     def reads(self) -> tuple[Access, ...]:
+        """The accesses of its loads from memory."""
         loads = (instruction.attribute for instruction in self.instructions if instruction.op == "load")
         return tuple(access for access in loads if access.buffer is not POSITIONS)
 
     @cached_property
     def writes(self) -> tuple[Access, ...]:
+        """The accesses of its stores."""
         return tuple(store.access for store in self.stores)
 
     @cached_property
@@ -120,11 +124,12 @@ class Loop:
 
     @cached_property
     def iterations(self) -> int:
-        """An estimate."""
+        """An estimate of the number of iterations."""
         return math.prod(estimate(extent) for extent in self.extents)
 
     @cached_property
     def may_raise(self) -> bool:
+        """Whether it checks an index or divides integers."""
         return any(
             i.op == "checked_index" or (i.op in ("div", "fmod", "remainder") and not i.dtype.is_floating_point)
             for i in self.instructions
@@ -137,6 +142,7 @@ class Loop:
         return math.prod(estimate(e) for e, stride in zip(self.extents, access.strides) if stride != 0)
 
     def readdressed(self, extents: Iterable[Extent], change: Callable[[Access], Access]) -> Loop:
+        """The same body over other extents, with `change` applied to every access."""
         instructions = (i._replace(attribute=change(i.attribute)) if i.op == "load" else i for i in self.instructions)
         stores = (store._replace(access=change(store.access)) for store in self.stores)
         return Loop(tuple(extents), tuple(instructions), tuple(stores))
@@ -157,10 +163,12 @@ class Matmul:
 
     @property
     def reads(self) -> tuple[Access, ...]:
+        """The accesses to the operands."""
         return self.left, self.right
 
     @property
     def writes(self) -> tuple[Access, ...]:
+        """The access to the result."""
         return (self.result,)
 
 
@@ -175,6 +183,7 @@ class Body:
         self._numbers: dict[Hashable, int] = {}
 
     def add(self, op: str, dtype: torch.dtype, operands: Sequence[int] = (), attribute: Any = None) -> int:
+        """Add an instruction unless it is there, and give its number."""
         instruction = Instruction(op, dtype, tuple(operands), attribute)
         key = (dtype, repr(attribute)) if op == "constant" else instruction  # 0.0 == -0.0, but they differ
         number = self._numbers.setdefault(key, len(self.instructions))
@@ -183,6 +192,7 @@ class Body:
         return number
 
     def load(self, access: Access) -> int:
+        """Add a load, and give its number."""
         return self.add("load", access.buffer.dtype, (), access)
 
     def extend(self, loop: Loop, known: dict[Access, int] | None = None) -> list[Store]:
@@ -196,10 +206,12 @@ class Body:
         return [store._replace(value=numbers[store.value]) for store in loop.stores]
 
     def loop(self, extents: Iterable[Extent], stores: Iterable[Store]) -> Loop:
+        """Make a loop with this body."""
         return Loop(tuple(extents), tuple(self.instructions), tuple(stores))
 
 
 def copy_loop(extents: Iterable[Extent], source: Access, destination: Access, combine: str | None = None) -> Loop:
+    """A loop that copies elements, or reduces them by `combine`."""
     body = Body()
     value = body.load(source)
     if source.buffer.dtype != destination.buffer.dtype and combine is None:
@@ -208,5 +220,6 @@ def copy_loop(extents: Iterable[Extent], source: Access, destination: Access, co
 
 
 def fill_loop(extents: Iterable[Extent], destination: Access, number: bool | int | float) -> Loop:
+    """A loop that stores one number everywhere."""
     body = Body()
     return body.loop(extents, [Store(destination, body.add("constant", destination.buffer.dtype, (), number))])

@@ -11,6 +11,7 @@ from thunder_loops.ir.loops import Access, Instruction, Matmul, Step
 
 
 def format_tuple(items: Iterable[object]) -> str:
+    """The items as a Python tuple."""
     parts = list(map(str, items))
     return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
@@ -21,6 +22,7 @@ def format_dtype(dtype: torch.dtype) -> str:
 
 
 def format_step(step: Step) -> str:
+    """A loop or a matmul as text."""
     if isinstance(step, Matmul):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
         taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""

@@ -14,11 +14,15 @@ NEIGHBOURS_TRIED = 8  # of the steps that read the same memory; keeps the search
 
 
 class TouchesMemory(Protocol):
-    @property
-    def reads(self) -> tuple[Access, ...]: ...
+    """Anything that reads and writes buffers."""
 
     @property
-    def writes(self) -> tuple[Access, ...]: ...
+    def reads(self) -> tuple[Access, ...]:
+        """The accesses that read."""
+
+    @property
+    def writes(self) -> tuple[Access, ...]:
+        """The accesses that write."""
 
 
 Item = TypeVar("Item", bound=TouchesMemory)
@@ -39,6 +43,8 @@ def conflicts(first: TouchesMemory, second: TouchesMemory) -> Iterator[tuple[Acc
 
 @dataclass(eq=False)
 class _Cluster(Generic[Item]):
+    """A node of the graph of dependencies: one item, or several that have been merged."""
+
     item: Item
     number: int
     parents: set[_Cluster[Item]] = field(default_factory=set)

@@ -45,6 +45,7 @@ MAX_INSTRUCTIONS = 1000  # in all the pieces
 
 
 def lower(graph: Graph, target: Target) -> list[Step]:
+    """Give each stored value the loops or the matmul that compute it, in an order that is valid."""
     sources = [value for value, _ in graph.outputs + graph.writes]
     values = in_topological_order(sources)
     lowering = _Lowering(values)
@@ -94,6 +95,8 @@ class _NotAddressable(Exception):
 
 
 class _Lowering:
+    """The steps so far, and where each stored value is."""
+
     def __init__(self, values: list[Value]) -> None:
         self.steps: list[Step] = []
         self.memory: dict[Value, Access] = {value: value.access for value in values if isinstance(value, Stored)}

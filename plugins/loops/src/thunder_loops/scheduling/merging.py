@@ -14,7 +14,7 @@ from thunder_loops.target import Target
 
 
 def merge_loops(steps: Sequence[Item], target: Target) -> list[Item]:
-    """Steps that are not loops only keep their order."""
+    """Merge the loops that can share their iterations. Other steps only keep their order."""
     return _without_dead_stores(cluster(steps, functools.partial(_merged, target)))
 
 

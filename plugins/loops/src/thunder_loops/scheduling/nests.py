@@ -1,4 +1,4 @@
-"""Group loops that can take turns on the same rows, so that a row is read from memory once."""
+"""Groups loops that depend on each other only within a row, so that each row is read from memory once."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ class LoopGroup:
 
     @cached_property
     def reads(self) -> tuple[Access, ...]:
+        """The accesses of all the loops' loads."""
         return tuple(access for loop in self.loops for access in loop.reads)
 
     @cached_property
     def writes(self) -> tuple[Access, ...]:
+        """The accesses of all the loops' stores."""
         return tuple(access for loop in self.loops for access in loop.writes)
 
 
@@ -46,7 +48,10 @@ Other = TypeVar("Other", bound=TouchesMemory)
 
 
 def group_into_nests(steps: Sequence[Loop | Other], target: Target) -> list[Nest | Other]:
-    """Steps that are not loops only keep their order."""
+    """Put each loop into a nest, with others where that saves reading memory again.
+
+    Other steps only keep their order.
+    """
     alone: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
@@ -61,7 +66,7 @@ def _alone(loop: Loop) -> Nest:
 
 
 def _with_kept_axes_outside(loop: Loop, target: Target, walks_columns: bool) -> Loop:
-    """Let each result of a reduction be one row's, unless that would walk down long columns."""
+    """Move a reduction's kept axes outside, so that each result belongs to one row, unless that reads long columns."""
     results = [store.access for store in loop.stores if store.combine]
     reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in results)]
     kept = [axis for axis in range(len(loop.extents)) if axis not in reduced]
@@ -135,7 +140,7 @@ def _split(nest: Nest, rows: tuple[Extent, ...]) -> Nest:
 
 
 def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
-    """Along how many of the outer axes the two touch common memory only at equal indices."""
+    """Count the outer axes along which two nests touch common memory only at equal indices."""
     loop_pairs = [(early, late) for early in first.loops for late in second.loops]
     pairs = [(early, a, late, b) for early, late in loop_pairs for a, b in conflicts(early, late)]
     if not pairs:  # then any depth is safe, and they gain as far as they walk the same large tensor together

@@ -28,7 +28,10 @@ _SUMS = Reduced | MatmulValue
 
 
 def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:
-    """Store a value if computing it for each of its readers would cost more. The values come operands first."""
+    """Choose the values to store: those that would cost more to compute for each reader.
+
+    `values` come operands first.
+    """
     stored = {value for value in values if value in roots or isinstance(value, _SUMS | Kept)}
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
@@ -81,7 +84,10 @@ def _starts(value: Value) -> Iterable[int]:
 
 
 def _pays_to_store(size: int, repeats: float, cost: int, level: int, target: Target) -> bool:
-    """`repeats` is how many elements would be computed a second time. A later level has a loop that it can join."""
+    """Whether storing a value costs less than computing `repeats` of its elements again.
+
+    A value that follows a reduction needs no loop of its own, since it can join that of its readers.
+    """
     if level == 0 and cost <= target.free_cost:
         return False
     overhead = target.loop_cost if level == 0 and cost <= target.storing_cost else 0
@@ -117,10 +123,12 @@ def _cost(value: Value, operand_costs: list[int], target: Target) -> int:
 
 
 def estimated_shape(value: Value) -> tuple[int, ...]:
+    """A value's shape for the traced sizes."""
     return tuple(estimate(extent) for extent in value.shape)
 
 
 def estimated_numel(value: Value) -> int:
+    """A value's number of elements for the traced sizes."""
     return math.prod(estimated_shape(value))
 
 
@@ -148,6 +156,6 @@ def natural_strides(values: list[Value]) -> dict[Value, tuple[int, ...]]:
 
 
 def dimension_order(strides: tuple[int, ...]) -> list[int]:
-    """Outermost first. A dimension with no stride keeps its place."""
+    """The dimensions by their strides, outermost first. One with no stride keeps its place."""
     strided = iter(sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim]))
     return [next(strided) if stride else dim for dim, stride in enumerate(strides)]

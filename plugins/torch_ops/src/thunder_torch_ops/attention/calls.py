@@ -18,7 +18,7 @@ from thunder_torch_ops.attention.choice import ATTENTION, Choice, choice_of
 
 @attrs.frozen(eq=False)
 class Attention:
-    """After the traced result and eager's choice of kernel, it has the parameters of PyTorch's function."""
+    """A call of attention: its traced result, eager's choice of kernel, and the parameters of PyTorch's function."""
 
     result: TensorProxy
     choice: Choice
@@ -33,19 +33,29 @@ class Attention:
 
     @staticmethod
     def of(line: BoundSymbol) -> Attention:
+        """The call that a line makes."""
         return Attention(line.output, choice_of(line), *line.args, **line.kwargs)
 
     @property
     def inputs(self) -> tuple[TensorProxy, TensorProxy, TensorProxy]:
+        """The query, the key and the value."""
         return self.query, self.key, self.value
 
     @property
     def is_training(self) -> bool:
+        """Whether the result requires grad."""
         return self.result.requires_grad
 
     @property
     def mask_needs_grad(self) -> bool:
+        """Whether backward must give a gradient for the mask."""
         return self.is_training and self.attn_mask is not None and self.attn_mask.requires_grad
+
+    @property
+    def mask_shape(self) -> tuple[Any, ...]:
+        """The mask's shape, with axes of size 1 in front up to rank 4."""
+        assert self.attn_mask is not None
+        return (*[1] * (4 - self.attn_mask.ndim), *self.attn_mask.shape)
 
     def additive_mask(self, excluded: float = -math.inf) -> TensorProxy:
         """The mask as numbers to add to the scores, with rank 4. Where a boolean one is false, it has `excluded`."""
@@ -53,15 +63,15 @@ class Attention:
         assert mask is not None
         if mask.dtype is torch.bool:
             mask = prims.where(mask, clang.full(mask.shape, 0.0, device=mask.device, dtype=self.query.dtype), excluded)
-        return clang.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape))
+        return clang.reshape(mask, self.mask_shape)
 
 
 def implementation_for(
     line: BoundSymbol, check: Callable[[Attention], bool | Decline], attend: Callable[[Attention, bool], TensorProxy]
 ) -> Implementation:
-    """`attend(call, with_backward)` records the lines that take the call's place.
+    """Make an executor's implementation for one line. `attend(call, with_backward)` records what takes its place.
 
-    Each line gets an implementation of its own, because its arguments tell neither eager's strides nor eager's kernel.
+    Each line gets its own, because its arguments tell neither eager's strides nor eager's kernel.
     """
     call = functools.partial(Attention, line.output, choice_of(line))
 
@@ -85,9 +95,11 @@ class AttentionExecutor(OperatorExecutor):
         self.register_implementation(ATTENTION)
 
     def check(self, line: BoundSymbol, call: Attention) -> bool | Decline:
+        """Whether the executor takes a call."""
         raise NotImplementedError
 
     def attend(self, call: Attention, with_backward: bool) -> TensorProxy:
+        """Record the lines that compute a call, and with `with_backward` those of its gradients."""
         raise NotImplementedError
 
     def implementation(self, line: BoundSymbol) -> Implementation | None:

@@ -30,7 +30,7 @@ _switching = ForkSafeLock()  # two threads that set and restore the switches in 
 
 
 class Kernel(enum.IntEnum):
-    """It has the values of PyTorch's `SDPBackend`."""
+    """PyTorch's attention kernels, with the values of its `SDPBackend`."""
 
     MATH = 0
     FLASH = 1
@@ -48,6 +48,7 @@ class Switches:
 
     @staticmethod
     def current() -> Switches:
+        """The switches as they are set now."""
         return Switches(private.enabled_attention_kernels(), private.attention_order())
 
     @property
@@ -62,11 +63,13 @@ class Switches:
         return self.order.startswith(bytes([Kernel.FLASH, Kernel.EFFICIENT, Kernel.MATH, Kernel.CUDNN]))
 
     def set(self) -> None:
+        """Make these the process's switches."""
         private.enable_attention_kernels(self.enabled)
         private.set_attention_order(self.order)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Set these switches inside the block, and restore the earlier ones after it."""
         with _switching.held:
             previous = Switches.current()
             try:
@@ -86,6 +89,7 @@ class Choice:
 
 
 def choice_of(line: BoundSymbol) -> Choice:
+    """The choice that was recorded for a line, or else one with only the present switches."""
     recorded = next((mark for mark in line.marks if isinstance(mark, Choice)), None)
     return recorded or Choice(Switches.current())
 
@@ -101,7 +105,10 @@ def eager_choice(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Choice:
-    """Ask PyTorch. It takes the arguments of a call that has succeeded, after autocast's casts."""
+    """Ask PyTorch which kernel it runs.
+
+    The arguments are those of a call that has succeeded, after autocast's casts.
+    """
     if query.device.type not in ("cpu", "cuda") or 0 in (query.numel(), key.numel(), value.numel()):
         return Choice(Switches.current(), suits_cudnn=False)
     arguments = query, key, value, attn_mask, dropout_p, is_causal

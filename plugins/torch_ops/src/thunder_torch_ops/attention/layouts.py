@@ -14,18 +14,19 @@ ALIGNMENT = 16  # bytes
 
 
 def heads_inside_positions(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """The strides of a tensor that is laid out by batch, position, head and feature, as the kernels' results are."""
     return layout.dense_strides(shape, (3, 1, 2, 0) if len(shape) == 4 else (1, 2, 0))
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """The tensor as a trace describes it. A kernel's layout is no promise, and changes between releases."""
+    """The tensor, or a copy of it, with the strides that a trace expects. A kernel's own change between releases."""
     if tensor.stride() == strides or layout.same_layout(tensor.shape, tensor.stride(), strides):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def with_adjacent_features(tensor: Tensor) -> Tensor:
-    """With another last stride the CPU kernel gives wrong values, and no error."""
+    """The tensor, or a copy of it, with a last stride of 1. With another the CPU kernel silently gives wrong values."""
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 

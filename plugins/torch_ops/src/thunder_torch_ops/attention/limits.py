@@ -23,6 +23,7 @@ _CUDNN_FOR_ANY_LENGTH = 91501
 
 
 def why_no_fused_kernel(call: Attention) -> str | None:
+    """Why none of the fused kernels can take a call, if none can."""
     query, key, value = call.inputs
     if query.device.type not in ("cpu", "cuda") or (query.device.type == "cuda" and torch.version.hip):
         return f"it has kernels for CPUs and NVIDIA GPUs, and {query.name} is on {query.device}"
@@ -44,6 +45,7 @@ def why_no_fused_kernel(call: Attention) -> str | None:
 
 
 def why_not_cpu_flash(call: Attention) -> str | None:
+    """Why the CPU's flash kernel cannot take a call, if it cannot."""
     if call.query.dtype not in (*HALVES, torch.float32, torch.float64):
         return f"does not take {call.query.dtype}"
     if call.dropout_p:
@@ -54,6 +56,7 @@ def why_not_cpu_flash(call: Attention) -> str | None:
 
 
 def why_not_flash(call: Attention) -> str | None:
+    """Why CUDA's flash kernel cannot take a call, if it cannot."""
     query, key, value = call.inputs
     capability = torch.cuda.get_device_capability(query.device)
     if call.choice.kernel is not Kernel.FLASH and not torch.backends.cuda.is_flash_attention_available():
@@ -74,6 +77,7 @@ def why_not_flash(call: Attention) -> str | None:
 
 
 def why_not_efficient(call: Attention) -> str | None:
+    """Why the memory-efficient kernel cannot take a call, if it cannot."""
     if call.query.dtype not in (*HALVES, torch.float32):
         return f"does not take {call.query.dtype}"
     if call.query.dtype is torch.bfloat16 and torch.cuda.get_device_capability(call.query.device) < (8, 0):
@@ -82,7 +86,7 @@ def why_not_efficient(call: Attention) -> str | None:
 
 
 def why_not_cudnn(call: Attention, version: int) -> str | None:
-    """All that PyTorch refuses, and the calls for which this version of cuDNN is known to give wrong results."""
+    """Why cuDNN cannot take a call, if it cannot: PyTorch refuses it, or this version is known to get it wrong."""
     query, key, value = call.inputs
     if query.dtype not in HALVES:
         return "takes only float16 and bfloat16"
@@ -120,7 +124,10 @@ def _why_not_cudnn_dropout(call: Attention, version: int) -> str | None:
 
 
 def _overflows_in_cudnn_backward(call: Attention, version: int) -> bool:
-    """Backward gives the unused part of a tile a score of 0, and `exp(0 - logsumexp)` can then be infinite."""
+    """Whether cuDNN's backward can give NaN for these lengths.
+
+    Backward gives the unused part of a tile a score of 0, and `exp(0 - logsumexp)` can then be infinite.
+    """
     queries = call.query.shape[2]
     keys = call.key.shape[2]
     if queries == 1:

@@ -48,7 +48,7 @@ def _sigmoid(x: TensorProxy) -> TensorProxy:
 
 
 def _beside_bounds(x: TensorProxy) -> TensorProxy:
-    """On the CPU, eager compares a 16-bit tensor with the bounds of these activations before it rounds them."""
+    """The operand as eager compares it with an activation's bounds: on the CPU, in at least float32."""
     return widened(x) if x.device.type == "cpu" else x
 
 
@@ -65,11 +65,13 @@ def sigmoid(input: TensorProxy) -> TensorProxy:
 @composite(aten.sigmoid_backward.default)
 @in_float
 def sigmoid_backward(grad: TensorProxy, output: TensorProxy) -> TensorProxy:
+    """The gradient of `sigmoid`, from its result."""
     return grad * (1 - output) * output
 
 
 @composite(aten.tanh_backward.default)
 def tanh_backward(grad: TensorProxy, output: TensorProxy) -> TensorProxy:
+    """The gradient of `tanh`, from its result."""
     y = widened(output)
     return clang.convert(widened(grad) * clang.conj(1 - y * y), grad.dtype)
 
@@ -86,6 +88,7 @@ def threshold(input: TensorProxy, threshold: float, value: float) -> TensorProxy
 
 @composite(aten.threshold_backward.default)
 def threshold_backward(grad: TensorProxy, input: TensorProxy, threshold: float) -> TensorProxy:
+    """The gradient of `threshold`, and so of `relu`."""
     return clang.where(_beside_bounds(input) <= threshold, 0, grad)
 
 
@@ -96,6 +99,7 @@ def hardtanh(input: TensorProxy, min_val: float = -1.0, max_val: float = 1.0) ->
 
 @composite(aten.hardtanh_backward.default)
 def hardtanh_backward(grad: TensorProxy, input: TensorProxy, min_val: float, max_val: float) -> TensorProxy:
+    """The gradient of `hardtanh`."""
     x = _beside_bounds(input)
     return clang.where((x <= min_val) | (x >= max_val), 0, grad)
 
@@ -114,6 +118,7 @@ def leaky_relu(input: TensorProxy, negative_slope: float = 0.01) -> TensorProxy:
 @composite(lambda grad, input, slope: aten.leaky_relu_backward(grad, input, slope, False))
 @in_float
 def leaky_relu_backward(grad: TensorProxy, input: TensorProxy, negative_slope: float) -> TensorProxy:
+    """The gradient of `leaky_relu`."""
     return clang.where(input > 0, grad, grad * negative_slope)
 
 
@@ -126,12 +131,14 @@ def prelu(input: TensorProxy, weight: TensorProxy) -> TensorProxy:
 @composite(aten.elu.default)
 @in_float
 def scaled_elu(input: TensorProxy, alpha: float, scale: float, input_scale: float) -> TensorProxy:
+    """The formula that `elu`, `selu` and `celu` share."""
     return clang.where(input > 0, input * scale, (input * input_scale).expm1() * (alpha * scale))
 
 
 @composite(lambda grad, input, *constants: aten.elu_backward(grad, *constants, False, input))
 @in_float
 def elu_backward(grad: TensorProxy, input: TensorProxy, alpha: float, scale: float, input_scale: float) -> TensorProxy:
+    """The gradient of `scaled_elu`."""
     slope = (clang.minimum(input, 0) * input_scale).exp() * (input_scale * alpha * scale)
     return grad * clang.where(input <= 0, slope, scale)
 
@@ -163,6 +170,7 @@ def gelu(input: TensorProxy, approximate: str = "none") -> TensorProxy:
 @composite(aten.gelu_backward.default)
 @in_float
 def gelu_backward(grad: TensorProxy, x: TensorProxy, *, approximate: str = "none") -> TensorProxy:
+    """The gradient of `gelu`."""
     if approximate == "tanh":
         square = x * x
         tanh = (_GELU_SCALE * (x + _GELU_CUBIC * (square * x))).tanh()
@@ -187,6 +195,7 @@ def _silu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 @composite(_silu_backward)
 def silu_backward(grad: TensorProxy, input: TensorProxy) -> TensorProxy:
+    """The gradient of `silu`."""
     x = widened(input)
     gate = sigmoid(x)
     return clang.convert(widened(grad) * gate * (1 + x * (1 - gate)), grad.dtype)
@@ -202,6 +211,7 @@ def softplus(input: TensorProxy, beta: float = 1.0, threshold: float = 20.0) -> 
 @composite(aten.softplus_backward.default)
 @in_float
 def softplus_backward(grad: TensorProxy, input: TensorProxy, beta: float, threshold: float) -> TensorProxy:
+    """The gradient of `softplus`."""
     scaled = input * beta
     return clang.where(scaled > threshold, grad, grad * sigmoid(scaled))
 

@@ -17,6 +17,7 @@ from thunder_torch_ops.ops.softmaxes import row_maximum
 def attention_with_dropout(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, *args: object, **kwargs: object
 ) -> TensorProxy:
+    """Attention with dropout. PyTorch runs it, so this only describes the result."""
     return TensorProxy(like=query, shape=(*query.shape[:-1], value.shape[-1]))
 
 

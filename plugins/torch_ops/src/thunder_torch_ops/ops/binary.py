@@ -105,6 +105,7 @@ _POWERS: dict[float, Callable[[TensorProxy], TensorProxy]] = {
 
 @composite(torch.pow)
 def constant_power(input: TensorProxy, exponent: float) -> TensorProxy:
+    """A power whose exponent is one of those that eager has a formula for."""
     return _rounded_once(lambda x, _: _POWERS[exponent](x), input, exponent)
 
 
@@ -218,7 +219,7 @@ def clamp_max(input: TensorProxy, max: Any) -> TensorProxy:
 @torch_symbol()
 @in_float
 def lerp(input: TensorProxy, end: TensorProxy, weight: Any) -> TensorProxy:
-    """Measured from the nearer end, so that a weight of 1 gives `end` exactly."""
+    """Interpolate from the nearer end, so that a weight of 1 gives `end` exactly."""
     distance = end - input
     if isinstance(weight, (int, float)):
         return input + weight * distance if abs(weight) < 0.5 else end - distance * (1 - weight)

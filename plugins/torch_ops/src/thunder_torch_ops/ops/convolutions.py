@@ -46,6 +46,7 @@ def convolution(
 def convolution_backward(
     grad: TensorProxy, input: TensorProxy, weight: TensorProxy, bias_sizes: Any, *options: Any
 ) -> tuple[TensorProxy | None, ...]:
+    """Describe the `wanted` gradients of a convolution's input, weight and bias."""
     wanted = options[-1]
     return (
         TensorProxy(like=input) if wanted[0] else None,
@@ -132,6 +133,7 @@ def _pools(rank: int) -> tuple[Symbol, ...]:
 
 @composite(lambda input, sizes: getattr(torch.nn.functional, f"adaptive_avg_pool{len(sizes)}d")(input, sizes))
 def adaptive_average(input: TensorProxy, sizes: Sequence[Int]) -> TensorProxy:
+    """Describe the result of adaptive average pooling to these sizes."""
     return _image(input, (*input.shape[: -len(sizes)], *sizes))
 
 

@@ -26,6 +26,7 @@ _NEUTRAL_OPTIONS = {
 
 
 def resolve_device(device: Any) -> torch.device:
+    """The device that a factory's argument means, with its index."""
     device = torch.get_default_device() if device is None else torch.device(device)
     return device if device.type == "cpu" or device.index is not None else torch.empty(0, device=device).device
 
@@ -44,6 +45,7 @@ def placement(
 
 
 def strides_for(a: TensorProxy, memory_format: torch.memory_format | None) -> tuple[Int, ...]:
+    """The strides of a copy of `a` in this memory format."""
     if memory_format in (None, torch.preserve_format):
         return layout.preserved_strides(a.shape, a.strides)
     if memory_format is torch.contiguous_format:
@@ -73,7 +75,7 @@ def new_full(input: TensorProxy, size: Sequence[Int], fill_value: Any, **options
 
 
 def _constants(name: str, value: int) -> tuple[Symbol, Symbol, Symbol]:
-    """`zeros`, `zeros_like` and `new_zeros`, for example."""
+    """Define the three factories for one value, such as `zeros`, `zeros_like` and `new_zeros`."""
 
     def plain(*sizes: Any, size: Any = None, **options: Any) -> TensorProxy:
         return _filled(shape_argument(sizes, size), value, placement(None, 0.0, **options))
@@ -115,7 +117,8 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **optio
     if len(bounds) == 1 and end is None:
         (end,) = bounds
     else:
-        start, end, step = (*bounds, *(start, end, step)[len(bounds) :])
+        keywords = (start, end, step)
+        start, end, step = (*bounds, *keywords[len(bounds) :])
     opaque_if(any(isinstance(bound, (TensorProxy, NumberProxy)) for bound in (start, end, step)), "run-time bounds")
     whole = all(pytype(bound) is int for bound in (start, end, step))
     where = placement(None, 0 if whole else 0.0, **options)

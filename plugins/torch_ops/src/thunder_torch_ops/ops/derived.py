@@ -42,7 +42,8 @@ def float_power(input: Any, exponent: Any) -> TensorProxy:
 @torch_symbol()
 def rot90(input: TensorProxy, k: int = 1, dims: Sequence[int] = (0, 1)) -> TensorProxy:
     first, second = clang.canonical_dims(dims, input.ndim)
-    flipped = prims.flip(input, [(), (second,), (first, second), (first,)][k % 4])
+    axes_by_turns = {0: (), 1: (second,), 2: (first, second), 3: (first,)}
+    flipped = prims.flip(input, axes_by_turns[int(k % 4)])
     return clang.swap_axes(flipped, first, second) if k % 2 else flipped
 
 

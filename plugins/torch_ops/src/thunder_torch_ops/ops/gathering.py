@@ -64,6 +64,7 @@ def embedding(
 def embedding_backward(
     grad: TensorProxy, indices: TensorProxy, rows: Int, padding_idx: int, scale: bool
 ) -> TensorProxy:
+    """Describe the gradient of an embedding's table."""
     return TensorProxy(like=grad, shape=(rows, grad.shape[-1]))
 
 

@@ -74,7 +74,9 @@ def roll(input: TensorProxy, shifts: Any, dims: Any = ()) -> TensorProxy:
     shifts, dims = (value if isinstance(value, (tuple, list)) else (value,) for value in (shifts, dims))
     if not dims or dims == (None,):
         return clang.reshape(roll.meta(clang.reshape(input, (input.numel(),)), shifts, 0), input.shape)
-    for shift, dim in zip(shifts, dims) if not clang.is_empty(input) else ():
+    if clang.is_empty(input):
+        return input
+    for shift, dim in zip(shifts, dims):
         cut = -shift % input.shape[dim]
         part = functools.partial(clang.slice_in_dim, input, dim=dim)
         input = prims.cat([part(cut, None), part(None, cut)], clang.canonical_dim(dim, input.ndim))

@@ -90,7 +90,7 @@ def baddbmm(
 
 @torch_symbol("linalg.multi_dot")
 def multi_dot(tensors: Sequence[TensorProxy]) -> TensorProxy:
-    """Not decomposed, because PyTorch picks the cheapest order."""
+    """Describe the result. It is not decomposed, because PyTorch picks the cheapest order."""
     return TensorProxy(like=tensors[0], shape=(*tensors[0].shape[:-1], *tensors[-1].shape[1:]))
 
 

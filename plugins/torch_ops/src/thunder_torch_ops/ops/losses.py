@@ -16,11 +16,13 @@ from thunder_torch_ops.ops.softmaxes import log_softmax, row_maximum
 
 
 def reduced(losses: TensorProxy, reduction: str, *deprecated: Any) -> TensorProxy:
+    """Apply a loss's `reduction`. The call is left to PyTorch if one of the `deprecated` arguments is given."""
     opaque_if(any(flag is not None for flag in deprecated), "size_average, reduce or weight")
     return {"none": lambda x: x, "sum": clang.sum, "mean": clang.mean}[reduction](losses)
 
 
 def class_axis(input: TensorProxy) -> int:
+    """The axis of a loss's input that runs over the classes."""
     return int(input.ndim > 1)
 
 
@@ -147,6 +149,7 @@ def binary_cross_entropy(
 
 @composite(lambda input, target: torch.nn.functional.binary_cross_entropy(input, target, reduction="none"))
 def probability_loss(input: TensorProxy, target: TensorProxy) -> TensorProxy:
+    """Binary cross-entropy for each element, with the logarithms clamped as in eager."""
     # Eager raises for a value outside [0, 1]. So does a look-up that such a value sends out of range.
     valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
     zero = prims.take(clang.full((1,), 0.0, device=input.device, dtype=input.dtype), clang.where(valid, 0, 1), 0)

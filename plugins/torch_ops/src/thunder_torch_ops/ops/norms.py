@@ -68,6 +68,7 @@ def _per_channel(input: TensorProxy) -> tuple[Int, ...]:
 def layer_norm_with_statistics(
     input: TensorProxy, shape: Sequence[Int], weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> tuple[TensorProxy, ...]:
+    """The result of a layer norm, and each row's mean and reciprocal deviation."""
     normalized, mean, rstd, _ = _standardized(input, _last_axes(input, shape), eps)
     return clang.contiguous(_affine(normalized, weight, bias).convert(input.dtype)), mean, rstd
 
@@ -77,6 +78,7 @@ def layer_norm_backward(
     grad: TensorProxy, input: TensorProxy, shape: Sequence[Int], mean: TensorProxy, rstd: TensorProxy,
     weight: MaybeTensor, bias: MaybeTensor, wanted: Sequence[bool],
 ) -> tuple[MaybeTensor, ...]:  # fmt: skip
+    """The `wanted` gradients of a layer norm's input, weight and bias."""
     normalized = (input - mean) * rstd
     for_input = _standardized_backward(_affine(grad, weight, None), normalized, rstd, _last_axes(input, shape))
     for_bias = clang.clone(grad) if grad.ndim == len(shape) else clang.sum_to(grad, shape)
@@ -175,6 +177,7 @@ def batch_norm_backward(
     rstd: TensorProxy,
     wanted: Sequence[bool],
 ) -> tuple[MaybeTensor, ...]:
+    """The `wanted` gradients of a batch norm's input, weight and bias, in training."""
     dims = _batch_axes(input)
     shape = _per_channel(input)
     normalized = (input - clang.reshape(mean, shape)) * clang.reshape(rstd, shape)
@@ -188,6 +191,7 @@ def batch_norm_backward(
 
 @composite()
 def update_running(running: TensorProxy, value: TensorProxy, momentum: float) -> None:
+    """Move a running statistic toward a batch's, in place."""
     write(widened(running) * (1 - momentum) + prims.detach(value) * momentum, running)
 
 
@@ -199,6 +203,7 @@ def update_running(running: TensorProxy, value: TensorProxy, momentum: float) ->
 def frozen_batch_norm(
     input: TensorProxy, mean: TensorProxy, variance: TensorProxy, weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> TensorProxy:
+    """A batch norm with given statistics, as in evaluation."""
     shape = _per_channel(input)
     scale = _affine((widened(variance) + eps).rsqrt(), weight, None)
     return clang.convert(_affine(widened(input) - clang.reshape(widened(mean), shape), scale, bias, shape), input.dtype)

@@ -35,6 +35,7 @@ randn, randn_like = _factories("randn", prims.randn)
 
 @composite()
 def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **options: Any) -> TensorProxy:
+    """Random numbers between `minval` and `maxval`."""
     return prims.uniform(tuple(shape), minval, maxval, **placement(None, 0.0, **options))
 
 
@@ -64,12 +65,13 @@ def _keep_mask(shape: Any, keep: float, device: torch.device) -> torch.Tensor:
 
 @composite(_keep_mask)
 def keep_mask(shape: Any, keep: float, device: torch.device) -> TensorProxy:
+    """A random mask that is true with probability `keep`."""
     return prims.uniform(shape, 0.0, 1.0, device=device, dtype=torch.float32) < keep
 
 
 @composite(torch.ops.aten.native_dropout_backward.default)
 def apply_mask(input: TensorProxy, mask: TensorProxy, scale: float) -> TensorProxy:
-    """Multiplies, as eager does, so that a dropped infinity becomes NaN."""
+    """Apply a dropout mask. It multiplies, as eager does, so that a dropped infinity becomes NaN."""
     return clang.convert(widened(input) * clang.convert(mask, accumulation_dtype(input.dtype)) * scale, input.dtype)
 
 

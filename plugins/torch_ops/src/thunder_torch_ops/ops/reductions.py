@@ -131,7 +131,10 @@ def argmin(input: TensorProxy, dim: int | None = None, keepdim: bool = False, **
 
 
 def _extreme(name: str, values: Symbol, positions: Symbol, pairwise: Symbol) -> tuple[Symbol, Symbol, Any]:
-    """`max` and `min` are three operators each: of all elements, along an axis, and of two tensors."""
+    """Define `max` or `min`.
+
+    `max` and `min` are three operators each: of all elements, along an axis, and of two tensors.
+    """
 
     def of_all(input: TensorProxy) -> Any:
         return values(input)

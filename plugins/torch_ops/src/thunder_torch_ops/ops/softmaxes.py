@@ -31,6 +31,7 @@ def softmax(input: TensorProxy, dim: int, dtype: torch.dtype | None = None) -> T
 @composite(lambda grad, output, dim: torch.ops.aten._softmax_backward_data(grad, output, dim, output.dtype))
 @in_float
 def softmax_backward(grad: TensorProxy, output: TensorProxy, dim: int) -> TensorProxy:
+    """The gradient of `softmax`, from its result."""
     return output * (grad - (grad * output).sum(dim, True))
 
 
@@ -47,6 +48,7 @@ def log_softmax(input: TensorProxy, dim: int, dtype: torch.dtype | None = None) 
 @composite(lambda grad, output, dim: torch.ops.aten._log_softmax_backward_data(grad, output, dim, output.dtype))
 @in_float
 def log_softmax_backward(grad: TensorProxy, output: TensorProxy, dim: int) -> TensorProxy:
+    """The gradient of `log_softmax`, from its result."""
     return grad - output.exp() * grad.sum(dim, True)
 
 

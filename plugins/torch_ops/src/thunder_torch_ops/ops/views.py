@@ -16,11 +16,15 @@ from thunder_torch_ops.definition import adapt, adapter, language, opaque_if, sh
 
 
 def view_symbol(*names: str, **fields: Any) -> Callable[[Callable[..., Any]], Symbol]:
+    """`torch_symbol` for an operator whose result may share its input's memory."""
     return torch_symbol(*names, tags=[Tag.VIEW], **fields)
 
 
 def _view_or_copy(input: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
-    """A write shows which of the two it is. So a copy holds only for the sizes for which eager makes one too."""
+    """Reshape as a view where eager does, and as a copy elsewhere.
+
+    A write shows which of the two it is. So a copy holds only for the sizes for which eager makes one too.
+    """
     result = clang.reshape(input, shape)
     if result.storage is not input.storage:
         view_strides(input, result.shape, exactly=True)
@@ -34,7 +38,7 @@ def reshape(input: TensorProxy, *sizes: Any, shape: Any = None) -> TensorProxy:
 
 @adapter("Tensor.view")
 def view(input: TensorProxy, *sizes: Any, size: Any = None) -> TensorProxy:
-    """It runs as `reshape`, which does not mind an executor's other strides."""
+    """`Tensor.view`. It runs as `reshape`, which also works if an executor has given the input other strides."""
     shape = shape_argument(sizes, size)
     opaque_if(view_strides(input, clang.infer_shape(shape, input.numel())) is None, "strides that allow no view")
     return reshape(input, *shape) if shape else reshape(input, ())

@@ -106,7 +106,7 @@ from triton.language.extra import libdevice
 
 
 def helpers_for(source: str) -> list[str]:
-    """Those that the source calls, directly or not."""
+    """The source of the helpers that `source` calls, directly or not."""
     needed: list[str] = []
     for name, text in reversed(_HELPERS.items()):  # each calls only earlier ones
         if re.search(rf"[ (]{name}[(),]", "".join([source, *needed])):

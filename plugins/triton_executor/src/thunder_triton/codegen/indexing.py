@@ -13,7 +13,7 @@ INDENT = "    "
 
 
 class Parameters:
-    """What a Triton function reads. Buffers are named in the order of their use, so equal kernels have equal text."""
+    """The parameters of a Triton function. Buffers are named in order of use, so equal kernels have equal text."""
 
     def __init__(self) -> None:
         self.buffers: dict[Buffer, str] = {}
@@ -21,22 +21,26 @@ class Parameters:
         self.values: dict[str, None] = {}  # the numbers that are computed on, which have 64
 
     def pointer(self, buffer: Buffer) -> str:
+        """The name of a buffer's pointer."""
         return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
 
     def size(self, extent: Extent) -> str:
+        """An extent as an expression, for an address or a bound."""
         self.sizes.update(dict.fromkeys(_unknowns(extent)))
         return _parenthesized(extent)
 
     def value(self, name: str) -> str:
+        """The name of a run-time number that is computed on."""
         self.values[name] = None
         return f"{name}_value"
 
     def wide_size(self, extent: Extent) -> str:
-        """For a position, which may be of any size, whatever the sizes of the tensors."""
+        """An extent as an expression in 64 bits. It is for a position, which may be larger than any tensor."""
         return re.sub(r"n\d+", lambda name: self.value(name[0]), _parenthesized(extent))
 
     @property
     def names(self) -> list[str]:
+        """The names of all the parameters, in order."""
         return [*self.buffers.values(), *self.sizes, *(f"{name}_value" for name in self.values)]
 
 

@@ -24,15 +24,18 @@ _MOMENTS = ("count", "mean", "squared_deviations")
 
 
 class _Value(NamedTuple):
+    """An expression, and the axes along which it varies."""
+
     text: str
     by_row: bool = False
     by_column: bool = False
 
 
 class KernelWriter:
-    """Writes `lines`, which read the variable `program`. With `is_wide`, addresses are computed in 64 bits.
+    """Writes a kernel's body into `lines`, which read the variable `program`.
 
-    Stores to `unread` buffers are left out: every reader of those gets the value in a register.
+    With `is_wide`, addresses are computed in 64 bits. Stores to `unread` buffers are left out, since every reader of
+    those gets the value in a register.
     """
 
     def __init__(self, kernel: Kernel, is_wide: bool, unread: Container[Buffer] = ()) -> None:
@@ -67,7 +70,8 @@ class KernelWriter:
         inner = [*self._rows.lines, *self._lines]
         start = [f"split = program % {kernel.splits}"] if kernel.splits > 1 else []
         start += [line for axes in self._held_columns.values() for line in axes.lines]
-        first = f"program{f' // {kernel.splits}' * (kernel.splits > 1)} * {kernel.row_block}"
+        block_number = f"program // {kernel.splits}" if kernel.splits > 1 else "program"
+        first = f"{block_number} * {kernel.row_block}"
         if kernel.programs is None:
             return [*start, f"first = {first}", *inner]
         header = (
@@ -76,7 +80,7 @@ class KernelWriter:
         return [*start, *self._before, header, *_indented(inner), *self._after]
 
     def _bound(self, extent: Extent) -> str:
-        """Triton takes a literal between 2**31 and 2**32 as unsigned."""
+        """An extent as the bound of a loop. Triton would take a literal between 2**31 and 2**32 as unsigned."""
         is_literal = self._is_wide and isinstance(extent, int)
         return f"tl.full((), {extent}, tl.int64)" if is_literal else self.parameters.size(extent)
 
@@ -91,7 +95,9 @@ class KernelWriter:
         self._finish: list[str] = []
         self._reductions: dict[Hashable, Reduction] = {}
         self._first_column = f"split * {block}" if splits > 1 else "0"
-        self._lanes = f"tl.arange(0, {block})[None, :]{'.to(tl.int64)' * self._is_wide}"
+        self._lanes = f"tl.arange(0, {block})[None, :]"
+        if self._is_wide:
+            self._lanes += ".to(tl.int64)"
         name = f"r{next(self._serial)}"
         if self._is_held:
             # Programs past the end of a row have no columns at all.
@@ -141,7 +147,10 @@ class KernelWriter:
         return self._assign(text, *varies)
 
     def _checked(self, index: _Value, extent: Extent) -> _Value:
-        """A bad index stops the device, as it does in eager. Until then it is 0, so that nothing else is read."""
+        """Assert on the device that an index is in range, as eager does.
+
+        A bad one becomes 0, so that nothing else is read.
+        """
         self.checks_indices = True
         is_valid = self._assign(f"({index.text} >= 0) & ({index.text} < {self.parameters.size(extent)})", *index[1:])
         mask = self._mask(*index[1:])
@@ -168,7 +177,8 @@ class KernelWriter:
     def _address(self, access: Access, terms: Sequence[tuple[str, Extent]]) -> str:
         size = self.parameters.size
         parts = [index if stride == 1 else f"{index} * {size(stride)}" for index, stride in terms]
-        parts += [] if access.offset == 0 else [size(access.offset)]
+        if access.offset != 0:
+            parts.append(size(access.offset))
         offset = f" + ({' + '.join(parts)})" if len(parts) > 1 else "".join(f" + {part}" for part in parts)
         return self.parameters.pointer(access.buffer) + offset
 
@@ -196,7 +206,7 @@ class KernelWriter:
         return value
 
     def _eviction(self, access: Access, by_column: bool) -> str | None:
-        """The cache is to keep a row until its last pass."""
+        """The eviction policy of a load, such that the cache keeps a row until its last pass."""
         if by_column and not self._is_held and access.buffer in self._read_later:
             return 'eviction_policy="evict_last"'
         is_whole = self._loop.footprint(access) == self._loop.iterations
@@ -216,7 +226,8 @@ class KernelWriter:
         if reduced:
             value = self._reduce_columns(store, value, dtype)
             lines = self._finish
-            terms += [("split", numel(self.kernel.rows))] * (self.kernel.splits > 1)
+            if self.kernel.splits > 1:
+                terms.append(("split", numel(self.kernel.rows)))
         if access.buffer not in self._unread:
             address = self._address(access, terms if self.kernel.rows else [*terms, ("x", 1)])
             lines.append(f"tl.store({', '.join(filter(None, (address, value.text, self._mask(True, by_column))))})")

@@ -22,7 +22,10 @@ def write_launch(
     unaligned: Container[str],
     limits: Sequence[str],
 ) -> dict[str, Any]:
-    """The pieces that `python_of` joins. Where one of the `limits` holds, the call is too large for the kernels."""
+    """Write the pieces of a launch, which `python_of` joins.
+
+    If one of the `limits` holds, a call is too large for it.
+    """
     parameters = ", ".join(f"a{position}" for position in range(count))
     layouts = format_tuple(f"({format_tuple(t.shape)}, {format_tuple(t.strides)})" for t in signature.outputs)
     give_up = f"return unfused({layouts}, {parameters})"
@@ -38,7 +41,10 @@ def write_launch(
     body = [f"{name}_address = {name}.data_ptr()" for name in names]
     aligned = {name: f"{name}_address" for name in names} | {name: name for m in modules for name in m.sizes}
     aligned = {name: value for name, value in aligned.items() if name not in unaligned}
-    if conditions := [f"({' | '.join(aligned.values())}) % {VECTOR_BYTES}"] * bool(aligned) + list(limits):
+    conditions = list(limits)
+    if aligned:
+        conditions.insert(0, f"({' | '.join(aligned.values())}) % {VECTOR_BYTES}")
+    if conditions:
         values = ", ".join(f'"{name}": {value}' for name, value in aligned.items())
         body.append(f"if {' or '.join(conditions)}:")
         sizes = ", ".join(f'"{n.name}": {n.name}' for n in signature.numbers.values() if not n.is_float)
@@ -52,7 +58,7 @@ def write_launch(
 
 
 def python_of(launch: Mapping[str, Any], trusted: Container[int] = ()) -> str:
-    """It does not check the arguments at the `trusted` positions."""
+    """The source of the launching function. It does not check the arguments at the `trusted` positions."""
     checks = (line for position, lines in launch["checks"] if position not in trusted for line in lines)
     return f"\n{INDENT}".join([f"def fusion({launch['parameters']}):", *launch["head"], *checks, *launch["body"]])
 
@@ -78,7 +84,7 @@ def _check(tensor: Tensor, may_copy: bool, give_up: str) -> list[str]:
 
 
 def _launches(modules: Sequence[Module], outputs: Sequence[Tensor]) -> list[str]:
-    """Memory is allocated for its first launch and freed after its last. The allocator keeps to the stream's order."""
+    """The lines that launch the modules. Each buffer is allocated before its first launch and freed after its last."""
     layouts = {tensor.buffer: (tensor.shape, tensor.strides) for tensor in outputs}
     last_use = {buffer: number for number, module in enumerate(modules) for buffer in module.buffers}
 
@@ -97,5 +103,6 @@ def _launches(modules: Sequence[Module], outputs: Sequence[Tensor]) -> list[str]
             f"launch_{number}({', '.join([module.grid, 'stream', *pointers, *module.numbers])})  # {module.name}"
         )
         dead = [buffer.name for buffer in module.buffers if buffer.is_temporary and last_use[buffer] == number]
-        lines += [f"del {', '.join(dead)}"] if dead and number + 1 < len(modules) else []
+        if dead and number + 1 < len(modules):
+            lines.append(f"del {', '.join(dead)}")
     return lines

@@ -15,7 +15,7 @@ from thunder_triton.schedule.kernels import Kernel
 
 
 class Module(NamedTuple):
-    """The function `name` takes a pointer to each buffer, and then the numbers, in 64 bits."""
+    """The Triton source of one launch. Its function `name` takes a pointer to each buffer, and then 64-bit numbers."""
 
     name: str
     source: str
@@ -28,9 +28,10 @@ class Module(NamedTuple):
 
 
 def write_module(writers: Sequence[KernelWriter], floats: Collection[str], is_wide: bool) -> Module:
+    """Put the kernels of one launch into a module, with the helpers that they call."""
     parameters, parts, lines = (writers[0].parameters, [], writers[0].lines) if len(writers) == 1 else _joined(writers)
     numbers = tuple(parameters.sizes | parameters.values)
-    start = [f"program = tl.program_id(0){'.to(tl.int64)' * is_wide}"]
+    start = ["program = tl.program_id(0).to(tl.int64)" if is_wide else "program = tl.program_id(0)"]
     start += [f"{name} = {name}_value{'' if is_wide else '.to(tl.int32)'}" for name in parameters.sizes]
     declared = [f"{name}_value: tl.{'float64' if name in floats else 'int64'}" for name in numbers]
     functions = [*parts, _function("{name}", [*parameters.buffers.values(), *declared], start + lines)]
@@ -76,4 +77,4 @@ def _grid(kernels: Sequence[Kernel]) -> str:
         return str(sum(kernel.grid or 0 for kernel in kernels))
     (kernel,) = kernels
     blocks = f"({numel(kernel.rows)} + {kernel.row_block - 1}) // {kernel.row_block}"
-    return blocks + f" * {kernel.splits}" * (kernel.splits > 1)
+    return f"{blocks} * {kernel.splits}" if kernel.splits > 1 else blocks

@@ -84,10 +84,12 @@ def _table(dtype: torch.dtype) -> dict[str, str]:
 
 
 def supports(op: str, dtype: torch.dtype) -> bool:
+    """Whether there is code for a pointwise primitive on operands of this dtype."""
     return op == "where" or (op in _table(dtype) and not (op == "nextafter" and dtype.itemsize == 2))
 
 
 def constant(number: bool | int | float, dtype: torch.dtype) -> str:
+    """A number as an expression of this dtype."""
     if dtype is torch.bool:
         return f"(tl.full((), {int(number)}, tl.int8) != 0)"
     if not dtype.is_floating_point:
@@ -102,7 +104,7 @@ def constant(number: bool | int | float, dtype: torch.dtype) -> str:
 
 
 def cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
-    """`value` is a name, a call, or in parentheses."""
+    """An expression converted to another dtype. `value` is a name, a call, or in parentheses."""
     if source == dtype:
         return value
     for end in (source, dtype):
@@ -118,7 +120,7 @@ def cast(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
 
 
 def apply(op: str, operands: Sequence[str], dtype: torch.dtype, result: torch.dtype) -> str:
-    """`dtype` is that of the last operand."""
+    """A pointwise instruction as an expression. `dtype` is that of the last operand."""
     if op == "where":
         return f"tl.where({', '.join(operands)})"
     if op == "uniform_philox":  # `tl.randint` is the first word of Philox4x32-10
@@ -134,5 +136,5 @@ def apply(op: str, operands: Sequence[str], dtype: torch.dtype, result: torch.dt
 
 
 def reduction_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Triton reduces nothing narrower than 32 bits."""
+    """The dtype in which terms are reduced. Triton reduces nothing narrower than 32 bits."""
     return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32

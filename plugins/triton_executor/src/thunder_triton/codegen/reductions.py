@@ -21,13 +21,16 @@ class Terms(NamedTuple):
     is_single: bool  # whether there is only one step
 
     def padded(self, padding: str) -> str:
+        """The block, with `padding` in its masked lanes."""
         text = self.text if self.mask is None else f"tl.where({self.mask}, {self.text}, {padding})"
         return f"tl.broadcast_to({text}, {self.shape})"
 
     def constant(self, number: float) -> str:
+        """A number in the terms' dtype."""
         return operations.constant(number, self.dtype)
 
     def filled(self, number: float, shape: tuple[int, int] | None = None) -> str:
+        """A block with a number in every lane."""
         return f"tl.broadcast_to({self.constant(number)}, {shape or self.shape})"
 
 

@@ -40,21 +40,25 @@ class Binary(NamedTuple):
     cubin: bytes
 
     def to_bytes(self) -> bytes:
+        """Serialize it for the cache on disk."""
         return json.dumps(self[:-1]).encode() + b"\n" + self.cubin
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Binary:
+        """The inverse of `to_bytes`."""
         header, _, cubin = data.partition(b"\n")
         return cls._make([*json.loads(header), cubin])
 
 
 def version() -> str:
+    """The version of the installed Triton."""
     import triton
 
     return str(triton.__version__)
 
 
 def pointer_to(dtype: torch.dtype) -> str:
+    """Triton's name for the type of a pointer to this dtype."""
     return f"*{_TYPES[dtype]}"
 
 
@@ -70,7 +74,7 @@ def define(kernel: KernelSpec) -> Any:
 
 
 def _one_at_a_time(step: Callable[..., Any]) -> Callable[..., Any]:
-    """For the steps that call `ast.parse`, which may fail in two threads at once (CPython's issue 106905)."""
+    """Put a step that calls `ast.parse` under a lock: it may fail in two threads at once (CPython's issue 106905)."""
 
     def locked(*args: Any, **kwargs: Any) -> Any:
         with _parsing.held:
@@ -96,6 +100,7 @@ def compile_kernel(kernel: KernelSpec) -> Any:
 
 
 def build(kernel: KernelSpec) -> Binary:
+    """Compile a kernel to a cubin."""
     compiled = compile_kernel(kernel)
     types = kernel.options["types"]
     metadata = compiled.metadata

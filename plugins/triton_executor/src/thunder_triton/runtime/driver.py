@@ -35,6 +35,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """The CUDA driver, with the prototypes of the functions that are used here."""
     cuda = ctypes.CDLL("libcuda.so.1")
     for name, types in PROTOTYPES.items():
         getattr(cuda, name).argtypes = types
@@ -43,7 +44,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache  # for good: work on a stream, or a CUDA graph, may refer to the function long after its fusion is gone
 def load(binary: Binary, device_index: int) -> Launcher:
-    """The launcher is for threads on which this is the current device."""
+    """Load a binary on a device. The launcher that it gives is for threads on which that device is current."""
     cuda = library()
     context = _primary_context(device_index)
     module = c_void_p()
@@ -92,7 +93,7 @@ def _launcher(binary: Binary, function: c_void_p, context: c_void_p) -> Launcher
 
 @functools.cache
 def _primary_context(device_index: int) -> c_void_p:
-    """The one that PyTorch uses."""
+    """The context that PyTorch uses on a device."""
     cuda = library()
     device = c_int()
     context = c_void_p()
@@ -103,7 +104,7 @@ def _primary_context(device_index: int) -> c_void_p:
 
 
 def _make_current(context: c_void_p) -> bool:
-    """Whether it was not."""
+    """Make a context the thread's current one, and say whether that changed anything."""
     current = c_void_p()
     _check(library().cuCtxGetCurrent(byref(current)))
     if current.value == context.value:

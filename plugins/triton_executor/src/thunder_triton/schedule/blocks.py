@@ -15,7 +15,10 @@ MOST_IDLE = 1.15  # lanes in all, for each one that is within a row
 
 
 def pointwise_kernel(loop: Loop, schedule: Schedule) -> Kernel:
-    """Flat blocks, or tiles where that reads every tensor in runs or loads a broadcast one for several rows."""
+    """Choose the blocks of a loop with no reduction.
+
+    They are flat, or tiles if that reads every tensor in runs or loads a broadcast one for several rows.
+    """
     itemsize = _itemsize(loop)
     block = power_of_two(loop.iterations, schedule.block if itemsize == 2 else schedule.block // 2)
     shortest = WARP * VECTOR_BYTES // itemsize
@@ -90,7 +93,7 @@ def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: S
 def _kernel_over_columns(
     rows: tuple[Extent, ...], loops: Sequence[Loop], lengths: Sequence[Extent], itemsize: int, schedule: Schedule
 ) -> Kernel:
-    """Neighbours in memory are in different rows, so a block takes a run of rows and a few columns."""
+    """Choose blocks of many rows and few columns, for when neighbours in memory are in different rows."""
     count = count_of(rows)
     longest = max(map(estimate, lengths))
     line = min(LINE_BYTES // itemsize, schedule.block)
@@ -123,21 +126,23 @@ def _values_held(rows: Sequence[Extent], loops: Sequence[Loop]) -> int:
 
 
 def _itemsize(loop: Loop) -> int:
-    """Of the narrowest large tensor, which decides how many neighbouring elements a thread takes."""
+    """The element size of the narrowest large tensor, which decides how many neighbouring elements a thread takes."""
     large = (access for access in loop.reads + loop.writes if 2 * loop.footprint(access) > loop.iterations)
     return max(min((access.buffer.dtype.itemsize for access in large), default=4), 2)
 
 
 def widest_access(loop: Loop) -> Access | None:
+    """The access that touches the most elements."""
     return max(loop.reads + loop.writes, key=loop.footprint, default=None)
 
 
 def fastest_axis(access: Access) -> int | None:
+    """The axis along which an access has its smallest stride."""
     strided = [axis for axis, stride in enumerate(access.strides) if stride != 0 and access.buffer is not POSITIONS]
     return min(strided, key=lambda axis: abs(estimate(access.strides[axis])), default=None)
 
 
 def power_of_two(length: int, limit: int | None = None) -> int:
-    """The least one that covers `length`, or else the greatest one within `limit`."""
+    """The least power of two that covers `length`, or the greatest within `limit` if that is smaller."""
     covering = 1 << max(length - 1, 0).bit_length()
     return covering if limit is None else min(covering, 1 << max(limit, 1).bit_length() - 1)

@@ -34,7 +34,7 @@ def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[l
         waves[wave, None if _can_share(kernel, schedule) else kernel].append(kernel)
     for (wave, long), members in list(waves.items()):
         short = waves.get((wave, None), [])
-        if isinstance(long, Kernel) and long.grid is not None and all(_can_ride_with(each, long) for each in short):
+        if isinstance(long, Kernel) and long.grid is not None and all(_can_join(each, long) for each in short):
             members += (dataclasses.replace(each, warps=long.warps) for each in waves.pop((wave, None), []))
     launches: list[list[Kernel]] = []
     for key in sorted(waves, key=lambda key: key[0]):
@@ -48,15 +48,15 @@ def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[l
     return launches
 
 
-def _can_ride_with(short: Kernel, long: Kernel) -> bool:
-    """Such as the copy of a weight, which runs with the long kernel's warps and must not raise its registers."""
+def _can_join(short: Kernel, long: Kernel) -> bool:
+    """Whether a tiny kernel, such as a weight's copy, can join a long one's launch without raising its registers."""
     is_tiny = max(loop.iterations for loop in short.loops) <= TINY_KERNEL
     is_pointwise = not any(store.combine for loop in short.loops for store in loop.stores)
     return is_tiny and is_pointwise and short.row_block * max(short.column_blocks) <= 32 * WARP * long.warps
 
 
 def _can_share(kernel: Kernel, schedule: Schedule) -> bool:
-    """A launch has the most warps of its kernels, which suits the others only if they are short."""
+    """Whether a kernel is short enough to share a launch, which has the most warps of any of its kernels."""
     work = max(loop.iterations for loop in kernel.loops)
     blocks = SHORT_KERNEL if kernel.warps == schedule.warps else 1
     is_short = work <= blocks * schedule.multiprocessors * schedule.block

@@ -16,6 +16,8 @@ from thunder_loops.scheduling.nests import LoopGroup
 
 @dataclass(frozen=True, eq=False)
 class Kernel(LoopGroup):
+    """Loops that run in one Triton kernel, with the sizes of their blocks."""
+
     row_block: int
     column_blocks: tuple[int, ...]  # for each loop
     warps: int
@@ -23,6 +25,7 @@ class Kernel(LoopGroup):
     programs: int | None = None  # if it is given, each takes several blocks of rows, and reduces over them
 
     def columns(self, loop: Loop) -> tuple[Extent, ...]:
+        """The extents of a loop's axes after the rows."""
         return loop.extents[len(self.rows) :]
 
     @property
@@ -33,10 +36,12 @@ class Kernel(LoopGroup):
 
 
 def reduced_axes(store: Store) -> tuple[int, ...]:
+    """The axes that a store reduces over."""
     return tuple(axis for axis, stride in enumerate(store.access.strides) if stride == 0) if store.combine else ()
 
 
 def blocks_in(length: int, block: int) -> int:
+    """The number of blocks that cover a length."""
     return max(-(-length // block), 1)
 
 

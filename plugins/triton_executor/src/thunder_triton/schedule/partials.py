@@ -53,7 +53,8 @@ def with_partials(
             if value not in moments:
                 counts, means, squares = (partial(value, name) for name in ("count", "mean", "squared_deviations"))
                 moments[value] = statistics.combined_moments(counts, means, squares, dims)
-            result = moments[value][combine != "mean"]
+            mean, deviations = moments[value]
+            result = mean if combine == "mean" else deviations
         elif combine == "shifted_exp_sum":
             result = statistics.combined_exp_sums(partial(value, "amax"), partial(value, combine), dims)
         else:

@@ -22,6 +22,8 @@ SECTOR_BYTES = 32  # the least that is read from memory
 
 @dataclass(frozen=True)
 class Device:
+    """The properties of a GPU that schedules depend on."""
+
     name: str
     capability: int  # such as 90 for sm_90
     multiprocessors: int
@@ -30,6 +32,7 @@ class Device:
 
 
 def device_of(device: torch.device) -> Device:
+    """Read a CUDA device's properties."""
     properties = torch.cuda.get_device_properties(device)
     return Device(
         properties.name,
@@ -42,6 +45,8 @@ def device_of(device: torch.device) -> Device:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The numbers from which the blocks and the programs of kernels are chosen."""
+
     multiprocessors: int
     registers: int  # that a program may spend on the rows that it holds
     warps: int = 4  # of a program that holds no long row
@@ -57,10 +62,12 @@ class Schedule:
         return self.warps * WARP * self.elements_per_thread
 
     def programs_to_fill_device(self, warps: int) -> int:
+        """How many programs with this many warps keep the whole device busy."""
         return self.multiprocessors * max(self.threads_per_multiprocessor // (warps * WARP), 1)
 
 
 def default_schedule(device: Device) -> Schedule:
+    """The schedule that is used without `autotune=True`."""
     return Schedule(
         device.multiprocessors,
         registers=device.registers_per_multiprocessor * 5 // 8,  # the rest is for addresses and intermediate values
@@ -97,6 +104,7 @@ _COSTS |= dict.fromkeys(_LIBRARY_CALLS.split(), 24)
 
 
 def target_for(schedule: Schedule) -> Target:
+    """The GPU as a target of the loop planner."""
     return Target(
         costs=_COSTS,
         storing_cost=40,  # 8 bytes take as long as 80 instructions, and a kernel should use half of those

@@ -24,7 +24,10 @@ TERMS_A_PARTIAL = 32  # so that partial results are small beside what is reduced
 
 
 def schedule_kernels(plan: Plan, schedule: Schedule, lossy_casts: bool) -> list[Kernel]:
-    """A reduction that is split leaves loops that combine its parts. Those are grouped again, with their readers."""
+    """Turn a plan's nests into kernels.
+
+    A reduction that is split leaves loops that combine its parts. Those are grouped again, with their readers.
+    """
     nests = [part for part in plan.parts if isinstance(part, Nest)]
     assert len(nests) == len(plan.parts), "the executor takes no matmuls"
     parts: Sequence[Nest | Kernel] = [
@@ -41,6 +44,8 @@ def schedule_kernels(plan: Plan, schedule: Schedule, lossy_casts: bool) -> list[
 
 
 class _Scheduler:
+    """Makes kernels of the nests whose inputs are ready."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.unfinished: set[object] = set()  # the memory that loops write which are not yet in a kernel
@@ -70,7 +75,7 @@ class _Scheduler:
         return [*ordered]
 
     def with_single_rows_joined(self, parts: Sequence[Nest | Kernel]) -> list[Nest | Kernel]:
-        """Loops that one program can hold, as a token's are, take turns in it."""
+        """Join consecutive nests so small that one program holds them, as those for one token are."""
         joined: list[Nest | Kernel] = []
         is_open = False
         for part in parts:
@@ -152,7 +157,7 @@ class _Scheduler:
         return kernel, min(blocks_in(count, kernel.row_block), max(wanted // multiprocessors, 1) * multiprocessors)
 
     def sharing_rows(self, rows: tuple[Extent, ...], loops: Sequence[Loop]) -> list[Kernel | Loop] | None:
-        """One kernel in which the loops take turns on a block of rows, and the loops that do not fit in it."""
+        """One kernel that runs all the loops on each block of rows, followed by the loops that do not fit in it."""
         kernel = reducing_kernel(rows, loops, self.schedule)
         largest = max(loops, key=lambda loop: loop.iterations)
         is_large = largest.iterations > self.schedule.block**2 // 16
@@ -183,7 +188,8 @@ class _Scheduler:
                     apart.append(store)
                 else:
                     return None
-            detached += [with_stores(loop, apart, keep_checks=False)] if apart else []
+            if apart:
+                detached.append(with_stores(loop, apart, keep_checks=False))
             loop = with_stores(loop, own + across)
             loop, more = with_partials(loop, loop.stores[len(own) :], programs, target_for(self.schedule))
             inside.append(loop)
@@ -200,7 +206,7 @@ def _is_within_limits(loops: Sequence[Loop]) -> bool:
 
 
 def _rows_of(loop: Loop) -> tuple[Extent, ...]:
-    """Of a reduction whose reduced axes are last."""
+    """The kept extents of a reduction whose reduced axes are last."""
     return loop.extents[: len(loop.extents) - len(reduced_axes(next(store for store in loop.stores if store.combine)))]
 
 

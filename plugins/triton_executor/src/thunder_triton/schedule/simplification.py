@@ -1,4 +1,4 @@
-"""Rewrites of one loop's body."""
+"""Rewrites that make one loop's body cheaper."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def simplified(loop: Loop, lossy_casts: bool) -> Loop:
     numbers: list[int] = []
     for old in loop.instructions:
         new = old._replace(operands=tuple(numbers[operand] for operand in old.operands))
-        new = _exact_product_added(body, _in_16_bits(body, _short_cast(body, _cheap_sigmoid(body, new), lossy_casts)))
+        new = _cheap_sigmoid(body, new)
+        new = _short_cast(body, new, lossy_casts)
+        new = _in_16_bits(body, new)
+        new = _exact_product_added(body, new)
         is_idle = new.op == "cast" and body.instructions[new.operands[0]].dtype == new.dtype
         numbers.append(new.operands[0] if is_idle else body.add(*new))
     stores = [store._replace(value=numbers[store.value]) for store in loop.stores]
@@ -40,6 +43,7 @@ def simplified(loop: Loop, lossy_casts: bool) -> Loop:
 
 
 def rounded(number: bool | int | float, dtype: torch.dtype) -> float:
+    """A number, rounded to a dtype."""
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
@@ -53,7 +57,10 @@ def _short_cast(body: Body, cast: Instruction, lossy: bool) -> Instruction:
 
 
 def _in_16_bits(body: Body, cast: Instruction) -> Instruction:
-    """A sum or product of 16-bit floats has the same bits by way of float32. The GPU does two in one instruction."""
+    """Add or multiply 16-bit floats directly.
+
+    That gives the same bits as by way of float32, and the GPU does two at once.
+    """
     if cast.op != "cast" or cast.dtype not in (torch.bfloat16, torch.float16):
         return cast
     op, dtype, wide_operands, _ = body.instructions[cast.operands[0]]
@@ -74,7 +81,7 @@ def _in_16_bits(body: Body, cast: Instruction) -> Instruction:
 
 
 def _exact_product_added(body: Body, total: Instruction) -> Instruction:
-    """Float32 holds the product of two 16-bit floats exactly, so a fused multiply-add changes no bit."""
+    """Use a fused multiply-add for a product of 16-bit floats. Float32 holds that exactly, so no bit changes."""
     if total.op not in ("add", "sub") or total.dtype is not torch.float32:
         return total
     op, _, factors, _ = body.instructions[total.operands[1]]
@@ -87,12 +94,13 @@ def _exact_product_added(body: Body, total: Instruction) -> Instruction:
 
 
 def _cheap_sigmoid(body: Body, division: Instruction) -> Instruction:
-    """An approximate division by `1 + exp(x)` need not scale its divisor, which cannot be tiny."""
+    """Use a cheaper division where the divisor is `1 + exp(x)`, which cannot be tiny and so needs no scaling."""
     if division.op not in ("approximate_div", "approximate_reciprocal"):
         return division
     divisor = body.instructions[division.operands[-1]]
     terms = {(body.instructions[number].op, body.instructions[number].attribute) for number in divisor.operands}
     if divisor.op != "add" or terms != {("constant", 1), ("approximate_exp", None)}:
         return division
-    operands = (body.add("constant", division.dtype, (), 1), *division.operands)[-2:]
+    one = body.add("constant", division.dtype, (), 1)
+    operands = (one, *division.operands) if division.op == "approximate_reciprocal" else division.operands
     return Instruction("divide_by_large", division.dtype, operands)

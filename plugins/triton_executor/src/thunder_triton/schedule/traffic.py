@@ -11,6 +11,8 @@ from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of
 
 
 class Traffic(NamedTuple):
+    """The bytes that a kernel reads and writes, and how it shares out its work."""
+
     read: int
     written: int
     programs: int
@@ -18,7 +20,10 @@ class Traffic(NamedTuple):
 
 
 def traffic_of(kernel: Kernel, unread: Container[Buffer]) -> Traffic:
-    """For the traced sizes. An element that a program reads twice counts twice, unless it stays in registers."""
+    """Count a kernel's bytes for the traced sizes.
+
+    An element that is read twice counts twice, unless it stays in registers.
+    """
     read = written = steps = 0
     held: set[Hashable] = set()
     row_blocks = blocks_in(count_of(kernel.rows), kernel.row_block)
