@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_executor.kernel_checks import check
 from support import strict
 from trust.children import Child
 
@@ -149,3 +150,23 @@ def call_with_defaults():
     import thunder
 
     thunder.jit(lambda x: x.sin() + 1)(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i: x[i][:2] * 2,
+        lambda x, i: (x[i] + 1).flatten()[:8].sum() + 1,
+        lambda x, i: x.index_select(0, i)[i[:2]].sin(),
+        lambda x, i: torch.cat([x, x[i]])[:5] * 2,
+        lambda x, i: x.gather(1, i[None])[:, ::2].exp(),
+        lambda x, i: (i // (i - 99))[:2] + 1,
+    ],
+)
+def test_a_bad_element_raises_though_the_program_drops_it(program):
+    x = torch.randn(4, 4)
+    compiled = check(program, x, torch.tensor([0, 1, 2, 3]))
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        program(x, torch.tensor([0, 1, 2, 99]))
+    with pytest.raises(eager.type):
+        compiled(x, torch.tensor([0, 1, 2, 99]))

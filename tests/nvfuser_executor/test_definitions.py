@@ -36,8 +36,10 @@ def test_equal_primitives_of_different_lines_are_computed_once(fuser):
 
 
 def test_backward_recomputes_what_fuses(fuser):
-    jitted = fuser.check(lambda x: x.sin().exp().cos() + 1, leaf(200, 90))  # large, and saved by eager too
-    forward, backward = fuser.fusions(jitted)
+    jitted = fuser.check(
+        lambda x: (x @ x).sin().exp().cos() + 1, leaf(9, 9), unfused=None
+    )  # the matmul's result is saved
+    forward, backward, _ = fuser.fusions(jitted)  # the last adds the gradients of the two operands
     assert (len(forward.program.outputs), len(calls(backward, "exp"))) == (1, 1)
 
 

@@ -3,7 +3,8 @@
 import torch.distributed as dist
 
 from thunder_core import Language
-from thunder_distributed.collectives import prims, stand_ins
+from thunder_distributed import stand_ins
+from thunder_distributed.collectives import prims
 from thunder_distributed.collectives.communication import reduction_name
 from thunder_distributed.collectives.groups import resolve_group
 from thunder_distributed.data_parallel import forward

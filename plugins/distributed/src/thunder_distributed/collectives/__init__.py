@@ -1,1 +1,1 @@
-"""The collectives: as primitives, on real tensors, and as the frontend traces them."""
+"""The collectives, as primitives and on real tensors."""

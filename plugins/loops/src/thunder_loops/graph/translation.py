@@ -14,6 +14,7 @@ from thunder_loops.graph.builders import Shape, apply, cast, constant
 from thunder_loops.graph.slice_updates import SliceTranslator
 from thunder_loops.graph.values import Gathered, Graph, MatmulValue, Pointwise, Stored, Value, Walk
 from thunder_loops.ir.extents import Extent, numel
+from thunder_loops.ir.loops import can_raise
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
 from thunder_prims.tags import OperatorTag
@@ -119,7 +120,10 @@ class _Translator:
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
         if self.name == "pow" and isinstance(operands[1], int | float):
             return builders.power(*operands)
-        return apply(self.name, *(self._operand(operand, dtype) for operand in operands))
+        result = apply(self.name, *(self._operand(operand, dtype) for operand in operands))
+        if can_raise(self.name, result.dtype):
+            self.graph.checks.append(result)
+        return result
 
     @_rule()
     def polygamma(self, n: int, a: Value) -> Value:
@@ -194,7 +198,7 @@ class _Translator:
     @_rule()
     def take(self, a: Value, index: Value, dim: int) -> Value:
         after = range(dim + len(index.shape), len(self.shape))
-        spread = builders.broadcast(_checked(index, a.shape[dim]), self.shape, range(dim, after.start))
+        spread = builders.broadcast(self._checked(index, a.shape[dim]), self.shape, range(dim, after.start))
         return self._gathered(a, spread, [*map(Walk, range(dim)), None, *map(Walk, after)])
 
     @_rule()
@@ -202,7 +206,12 @@ class _Translator:
         if not a.shape:
             a = builders.reshaped(a, (1,))
         walks = [None if other == dim else Walk(other) for other in range(len(a.shape))]
-        return self._gathered(a, _checked(index, a.shape[dim]), walks)
+        return self._gathered(a, self._checked(index, a.shape[dim]), walks)
+
+    def _checked(self, index: Value, extent: Extent) -> Value:
+        checked = apply("checked_index", cast(index, torch.int64), attribute=extent)
+        self.graph.checks.append(checked)
+        return checked
 
     def _gathered(self, a: Value, index: Value, walks: Sequence[Walk | None]) -> Value:
         if 0 in a.shape and 0 not in self.shape:
@@ -254,10 +263,6 @@ class _Translator:
             raise Unsupported("it writes to a tensor that is no plain view of an input")
         self.graph.writes.append((source, destination.access))
         return ()
-
-
-def _checked(index: Value, extent: Extent) -> Value:
-    return apply("checked_index", cast(index, torch.int64), attribute=extent)
 
 
 def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:

@@ -110,6 +110,7 @@ class Graph:
 
     outputs: list[tuple[Value, Access]] = field(default_factory=list)
     writes: list[tuple[Value, Access]] = field(default_factory=list)  # to the inputs, in order, after all reads
+    checks: list[Value] = field(default_factory=list)  # the values that may raise, whether or not anything reads them
 
 
 def in_topological_order(roots: list[Value]) -> list[Value]:

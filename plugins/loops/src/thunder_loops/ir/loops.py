@@ -75,6 +75,11 @@ class Instruction(NamedTuple):
     attribute: Any = None
 
 
+def can_raise(op: str, dtype: torch.dtype) -> bool:
+    """Whether an instruction checks an index or divides integers."""
+    return op == "checked_index" or (op in ("div", "fmod", "remainder") and not dtype.is_floating_point)
+
+
 class Store(NamedTuple):
     """Write a value. With `combine` (sum, prod, amax, amin or one of `ONLINE`), reduce it over the axes of stride 0."""
 
@@ -130,10 +135,7 @@ class Loop:
     @cached_property
     def may_raise(self) -> bool:
         """Whether it checks an index or divides integers."""
-        return any(
-            i.op == "checked_index" or (i.op in ("div", "fmod", "remainder") and not i.dtype.is_floating_point)
-            for i in self.instructions
-        )
+        return any(can_raise(instruction.op, instruction.dtype) for instruction in self.instructions)
 
     def footprint(self, access: Access) -> int:
         """About how many different elements the access touches."""

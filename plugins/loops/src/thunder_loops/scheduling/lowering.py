@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,6 +38,7 @@ from thunder_loops.ir.indices import (
     reshaped_strides,
 )
 from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Matmul, Step, Store, copy_loop
+from thunder_loops.scheduling.checks import unreached_checks
 from thunder_loops.scheduling.storing import choose_stored, dimension_order, estimated_numel, natural_strides
 from thunder_loops.target import Target
 
@@ -48,6 +50,11 @@ def lower(graph: Graph, target: Target) -> list[Step]:
     """Give each stored value the loops or the matmul that compute it, in an order that is valid."""
     sources = [value for value, _ in graph.outputs + graph.writes]
     values = in_topological_order(sources)
+    # Each of these is computed once more, as a twin that nothing reads, so that no other loop has to wait for it.
+    checks = [dataclasses.replace(check) for check in unreached_checks(values, sources, graph.checks)]
+    if checks:
+        sources = [*checks, *sources]
+        values = in_topological_order(sources)
     lowering = _Lowering(values)
     destinations: dict[Value, list[Access]] = {}
     for value, access in graph.outputs:

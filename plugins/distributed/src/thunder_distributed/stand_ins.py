@@ -1,6 +1,8 @@
 """The Python that is traced in place of `torch.distributed`'s collectives, and of our own.
 
 Each records one primitive that waits at once. Passes move the wait, so an asynchronous call loses nothing by that.
+
+The frontend takes the folder of a stand-in for library code, so this module lies at the top of the package.
 """
 
 from __future__ import annotations
