@@ -5,6 +5,7 @@ import pytest
 import torch
 
 os.environ.setdefault("THUNDER_VERIFY", "1")
+os.environ.setdefault("THUNDER_SAVE_PROGRAMS", "0")  # so that a test traces, whatever ran before it
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,8 @@
 from thunder_core.catalog import Catalog
 from thunder_core.errors import (
     CannotCompile,
+    CannotLoad,
+    CannotSave,
     ConfigError,
     FallbackError,
     FallbackWarning,
@@ -39,6 +41,8 @@ __all__ = [
     "BoundSymbol",
     "Builder",
     "CannotCompile",
+    "CannotLoad",
+    "CannotSave",
     "Catalog",
     "Compilation",
     "CompileData",

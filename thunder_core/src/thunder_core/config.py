@@ -42,6 +42,10 @@ def jit_is_off() -> bool:
     return os.environ.get("THUNDER_JIT", "").strip().lower() in _OFF
 
 
+def saves_programs() -> bool:
+    return os.environ.get("THUNDER_SAVE_PROGRAMS", "").strip().lower() not in _OFF
+
+
 def verifies_traces() -> bool:
     return os.environ.get("THUNDER_VERIFY", "").strip().lower() not in ("", *_OFF)
 

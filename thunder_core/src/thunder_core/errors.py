@@ -49,6 +49,14 @@ class CheckFailed(Exception):
     """A computation met data that takes another path than the one it was traced on. The call can start again."""
 
 
+class CannotSave(RuntimeError):
+    """A program depends on something that another process could not find or check."""
+
+
+class CannotLoad(RuntimeError):
+    """A saved program is stale, damaged, or for another function."""
+
+
 class InvalidTrace(RuntimeError):
     """A transform has broken a promise of its stage. Only the verifier raises it."""
 

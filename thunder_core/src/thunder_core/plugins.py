@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import pkgutil
 import traceback
 import warnings
 from collections.abc import Callable
@@ -148,6 +150,20 @@ class Registry:
     def all(self, hook: str) -> list[Any]:
         return [item for _, item in self.contributions(hook).values()]
 
+    def has_contributed(self, item: Any) -> bool:
+        """Whether an executor or a transform comes from a plugin."""
+        return any(item is each for hook in ("thunder_executors", "thunder_transforms") for each in self.all(hook))
+
+    def packages(self) -> frozenset[str]:
+        """The top-level packages of the core, of the plugins, and of the libraries that share their prefix."""
+        plugins = (getattr(plugin, "__name__", "") for plugin in self.manager.get_plugins())
+        return frozenset({*_our_packages(), *(name.partition(".")[0] for name in plugins)}) - {""}
+
+    def is_packaged(self, function: Any) -> bool:
+        """Whether a function is defined in one of the `packages`, or in PyTorch."""
+        package = str(getattr(getattr(function, "func", function), "__module__", None) or "torch").partition(".")[0]
+        return package == "torch" or package in self.packages()
+
     def describe(self, executor: Executor) -> str:
         """An executor's name, with that of the plugin that has contributed it."""
         plugin, found = self.contributions("thunder_executors").get(executor.name, (None, None))
@@ -200,6 +216,11 @@ class Registry:
             if not self.manager.has_plugin(plugin):
                 cause = f"failed to load ({self.failures[plugin]})" if plugin in self.failures else "is not installed"
                 raise ImportError(f"Thunder needs the package {distribution}, which {cause}")
+
+
+@functools.cache
+def _our_packages() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules() if module.name.startswith("thunder_")]
 
 
 _lock = ForkSafeLock()

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ __all__ = [
 ]  # fmt: skip
 
 MAX_BYTES = 256 << 20  # for each owner
-_SHARDS = 256  # one folder for each first byte of a key, so that evicting looks at a few files only
+MAX_BYTES_OF_PROGRAMS = 1 << 30
+PROGRAMS = "programs"  # the owner of saved programs, which are few and large, and are looked up by a prefix
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _FILE_NAME = re.compile(r"[0-9a-f]{64}|tmp\w+\.part")
 
@@ -32,6 +34,7 @@ def key_of(*parts: Any) -> str:
 
 
 def read(owner: str, key: str) -> bytes | None:
+    """What was written under a key, or `None`."""
     try:
         path = _shard(owner, key) / key
         content = path.read_bytes() if path.is_file() else b""  # reading a pipe would never end
@@ -42,12 +45,30 @@ def read(owner: str, key: str) -> bytes | None:
     if checksum != _checksum(key, data):
         return None
     with contextlib.suppress(OSError):
-        path.touch()
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))  # so that eviction sees the use
     return data
 
 
+def keys(owner: str, prefix: str) -> list[str]:
+    """The keys that start with a prefix of at least two characters, the one that was written last first."""
+    try:
+        found = [path for path in _shard(owner, prefix).glob(f"{prefix}*") if _FILE_NAME.fullmatch(path.name)]
+        return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
+    except OSError:
+        return []
+
+
+def is_writable(owner: str) -> bool:
+    try:
+        return os.access(_shard(owner, "00").parent, os.W_OK)
+    except OSError:
+        return False
+
+
 def write(owner: str, key: str, data: bytes) -> None:
-    room = MAX_BYTES // _SHARDS - _CHECKSUM_BYTES - len(data)
+    """Keep bytes under a key. The files that were used longest ago make room."""
+    capacity = MAX_BYTES_OF_PROGRAMS // 4 if owner == PROGRAMS else MAX_BYTES // 256  # of one folder
+    room = capacity - _CHECKSUM_BYTES - len(data)
     if room < 0:
         return
     with contextlib.suppress(OSError):
@@ -80,14 +101,15 @@ def _shard(owner: str, key: str) -> Path:
         raise FileNotFoundError from error
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = root.stat()
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
         raise PermissionError(f"Others can write to {root}, and its files would run as code")
-    return root / key[:2]
+    # Evicting looks at one folder only. Those of programs are larger, since one function's all go to the same.
+    return root / (f"{int(key[:2], 16) % 4:02}" if owner == PROGRAMS else key[:2])
 
 
 def _evict(shard: Path, room: int) -> None:
     """Delete the files that were used longest ago, and those that killed processes left, until the rest fit."""
-    newest_first = sorted(((path.stat(), path) for path in shard.iterdir()), key=lambda file: -file[0].st_mtime)
+    newest_first = sorted(((path.stat(), path) for path in shard.iterdir()), key=lambda file: -file[0].st_atime)
     for status, path in newest_first:
         room -= status.st_size
         if room < 0:

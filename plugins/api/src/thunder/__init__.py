@@ -20,13 +20,15 @@ from thunder.inspection import (
     last_epilogue_traces,
     last_interpreted_instructions,
     last_interpreter_log,
+    last_lowered,
     last_prologue_traces,
     last_traces,
     list_transforms,
     print_last_interpreter_log,
 )
-from thunder_core import ConfigError, Decline, FallbackError, FallbackWarning, __version__
-from thunder_core.runtime.executable import set_execution_callback_file
+from thunder.saving import load_program, save_program
+from thunder_core import CannotLoad, CannotSave, ConfigError, Decline, FallbackError, FallbackWarning, __version__
+from thunder_core.pipeline.executable import set_execution_callback_file
 
 if TYPE_CHECKING:  # what `__getattr__` loads, for editors
     # ruff: noqa: F401, F403
@@ -88,10 +90,34 @@ if TYPE_CHECKING:  # what `__getattr__` loads, for editors
     triton_executor: _Executor | None
 
 __all__ = [
-    "ConfigError", "Decline", "FallbackError", "FallbackWarning", "__version__", "cache_hits", "cache_misses",
-    "cache_option", "compile", "compile_data", "compile_stats", "jit", "last_backward_traces", "last_compile_options",
-    "last_epilogue_traces", "last_interpreted_instructions", "last_interpreter_log", "last_prologue_traces",
-    "last_traces", "list_transforms", "print_last_interpreter_log", "set_execution_callback_file", "trace",
+    "CannotLoad",
+    "CannotSave",
+    "ConfigError",
+    "Decline",
+    "FallbackError",
+    "FallbackWarning",
+    "__version__",
+    "cache_hits",
+    "cache_misses",
+    "cache_option",
+    "compile",
+    "compile_data",
+    "compile_stats",
+    "jit",
+    "last_backward_traces",
+    "last_compile_options",
+    "last_epilogue_traces",
+    "last_interpreted_instructions",
+    "last_interpreter_log",
+    "last_lowered",
+    "last_prologue_traces",
+    "last_traces",
+    "list_transforms",
+    "load_program",
+    "print_last_interpreter_log",
+    "save_program",
+    "set_execution_callback_file",
+    "trace",
 ]  # fmt: skip
 
 _SUBMODULES = "clang common core distributed examine executors extend functional numpy prims torch"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from thunder_core import Compilation, CompileData, Executor, Trace, get_compile_data
 from thunder_core.executors.ranking import add_executor_lists, get_always_executors
-from thunder_core.runtime.jit import CompileStats
+from thunder_core.runtime.stats import CompileStats
 
 __all__ = ["CompileData", "CompileStats", "transform_for_execution"]
 

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core import CompileData, Trace, Transform
+from thunder_core import CompileData, Lowered, Trace, Transform
 from thunder_core.options import CACHE_OPTIONS
 from thunder_core.pipeline.transforms import own_transforms
-from thunder_core.runtime.jit import Compiler, CompileStats, compiler_of
+from thunder_core.runtime.compiler import Compiler
+from thunder_core.runtime.jit import compiler_of
+from thunder_core.runtime.stats import CompileStats
 
 
 def compile_data(fn: Any) -> CompileData | None:
@@ -53,6 +55,14 @@ def last_epilogue_traces(fn: Any) -> list[Trace]:
     return compiler(fn, called=True).stats.last_epilogue_traces or []
 
 
+def last_lowered(fn: Any) -> Lowered:
+    """The program of the last call, as data: its traces, its kernels' specs and its `key`."""
+    lowered = compiler(fn, called=True).stats.last_lowered
+    if lowered is None:
+        raise TypeError("The last call ran as Python, so nothing was lowered")
+    return lowered
+
+
 def cache_option(fn: Any) -> CACHE_OPTIONS:
     return compiler(fn).data.cache_option
 
@@ -86,6 +96,8 @@ def last_compile_options(fn: Any) -> None:
 
 def _log(fn: Any) -> Any:
     entry = compiler(fn, called=True).stats.last_entry
+    if entry is not None and entry.was_loaded:
+        raise TypeError("The last call ran a saved program, so it has no log. Pass record_history=True to jit")
     log = None if entry is None else entry.program.log
     if log is None:
         raise TypeError("The last call ran as Python without being traced, so it has no log")

@@ -26,6 +26,7 @@ from thunder_core import (
     swap_proxies,
     tensors_among,
 )
+from thunder_core.ir.functions import index_of_failed_line
 from thunder_core.ir.printing import Printer
 from thunder_prims import clang
 from thunder_prims.annotations import BackwardFunction
@@ -66,7 +67,7 @@ class BackwardPass:
         self.saving_steps = frozenset(tape.saving.intersection(node.steps))
         self.compiled: dict[tuple[Pattern, Wanted], Callable[..., Any]] = {}
         self._walks: dict[tuple[tuple[bool, ...], Wanted], Walk] = {}
-        self._stages: dict[tuple[Pattern, Wanted], list[Trace]] = {}
+        self.stages: dict[tuple[Pattern, Wanted], list[Trace]] = {}
         self._finished: dict[Callable[..., Any], Trace] = {}
         self._profiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -126,10 +127,11 @@ class BackwardPass:
                     return self.function_for(tuple(None if strides is None else () for strides in pattern), wanted)
                 if len(self.compiled) >= _MAX_VARIANTS and wanted is not None:
                     return self.function_for(pattern)
-                if (pattern, wanted) not in self._stages:
+                if (pattern, wanted) not in self.stages:
                     work = functools.partial(self._lower, pattern, wanted)
-                    self._stages[pattern, wanted] = self.tape.compilation.resume("backward", work)
-                finished = self._stages[pattern, wanted][-1]
+                    self.stages[pattern, wanted] = self.tape.compilation.resume("backward", work)
+                    self.tape.compilation.on_growth()
+                finished = self.stages[pattern, wanted][-1]
                 function = finished.python_callable()
                 self._finished[function] = finished
                 self.compiled[pattern, wanted] = function  # last, because a hit takes no lock
@@ -143,9 +145,9 @@ class BackwardPass:
 
     def latest_stages(self) -> list[Trace]:
         """The stages of the trace that was compiled last, or else of the usual one."""
-        if not self._stages:
+        if not self.stages:
             self.function_for(self.usual_pattern())
-        return next(reversed(self._stages.values()))
+        return next(reversed(self.stages.values()))
 
     def __getstate__(self) -> dict[str, Any]:
         """Functions are not saved, but printed again from their traces."""
@@ -172,6 +174,16 @@ class BackwardPass:
         if function not in self._profiled:
             self._profiled[function] = Printer(self._finished[function], comments=False, profiled=True).function()
         return self._profiled[function]
+
+    def failed_line(self, error: Exception) -> BoundSymbol | None:
+        """The line of one of its functions that raised an error."""
+        for function, trace in list(self._finished.items()):
+            index = index_of_failed_line(error, function)
+            if index is None and function in self._profiled:
+                index = index_of_failed_line(error, self._profiled[function])
+            if index is not None:
+                return trace.bound_symbols[index]
+        return None
 
     def usual_pattern(self) -> Pattern:
         return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]

@@ -44,6 +44,12 @@ class ForwardFunction(DeferredTraces):
         """The largest backward pass comes last."""
         return [each.latest_stages() for each in sorted(self.passes, key=lambda each: len(each.lines))]
 
+    def compiled(self) -> list[Trace]:
+        return [stage for each in self.passes for stages in each.stages.values() for stage in stages]
+
+    def are_compiled(self) -> bool:
+        return all(each.stages for each in self.passes)
+
 
 def _attach_node(
     backward: BackwardPass,

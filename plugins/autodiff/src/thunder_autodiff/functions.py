@@ -10,7 +10,6 @@ import torch
 
 from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass, Wanted
-from thunder_core.ir.printing import line_that_raised
 from thunder_core.private import hidden_from_dynamo
 
 _SECOND_TIME = "Trying to backward through the graph a second time. Specify retain_graph=True"
@@ -81,7 +80,7 @@ class CompiledBackward(torch.autograd.Function):
             with private.without_autocast():
                 return None, *function(saved, given)
         except Exception as error:
-            if (line := line_that_raised(error, function)) is not None and line.location is not None:
+            if (line := backward_pass.failed_line(error)) is not None and line.location is not None:
                 error.add_note(f"In the backward of {line.location}")
             raise
 

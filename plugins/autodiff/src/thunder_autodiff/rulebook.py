@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from thunder_core import BoundSymbol, Executor, GradRule, Symbol, get_grad, put_grad
+from thunder_core import BoundSymbol, CannotSave, Executor, GradRule, Symbol, get_grad, put_grad
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 
@@ -62,6 +62,12 @@ def _id(symbol: Any) -> Any:
 def register_grad(symbol: Any, rule: Rule) -> None:
     """Differentiate a symbol, or the symbol with this id, by `rule` from now on."""
     _registered[_id(symbol)] = rule
+
+
+def require_only_installed_rules() -> None:
+    """Raise if a rule has been registered by a call: a saved program could not tell when that rule changes."""
+    if _registered:
+        raise CannotSave("a grad rule has been registered outside any plugin")
 
 
 def register_augmented_forward(symbol: Any) -> Callable[[Rule], Rule]:

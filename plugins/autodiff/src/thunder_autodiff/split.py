@@ -12,6 +12,7 @@ from thunder_autodiff.nested import expand_gradients
 from thunder_autodiff.nodes import plan_nodes, single_node
 from thunder_autodiff.primal import Primal
 from thunder_autodiff.rematerialization import Rematerializer, free_values, is_small
+from thunder_autodiff.rulebook import require_only_installed_rules
 from thunder_autodiff.tape import Step, Tape
 from thunder_core import (
     BoundSymbol,
@@ -40,7 +41,7 @@ def inner_gradients(trace: Trace, compilation: Compilation) -> Trace:
     return trace if trace.is_imperative else expand_gradients(trace, compilation)
 
 
-@transform(stage="autodiff", after=["inner_gradients"], inner_stages=["joint"])
+@transform(stage="autodiff", after=["inner_gradients"], inner_stages=["joint"], cache_key=require_only_installed_rules)
 def autodiff(trace: Trace, compilation: Compilation) -> Trace:
     """Make the forward pass: it also gives what backward needs, and its tail attaches the backward passes."""
     has_leaves = any(Tag.LEAF in line.tags for line in trace.body)

@@ -46,6 +46,11 @@ class CpuExecutor(KernelExecutor):
 
         return structure_of(region)
 
+    def target(self) -> str:
+        from thunder_cpu.linking import spec_for
+
+        return repr(spec_for("").options)
+
     def lower(self, region: Region) -> FusionSpec | Decline:
         from thunder_cpu.claims import is_worth_compiling
         from thunder_cpu.lowering import lower

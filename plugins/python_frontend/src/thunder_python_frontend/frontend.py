@@ -17,7 +17,8 @@ from thunder_core import BoundSymbol, CompileData, Fallback, Frontend, Program, 
 from thunder_core.errors import TOO_DEEP
 from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS
-from thunder_core.runtime.jit import MAX_ENTRIES, jit
+from thunder_core.runtime.compiler import MAX_ENTRIES
+from thunder_core.runtime.jit import jit
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.script import Guard
 from thunder_python_frontend.codegen.sources import Call
@@ -166,6 +167,14 @@ class PythonTracer(Tracer):
     def callees(self) -> list[Callable[..., Any]]:
         """List the jitted forms of the modules and functions that its fallbacks have called."""
         return list(self._callees)
+
+    def knowledge(self) -> Any:
+        """Give which sizes and numbers have changed."""
+        return self._history.knowledge()
+
+    def learn(self, knowledge: Any) -> None:
+        """Take up which sizes and numbers changed in another process."""
+        self._history.learn(knowledge)
 
     def new_journal(self) -> Journal:
         """Make an empty journal, which records ATen's operators."""

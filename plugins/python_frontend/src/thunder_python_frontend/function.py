@@ -11,7 +11,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core.runtime.jit import Compiler, jit
+from thunder_core.runtime.compiler import Compiler
+from thunder_core.runtime.jit import jit
 
 
 class JittedCallable:

@@ -41,6 +41,9 @@ class InterpreterLog:
     facts: Facts
     steps: tuple[Step, ...] = ()
 
+    def __reduce__(self) -> tuple[type, tuple[Facts]]:
+        return InterpreterLog, (self.facts,)  # a saved program needs none of the code that it ran
+
     @property
     def instructions(self) -> list[dis.Instruction]:
         """The bytecode of all the steps."""

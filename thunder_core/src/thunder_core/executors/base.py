@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from thunder_core.errors import CannotSave
 from thunder_core.executors.symbol_ids import implemented_id
 from thunder_core.ir.symbol import BoundSymbol, Symbol
 from thunder_core.plugins import may_be_loading, registry
@@ -78,6 +79,15 @@ class Executor:
 
     def implementation(self, line: BoundSymbol) -> Implementation | None:
         return self.implementations.get(line.sym.id)
+
+    def cache_key(self) -> Any:
+        """What its claims depend on besides the trace, the options and its plugin's source, as data for JSON."""
+        functions = [attrs.astuple(each, recurse=False) for each in self.implementations.values()]
+        functions += [(function,) for function in self.replacements]
+        for function in (part.python_impl if isinstance(part, Symbol) else part for some in functions for part in some):
+            if not registry().is_packaged(function) and function is not None:
+                raise CannotSave(f"the executor {self.name} has been given {function!r}, which is of no plugin")
+        return [str(self.version), sorted(map(str, self.implementations)), len(self.replacements)]
 
     def __repr__(self) -> str:
         return f"<executor {self.name}>"
@@ -156,6 +166,19 @@ class FusionExecutor(Executor):
     def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
         """The data from which one of its compiled regions can be made again, if there is such data."""
         return None
+
+    def target(self) -> str:
+        """What its specs hold for, such as the processor. A saved spec for another target is not used."""
+        return ""
+
+    def restore(self, region: Region, spec: FusionSpec | None) -> Callable[..., Any] | Decline:
+        """Compile a region of a saved program. `spec` is what `spec_of` gave, if that is for this target."""
+        return self.compile_region(region)
+
+    def cache_key(self) -> Any:
+        if self._fuel is not FUEL_LEVEL.UNLIMITED:
+            raise CannotSave(f"the fuel of the executor {self.name} is limited")
+        return super().cache_key()
 
     def fuses_shape_only(self) -> bool:
         """Whether to be offered regions that only move elements."""

@@ -90,6 +90,14 @@ class KernelExecutor(FusionExecutor):
         """Build and load at once, as for a variant that a call turns out to need."""
         return self._load(spec, self.start_builds(spec.kernels), region)
 
+    def restore(self, region: Region, spec: FusionSpec | None) -> Callable[..., Any] | Decline:
+        if spec is None:
+            return self.compile_region(region)
+        key = self.region_key(region)
+        if (loaded := self._loaded.get(key)) is None:
+            loaded = self._loaded[key] = self.compile_spec(spec, region)
+        return loaded
+
     def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
         return self._specs.get(compiled)
 

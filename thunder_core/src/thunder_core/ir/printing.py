@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import math
-import traceback
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_core.errors import TOO_DEEP, CannotCompile, SourceLocation
-from thunder_core.ir import statements
+from thunder_core.errors import SourceLocation
+from thunder_core.ir import functions, statements
 from thunder_core.ir.journal import recording
 from thunder_core.ir.names import identifier
 from thunder_core.ir.proxies import Proxy, TensorProxy
@@ -26,11 +23,10 @@ if TYPE_CHECKING:
     from thunder_core.ir.trace import Trace
 
 __all__ = [
-    "Printer", "comment", "line_that_raised",
+    "Printer", "comment",
 ]  # fmt: skip
 
 _INDENT = "    "
-_serial_numbers = itertools.count()
 
 
 def comment(text: str) -> str:
@@ -53,15 +49,19 @@ class Printer:
         self.globals: dict[str, Any] = {}
         self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
         self._is_imperative = trace.is_imperative
+        self._saved_forms: dict[int, Any] = {}
         self._references: dict[int, str] = {}
         self._suffixes: dict[str, int] = {}
 
-    def reference(self, target: Any, name: str = "constant", *, module: str | None = None) -> str:
+    def reference(self, target: Any, name: str = "constant", *, module: str | None = None, saved_as: Any = None) -> str:
         """An expression for an object.
 
         A name in `torch` or in the given `module` prints with its dots, but is bound to `target` for good: a later
-        patch of `torch.nn.functional` does not change a compiled program.
+        patch of `torch.nn.functional` does not change a compiled program. A saved program has `saved_as`, a `Recipe`
+        or a `ByPath`, in the object's place.
         """
+        if saved_as is not None:
+            self._saved_forms[id(target)] = saved_as
         if id(target) not in self._references:
             path = name if module is None else f"{module}.{name}"
             is_dotted = module is not None or name.startswith("torch.")
@@ -70,17 +70,10 @@ class Printer:
         return self._references[id(target)]
 
     def _bind_path(self, target: Any, path: str) -> str | None:
-        *parents, last = path.split(".")
-        is_hidden = parents[0] != "torch" and (parents[0] in self.trace.names or parents[0] == self.name)
-        if is_hidden or not all(map(_is_name, (*parents, last))):
-            return None
-        scope = self.globals
-        for parent in parents:
-            module = scope.setdefault(parent, _stand_in(parent))
-            if type(module) is not types.ModuleType or module.__doc__ is not _STAND_IN:
-                return None
-            scope = vars(module)
-        return path if scope.setdefault(last, target) is target else None
+        root = path.partition(".")[0]
+        is_hidden = root != "torch" and (root in self.trace.names or root == self.name)
+        is_free = not is_hidden and all(map(_is_name, path.split("."))) and functions.bind(self.globals, path, target)
+        return path if is_free else None
 
     def _bind_name(self, target: Any, wish: str) -> str:
         base = name = identifier(wish)
@@ -247,20 +240,10 @@ class Printer:
         return [text for key, item in items for text in self._unpacking(item, f"{parameter}[{self.value(key)}]")]
 
     def function(self, edit: Callable[[str], str] | None = None) -> Callable[..., Any]:
+        """The function that the source defines, after `edit` has had its way with the text."""
         source = self.source()
-        source = edit(source) if edit else source
-        filename = f"<thunder {self.name} {next(_serial_numbers)}>"
-        try:
-            exec(compile(source, filename, "exec"), self.globals)
-        except SyntaxError as error:
-            if error.msg == "too many nested parentheses":
-                raise CannotCompile(TOO_DEEP) from None
-            raise
-        function: Callable[..., Any] = self.globals.pop(self.name)  # left there, it would keep itself alive
-        function.bound_symbols = {n: self.trace.bound_symbols[i] for n, i in self.lines.items()}  # type: ignore[attr-defined]
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        weakref.finalize(function, linecache.cache.pop, filename, None)
-        return function
+        definition = functions.Definition(edit(source) if edit else source, self.lines, self._saved_forms)
+        return functions.define(self.name, definition, self.globals)
 
 
 def takes_a_journal(trace: Trace) -> bool:
@@ -270,20 +253,6 @@ def takes_a_journal(trace: Trace) -> bool:
 
 def _parenthesized(items: str, count: int) -> str:
     return f"({items},)" if count == 1 else f"({items})"
-
-
-def line_that_raised(error: BaseException, function: Any) -> BoundSymbol | None:
-    """The line that was running in a trace's `python_callable()` when `error` was raised."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return next((function.bound_symbols.get(n) for frame, n in frames if frame.f_code is function.__code__), None)
-
-
-_STAND_IN = "Stands for a module in generated code, and holds only what that code uses."
-
-
-def _stand_in(name: str) -> types.ModuleType:
-    """Not of a subclass, whose attributes the interpreter would look up the slow way."""
-    return types.ModuleType(name, _STAND_IN)
 
 
 _interned_devices: dict[torch.device, torch.device] = {}

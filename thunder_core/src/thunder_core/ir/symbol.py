@@ -263,9 +263,8 @@ class BoundSymbol:
             yield self
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        fields = (self.sym, self.args, self.kwargs, self.output, self.subsymbols, self.location, self.marks)
-        names = ("sym", "args", "kwargs", "output", "subsymbols", "location", "marks")
-        return BoundSymbol(**{**dict(zip(names, fields)), "spelling": self.spelling, **changes})
+        """The line with other fields."""
+        return attrs.evolve(self, **changes)
 
     def marked(self, tag: Any) -> BoundSymbol:
         subsymbols = tuple(line.marked(tag) for line in self.subsymbols)
@@ -281,6 +280,10 @@ class BoundSymbol:
             return self
         args, kwargs, output = swap_proxies((self.args, self.kwargs, self.output), replacements)
         return BoundSymbol(self.sym, args, kwargs, output, subsymbols, self.location, self.marks, self.spelling)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.sym, self.args, self.kwargs, self.output, self.subsymbols, self.location, self.marks
+        return BoundSymbol, (*fields, self.spelling)
 
     def __repr__(self) -> str:
         outs = ", ".join(out.name for out in self.flat_proxy_outs) or "_"

@@ -50,6 +50,7 @@ class Compilation:
         self.autocast_device_types = tuple(filter(torch.is_autocast_enabled, AUTOCAST_DEVICE_TYPES))
         self.declines: Declines = collections.defaultdict(dict)
         self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.on_growth: Callable[[], None] = lambda: None  # to call when one of the `DeferredTraces` is compiled
         self._verifier = Verifier() if verifies_traces() else None
 
     def run_stage(self, stage: str, trace: Trace) -> list[Trace]:

@@ -50,6 +50,7 @@ class Program:
     fallback: Fallback | None = None
     log: Any = None
     optimized_prologue: Trace | None = None  # a last stage for `prologue`, dropped if an early transform changes that
+    unsaveable_because: str | None = None  # if it would not hold in another process, or has the user's data in it
 
     @property
     def prologue_stages(self) -> tuple[Trace, ...]:
@@ -71,6 +72,13 @@ class Tracer(abc.ABC):
     def callees(self) -> list[Callable[..., Any]]:
         """The jitted functions that this one's fallbacks have made for what they call."""
         return []
+
+    def knowledge(self) -> Any:
+        """What it has learnt from calls so far, as plain data that is saved with a program."""
+        return None
+
+    def learn(self, knowledge: Any) -> None:  # noqa: B027
+        """Take up the `knowledge` of a program that another process has saved."""
 
     def new_journal(self) -> Journal:
         """An empty record for one call. Only a frontend whose programs write or draw needs to give one."""

@@ -5,18 +5,23 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
 from thunder_core.executors.kernels import FusionSpec
 from thunder_core.executors.ranking import warn_if_nothing_fuses
+from thunder_core.fingerprints import fingerprint
 from thunder_core.ir import statements
+from thunder_core.ir.functions import bindings
+from thunder_core.ir.printing import Printer
 from thunder_core.ir.symbol import tensors_among
 from thunder_core.ir.trace import Trace
 from thunder_core.pipeline.assumptions import with_assumptions_checked
 from thunder_core.pipeline.compilation import Compilation
 from thunder_core.pipeline.frontends import Program
 from thunder_core.pipeline.transforms import Transform
+from thunder_core.store import key_of
 
 
 class DeferredTraces(abc.ABC):
@@ -26,8 +31,16 @@ class DeferredTraces(abc.ABC):
     def stages(self) -> list[list[Trace]]:
         """Each of those traces at every stage. It compiles the ones that have not been needed yet."""
 
+    @abc.abstractmethod
+    def compiled(self) -> list[Trace]:
+        """The finished traces that there are so far."""
 
-@attrs.frozen(eq=False)
+    @abc.abstractmethod
+    def are_compiled(self) -> bool:
+        """Whether each has been needed."""
+
+
+@attrs.frozen(eq=False, slots=False)
 class Lowered:
     """A program in which an executor runs every line. Each of its functions is kept at every stage; the last runs."""
 
@@ -37,10 +50,19 @@ class Lowered:
     compilation: Compilation
 
     @property
+    def deferred(self) -> DeferredTraces | None:
+        return self.computation[-1].annotation(DeferredTraces)  # type: ignore[type-abstract]
+
+    @property
     def backward(self) -> list[list[Trace]]:
         """The stages of each backward function."""
-        deferred = self.computation[-1].annotation(DeferredTraces)  # type: ignore[type-abstract]
-        return [] if deferred is None else deferred.stages()
+        return [] if self.deferred is None else self.deferred.stages()
+
+    @property
+    def compiled_traces(self) -> list[Trace]:
+        """Every trace in which executors have claimed lines so far."""
+        tail = self.computation[-1].frame.tail
+        return [*self.computation, *([tail] if tail else []), *(self.deferred.compiled() if self.deferred else [])]
 
     @property
     def traces(self) -> list[Trace]:
@@ -52,6 +74,17 @@ class Lowered:
     def fusion_specs(self) -> list[FusionSpec]:
         """What the kernels of its fusions are built from, for the executors that say."""
         return list(dict.fromkeys(spec for trace in self.traces for spec in _specs_in(trace)))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of its guards, its lines, what they refer to, and its kernels. It is the same in every process."""
+        parts: list[Any] = [
+            [kernel.source, dict(kernel.options)] for spec in self.fusion_specs for kernel in spec.kernels
+        ]
+        for trace in (self.prologue[0], *self.traces[1:]):  # the last prologue may have addresses in it
+            printer = Printer(trace, comments=True)
+            parts += [printer.source(), [fingerprint(target) for _, target in bindings(printer.globals)]]
+        return key_of(*parts)
 
     def as_text(self) -> str:
         """The source of all that runs."""

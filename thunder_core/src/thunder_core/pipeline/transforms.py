@@ -74,6 +74,13 @@ class Transform:
         """What the other stages call. Override it in place of `transform_trace` to be given the compilation."""
         return self.transform_trace(trace, executors_list=compilation.executors)
 
+    def cache_key(self) -> Any:
+        """What its result depends on besides the trace, the options and its plugin's source, as data for JSON.
+
+        It may raise `CannotSave`.
+        """
+        return None
+
     def applies_to(self, trace: Trace, stage: str) -> bool:
         return stage != "passes" or self.takes_imperative or not trace.is_imperative
 
@@ -138,6 +145,7 @@ def transform(
     before: Sequence[str] = (),
     inner_stages: Sequence[str] = (),
     takes_imperative: bool = False,
+    cache_key: Callable[[], Any] = lambda: None,
 ) -> Callable[[Callable[..., Any]], FunctionTransform]:
     """Make a function of a trace into a `Transform`. It may also take `executors_list` or `compilation`."""
     return lambda function: FunctionTransform(
@@ -148,6 +156,7 @@ def transform(
         before=before,
         inner_stages=inner_stages,
         takes_imperative=takes_imperative,
+        cache_key=cache_key,
     )
 
 

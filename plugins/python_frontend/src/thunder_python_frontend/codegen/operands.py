@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from thunder_core import AnyProxy
+from thunder_core.ir.saved_forms import ByPath, Recipe
 
 Operand: TypeAlias = object
 """A `Variable`, a `Pinned` object, a source, a literal, or a tuple, list or dict of operands."""
@@ -34,21 +35,22 @@ class Variable(AnyProxy):
 class Pinned:
     """A reference to one particular object, which generated code knows by `name`.
 
-    It pickles its target, so that a pickler can store a class or a function by import path. An object that has no
-    such path, as a class's namespace and a closure's cell do not, is pickled as its `finder`.
+    A saved program has its path in its place. An object that has no path, as a class's namespace and a closure's cell
+    do not, is found by its `finder`.
     """
 
-    __slots__ = ("finder", "name", "target")
+    __slots__ = ("name", "saved_as", "target")
 
     def __init__(self, target: Any, name: str, finder: Finder | None = None) -> None:
         self.target = target
         self.name = name
-        self.finder = finder
+        self.saved_as: Any = ByPath(target)
+        if finder is not None:
+            function, *args = finder
+            self.saved_as = Recipe(function, tuple(arg.saved_as if isinstance(arg, Pinned) else arg for arg in args))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.finder is None:
-            return type(self), (self.target, self.name)
-        return find_again, (self.name, self.finder)
+        return type(self), (self.saved_as, self.name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name})"
@@ -59,11 +61,9 @@ class Constant(Pinned):
 
     __slots__ = ()
 
-
-def find_again(name: str, finder: Finder) -> Pinned:
-    """Unpickle a `Pinned` by calling its finder. A `Pinned` among the arguments is passed as its target."""
-    function, *args = (part.target if isinstance(part, Pinned) else part for part in finder)
-    return Pinned(function(*args), name, finder)
+    def __init__(self, target: Any, name: str) -> None:
+        super().__init__(target, name)
+        self.saved_as = target
 
 
 @attrs.define(eq=False)

@@ -38,7 +38,9 @@ def _shower(printer: Printer) -> Show:
             return operand.name
         if kind is Pinned or kind is Constant:
             target = operand.target
-            return target.__name__ if _is_builtin_type(target) else printer.reference(target, operand.name)
+            if _is_builtin_type(target):
+                return target.__name__
+            return printer.reference(target, operand.name, saved_as=operand.saved_as)
         if kind is tuple:
             return f"({show(operand[0])},)" if len(operand) == 1 else f"({', '.join(map(show, operand))})"
         if kind is list:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from thunder_core import Trace
 from thunder_core.ir.names import Names
 from thunder_python_frontend.codegen.operands import Constant, Operand, Variable
 from thunder_python_frontend.codegen.script import CHECK, UNPACK, Line, Script, variables_in
@@ -25,20 +24,19 @@ _LONGEST_PAUSE = 64
 
 
 class CachedGuards:
-    """Runs a trace of guards, and skips it while nothing that it has read changes.
+    """Runs a function of guards, and skips it while nothing that it has read changes.
 
-    The trace takes modules. It returns `None` for a miss, or else the objects that it has read and the dicts that the
-    rest of the prologue needs. A call returns `None` or those dicts.
+    The function takes modules. It returns `None` for a miss, or else the objects that it has read and the dicts that
+    the rest of the prologue needs. A call returns `None` or those dicts.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self._guards = trace.python_callable()
+    def __init__(self, guards: Callable[..., Any]) -> None:
+        self._guards = guards
         self._memo: tuple[watch.Watch, tuple[int, ...], tuple[Any, ...]] | None = None
         self._pause = self._next_pause = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CachedGuards, (self.trace,)
+        return CachedGuards, (self._guards,)
 
     def __call__(self, *modules: Any) -> tuple[Any, ...] | None:
         memo = self._memo
@@ -91,7 +89,7 @@ def with_cached_guards(plain: list[Line], output: Operand, names: Names, written
 
     read = {id(external.value): external.source for line in cached for external in line.reads or ()}
     guards = Script("cached_guards", cached).finish(modules, (tuple(read.values()), wanted), names)
-    call = Call(Constant(CachedGuards(guards), "cached_guards"), tuple(modules))
+    call = Call(Constant(CachedGuards(guards.python_callable()), "cached_guards"), tuple(modules))
     dicts = Variable("dicts")
     lines = [line for line in plain if line in first]
     lines.append(Line(UNPACK, call, dicts, inner=tuple(guards.body)))

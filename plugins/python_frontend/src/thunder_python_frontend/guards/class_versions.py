@@ -10,10 +10,9 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from thunder_core import Trace
 from thunder_core.ir.names import Names
 from thunder_python_frontend.codegen.operands import Constant, Pinned, Show, Variable
 from thunder_python_frontend.codegen.script import CHECK, Line, Script, variables_in
@@ -49,16 +48,15 @@ def is_available() -> bool:
 
 
 class ClassGuards:
-    """Runs a trace of guards on classes. `passed` has the classes' versions at the last time that they held."""
+    """Runs a function of guards on classes. `passed` has the classes' versions at the last time that they held."""
 
-    def __init__(self, trace: Trace, classes: Sequence[type]) -> None:
-        self.trace = trace
+    def __init__(self, guards: Callable[[], Any], classes: Sequence[type]) -> None:
         self.classes = classes
         self.passed = [_NEVER] * len(classes)
-        self._guards = trace.python_callable()
+        self._guards = guards
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ClassGuards, (self.trace, self.classes)
+        return ClassGuards, (self._guards, self.classes)
 
     def __call__(self) -> bool:
         # Read first, so that a change by another thread while the guards run is seen on the next call.
@@ -99,7 +97,7 @@ def with_class_versions(lines: list[Line], classes: Mapping[int, type], names: N
     covered = {id(base) for cls in read.values() for base in _ancestors(cls)}
     watched = [cls for cls in read.values() if id(cls) not in covered]
     trace = Script("class_guards", moved).finish((), True, names)
-    guards = Constant(ClassGuards(trace, watched), "class_guards")
+    guards = Constant(ClassGuards(trace.python_callable(), watched), "class_guards")
     versions = tuple(Pinned(live_version(cls), f"version_of_{cls.__name__}", (live_version, cls)) for cls in watched)
     passed = Pinned(guards.target.passed, "passed_versions", (getattr, guards, "passed"))
     merged = Line(CHECK, ClassesPass(versions, passed, guards), inner=tuple(trace.body))

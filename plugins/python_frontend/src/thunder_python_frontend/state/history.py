@@ -11,6 +11,8 @@ from thunder_core.options import CACHE_OPTIONS
 
 _ARGUMENTS = "argument "
 
+Knowledge = tuple[dict[Hashable, object], set[Hashable]]
+
 
 def argument_path(name: str) -> str:
     """Give the path of the argument with this name."""
@@ -34,6 +36,16 @@ class History:
             yield
         finally:
             self._is_suspended = False
+
+    def knowledge(self) -> Knowledge:
+        """Give the sizes that it has seen last, and what has changed. Other numbers may be the user's data."""
+        return {key: value for key, value in self._last.items() if type(value) is int}, set(self._changed)
+
+    def learn(self, knowledge: Knowledge) -> None:
+        """Add what another process knew."""
+        last, changed = knowledge
+        self._last = last | self._last
+        self._changed |= changed
 
     def is_symbolic(self, path: str, value: int | float) -> bool:
         """Record a number, and say whether it is to be symbolic."""

@@ -8,9 +8,10 @@ from typing import Any
 
 from thunder_core.errors import SourceLocation
 from thunder_core.executors.base import Executor
+from thunder_core.ir.functions import index_of_failed_line
 from thunder_core.ir.journal import Journal
-from thunder_core.ir.printing import Printer, line_that_raised, takes_a_journal
-from thunder_core.ir.symbol import UNREPEATABLE, Tag, tensors_among
+from thunder_core.ir.printing import Printer, takes_a_journal
+from thunder_core.ir.symbol import UNREPEATABLE, BoundSymbol, Tag, tensors_among
 from thunder_core.ir.trace import Trace
 from thunder_core.pipeline.lowering import Lowered
 
@@ -29,19 +30,47 @@ def set_execution_callback_file(path: str | Path | None) -> None:
 class Executable:
     """The functions that the last stage of each trace prints, with nothing wrapped around them."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self.lowered = lowered
-        self._trace = lowered.computation[-1]
-        self._printed = self._trace.python_callable()
-        self.computation = self._printed
+    def __init__(
+        self,
+        prologue: Callable[..., Any],
+        computation: Callable[..., Any],
+        epilogue: Callable[..., Any] | None,
+        takes_a_journal: bool,
+        get_lowered: Callable[[], Lowered],  # a saved program loads its traces only if they are asked for
+    ) -> None:
+        self.prologue = prologue
+        self.computation = self.printed_computation = computation
+        self.epilogue = epilogue
+        self.takes_a_journal = takes_a_journal
+        self._get_lowered = get_lowered
         if _callback_file is not None:
-            self.computation = _through_file(self._printed, self._trace, _callback_file)
-        self.epilogue = lowered.epilogue[-1].python_callable() if lowered.epilogue else None
-        self.takes_a_journal = takes_a_journal(self._trace)
+            self.computation = _through_file(computation, self._trace, _callback_file)
+
+    @staticmethod
+    def of(lowered: Lowered) -> Executable:
+        return Executable(
+            lowered.prologue[-1].python_callable(),
+            lowered.computation[-1].python_callable(),
+            lowered.epilogue[-1].python_callable() if lowered.epilogue else None,
+            takes_a_journal(lowered.computation[-1]),
+            lambda: lowered,
+        )
+
+    @property
+    def lowered(self) -> Lowered:
+        return self._get_lowered()
+
+    @property
+    def _trace(self) -> Trace:
+        return self.lowered.computation[-1]
+
+    def _failed_line(self, error: Exception) -> BoundSymbol | None:
+        index = index_of_failed_line(error, self.printed_computation)
+        return None if index is None else self._trace.bound_symbols[index]
 
     def failure(self, error: Exception, journal: Journal | None) -> tuple[bool, SourceLocation | None]:
         """Whether the call can be run again after the computation raised `error`, and the user's line that did."""
-        failed = line_that_raised(error, self._printed)
+        failed = self._failed_line(error)
         if failed is None:
             return False, None
         lines = self._trace.bound_symbols
@@ -58,7 +87,7 @@ class Executable:
 
     def culprit(self, error: Exception) -> Executor | None:
         """The executor whose own code raised `error`, unless that is PyTorch's, or the data may be the cause."""
-        failed = line_that_raised(error, self._printed)
+        failed = self._failed_line(error)
         if failed is None or failed.sym.executor is None or failed.sym.executor.always:
             return None
         may_be_the_data = Tag.MAY_RAISE in failed.tags and (failed.sym.is_fusion or isinstance(error, IndexError))

@@ -1,0 +1,1 @@
+"""Saves a lowered program as bytes, and finds it again in another process."""

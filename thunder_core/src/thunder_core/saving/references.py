@@ -1,0 +1,205 @@
+"""References: how to find an object again in another process, by a path from a module or from the jitted function."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import importlib
+import itertools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from thunder_core.errors import CannotLoad
+from thunder_core.fingerprints import fingerprint
+
+Step = tuple[str, Any]
+"""One of ("name", key in `vars`), ("attribute", name), ("item", key), ("cell", index), ("constant", index) and
+("type", None)."""
+
+Path = tuple[str | None, tuple[Step, ...]]
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__code__", "__wrapped__"),
+    types.MethodType: ("__func__", "__self__"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    functools.partial: ("func",),
+    functools.cached_property: ("func",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+_LITERALS = frozenset({type(None), bool, int, float, str, bytes})
+_MOST_OBJECTS = 50_000  # in one search
+_NAMED = (type, types.CodeType, types.BuiltinFunctionType, *_PARTS)
+
+
+class Reference(NamedTuple):
+    """A path to an object, and that object's fingerprint."""
+
+    module: str | None  # `None` is for the jitted function
+    steps: tuple[Step, ...]
+    fingerprint: str
+
+    def resolve(self, function: Any) -> Any:
+        """Give the object that the path leads to now. It raises `CannotLoad` unless the fingerprints are equal."""
+        try:
+            found = function if self.module is None else _module(self.module)
+            for step in self.steps:
+                found = _follow(found, *step)
+        except (ImportError, LookupError, AttributeError, TypeError, ValueError):
+            raise CannotLoad(f"{self} is gone") from None
+        if fingerprint(found) != self.fingerprint:
+            raise CannotLoad(f"{self} has changed")
+        return found
+
+    def __str__(self) -> str:
+        return ".".join([self.module or "the jitted function", *(str(key) for _, key in self.steps)])
+
+
+def _module(name: str) -> types.ModuleType:
+    """A library may import its own parts late. Nothing else is imported, since that could run a script."""
+    if name not in sys.modules and name.partition(".")[0] in sys.modules:
+        importlib.import_module(name)
+    return sys.modules[name]
+
+
+def _follow(owner: Any, kind: str, key: Any) -> Any:
+    if kind == "name":
+        return vars(owner)[key]
+    if kind == "cell":
+        return owner.__closure__[key].cell_contents
+    if kind == "item":
+        return owner[key]
+    if kind == "type":
+        return type(owner)
+    return owner.co_consts[key] if kind == "constant" else getattr(owner, key)
+
+
+class Locator:
+    """Finds paths to objects. It looks in each object's own module first, since other paths are accidents."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._paths: dict[int, tuple[Path, Any]] = {}  # with the object, so that its id stays its own
+        self._searched: set[tuple[str | None, bool]] = set()
+        self._used: dict[str | None, None] = {}  # the modules of the references so far
+        self._search(None, through_instances=False)
+
+    def reference(self, target: Any) -> Reference | None:
+        path = self._path(target)
+        if path is None:
+            return None
+        self._used[path[0]] = None
+        return Reference(*path, fingerprint(target))
+
+    def _path(self, target: Any) -> Path | None:
+        kind = type(target)
+        if (path := _own_path(target)) is not None:
+            return path
+        if issubclass(kind, enum.Enum) and (owner := self._path(kind)) is not None:
+            return owner[0], (*owner[1], ("attribute", target.name))
+        for module, through_instances in self._places(target):
+            if id(target) in self._paths:
+                break
+            self._search(module, through_instances)
+        return self._paths[id(target)][0] if id(target) in self._paths else None
+
+    def _places(self, target: Any) -> Iterator[tuple[str | None, bool]]:
+        """Where to search for an object, the likeliest and cheapest first."""
+        kind = type(target)
+        homes = [kind.__module__]
+        if kind is types.CodeType:
+            homes = [name for name, names in _modules() if names.get("__file__") == target.co_filename]
+        elif issubclass(kind, _NAMED) or hasattr(kind, "__objclass__"):
+            homes.insert(0, str(getattr(getattr(target, "__objclass__", target), "__module__", None)))
+        yield from ((home, False) for home in homes)
+        yield from ((name, False) for name, names in _modules() if id(target) in map(id, list(names.values())))
+        yield from ((name, False) for name in reversed(list(self._used)))
+        yield None, True
+        yield from ((home, True) for home in homes)
+        yield from ((name, True) for name in reversed(list(self._used)))
+
+    def _search(self, module: str | None, through_instances: bool) -> None:
+        """Record the shortest path to all that a module leads to, or the jitted function, short of other modules."""
+        if (module, through_instances) in self._searched or (module is not None and module not in sys.modules):
+            return
+        self._searched.add((module, through_instances))
+        start = self._function if module is None else sys.modules[module]
+        pending: collections.deque[tuple[Any, tuple[Step, ...]]] = collections.deque([(start, ())])
+        seen = {id(start)}
+        while pending and len(seen) < _MOST_OBJECTS:
+            owner, steps = pending.popleft()
+            self._paths.setdefault(id(owner), ((module, steps), owner))
+            is_namespace = issubclass(type(owner), (type, types.ModuleType, dict))
+            home = _own_path(owner) if is_namespace and owner is not start else None
+            if home is not None and (home[0] != module or type(owner) is dict):
+                continue
+            for step, part in itertools.chain(_parts(owner), _contents(owner) if through_instances else ()):
+                if id(part) not in seen and type(part) not in _LITERALS:
+                    seen.add(id(part))
+                    pending.append((part, (*steps, step)))
+
+
+def _own_path(target: Any) -> Path | None:
+    """The path that a module, a module's globals or a class gives by its name, if that leads to it."""
+    kind = type(target)
+    path: Path
+    if issubclass(kind, types.ModuleType):
+        path = vars(target).get("__name__"), ()
+    elif kind is dict:
+        path = target.get("__name__"), (("attribute", "__dict__"),)
+    elif issubclass(kind, type):
+        path = target.__module__, tuple(("name", part) for part in target.__qualname__.split("."))
+    else:
+        return None
+    try:
+        found = functools.reduce(lambda owner, step: _follow(owner, *step), path[1], sys.modules[path[0] or ""])
+    except (KeyError, TypeError):
+        return None
+    return path if found is target else None
+
+
+def _modules() -> list[tuple[str, dict[str, Any]]]:
+    loaded = list(sys.modules.items())
+    return [(name, vars(module)) for name, module in loaded if issubclass(type(module), types.ModuleType)]
+
+
+def _parts(owner: Any) -> Iterator[tuple[Step, Any]]:
+    """The definitions inside a definition."""
+    kind = type(owner)
+    if issubclass(kind, (type, types.ModuleType)):
+        yield from ((("name", name), value) for name, value in list(vars(owner).items()) if type(name) is str)
+    if kind is types.CodeType:
+        constants = enumerate(owner.co_consts)
+        yield from ((("constant", index), code) for index, code in constants if type(code) is types.CodeType)
+    for name in _PARTS.get(kind, ()):
+        if (part := getattr(owner, name, None)) is not None:
+            yield ("attribute", name), part
+    if kind is types.FunctionType:
+        for index in range(len(owner.__closure__ or ())):
+            try:
+                yield ("cell", index), _follow(owner, "cell", index)
+            except ValueError:  # the cell is empty
+                continue
+
+
+def _contents(owner: Any) -> Iterator[tuple[Step, Any]]:
+    """What an instance or a container holds. No code of the user's runs to find it."""
+    kind = type(owner)
+    yield ("type", None), kind
+    if kind in (dict, collections.OrderedDict):
+        yield from ((("item", key), item) for key, item in list(owner.items()) if type(key) in (str, int))
+    elif kind in (list, tuple):
+        yield from ((("item", index), item) for index, item in enumerate(owner))
+    elif kind is types.FunctionType:
+        yield from ((("attribute", name), getattr(owner, name)) for name in ("__globals__", "__defaults__"))
+    elif issubclass(kind, type):
+        yield ("attribute", "__mro__"), owner.__mro__
+    elif kind.__dictoffset__ and not issubclass(kind, types.ModuleType):
+        with contextlib.suppress(AttributeError):
+            attributes = list(object.__getattribute__(owner, "__dict__").items())
+            yield from ((("name", name), value) for name, value in attributes if type(name) is str)
