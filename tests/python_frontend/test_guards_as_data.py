@@ -1,8 +1,5 @@
 """The lines of a prologue and an epilogue are typed values, which print as Python and survive pickling."""
 
-import io
-import pickle
-import sys
 import types
 import warnings
 
@@ -13,7 +10,7 @@ from support import strict
 from torch import nn
 
 import thunder
-from thunder_core import Symbol
+from thunder_core.saving.pickling import Reader, Writer
 from thunder_python_frontend.codegen import script
 from thunder_python_frontend.codegen.sources import Item
 from thunder_python_frontend.guards import class_versions
@@ -23,42 +20,10 @@ from thunder_python_frontend.guards.tensors import TensorsMatch
 SETTINGS = {"scale": 2.0}
 
 
-class ByImportPath(pickle.Pickler):
-    """Stands for a pickler of whole programs: it names modules, their globals, code, symbols and the jitted root."""
-
-    def __init__(self, file, root):
-        super().__init__(file)
-        self.root, self.code = root, []
-        self.namespaces = {
-            id(vars(m)): name for name, m in list(sys.modules.items()) if isinstance(m, types.ModuleType)
-        }
-
-    def persistent_id(self, value):
-        if value is self.root:
-            return "root", None
-        if isinstance(value, types.ModuleType):
-            return "module", self.namespaces[id(vars(value))]
-        if id(value) in self.namespaces:
-            return "globals", self.namespaces[id(value)]
-        if isinstance(value, Symbol) or type(value) is types.CodeType:
-            self.code.append(value)
-            return "code", len(self.code) - 1
-        assert not isinstance(value, (nn.Module, nn.Parameter)), "it holds a part of the model"
-        return None
-
-
-def reloaded(trace, root, new_root):
-    file = io.BytesIO()
-    pickler = ByImportPath(file, root)
-    pickler.dump(trace)
-    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda self, key: finders[key[0]](key[1])})
-    finders = {
-        "root": lambda _: new_root,
-        "module": sys.modules.__getitem__,
-        "globals": lambda name: vars(sys.modules[name]),
-        "code": pickler.code.__getitem__,
-    }
-    return unpickler(io.BytesIO(file.getvalue())).load()
+def reloaded(value, root, new_root):
+    writer = Writer(root, ())
+    data = writer.write(value)
+    return Reader(new_root, writer.references).read(data)
 
 
 class Block(nn.Module):
@@ -77,7 +42,7 @@ class Block(nn.Module):
     def forward(self, x):
         self.calls.append(f"a call on {x.shape[0]} rows")
         warnings.warn("a warning", stacklevel=1)
-        offset = torch.tensor(self.table * 2)
+        offset = torch.from_numpy(self.table)
         return types.SimpleNamespace(y=self.shift(self.linear(x)) * self.gain + offset)
 
 
@@ -134,7 +99,7 @@ def test_a_guard_on_an_address_is_not_pickled():
     key = types.SimpleNamespace()
     f = strict(lambda x, key: x + id(key) % 7)
     f(torch.ones(2), key)
-    with pytest.raises(pickle.PicklingError, match=r"id\(\)"):
+    with pytest.raises(thunder.CannotSave, match=r"id\(\)"):
         reloaded(thunder.last_prologue_traces(f)[0], f.__wrapped__, f.__wrapped__)
 
 

@@ -24,7 +24,14 @@ _NATIVE = (
     types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.ClassMethodDescriptorType,
 )  # fmt: skip
+_PARTS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
 _WRAPPERS_TO_FOLLOW = 3
+_ONLY_A_TYPE = "an instance of "
 
 
 def fingerprint(value: Any, depth: int = 0) -> str:
@@ -44,11 +51,20 @@ def fingerprint(value: Any, depth: int = 0) -> str:
         return f"module {value.__name__}"
     if kind is types.MethodType:
         return f"{fingerprint(value.__func__, depth)} of {fingerprint(value.__self__, depth)}"
+    if kind in _PARTS:
+        return f"{kind.__name__} {[fingerprint(getattr(value, name, None), depth) for name in _PARTS[kind]]}"
+    if kind.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
+        return f"{value.__name__} of {_name(kind)}"
     if kind is re.Pattern:
         return repr((value.pattern, value.flags))
     if issubclass(kind, _WITH_A_FAITHFUL_REPR):
         return repr(value)
-    return f"a {_name(kind)}"
+    return _ONLY_A_TYPE + _name(kind)
+
+
+def is_faithful(text: str) -> bool:
+    """Whether a fingerprint says more of an object than its type."""
+    return not text.startswith(_ONLY_A_TYPE)
 
 
 def _wrapped_by(function: types.FunctionType) -> list[Any]:

@@ -44,3 +44,9 @@ def is_hooked_view(tensor: torch.Tensor) -> bool:
         return False
     parent = tensor.grad_fn.next_functions[0][0]
     return bool(tensor._backward_hooks) or tensor.retains_grad or parent is not tensor._base.grad_fn
+
+
+def name_of_aten_operator(value: Any) -> str | None:
+    """Its path below `torch.ops`, if it is one of PyTorch's own operators. What another library's does may change."""
+    is_operator = issubclass(type(value), (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return str(value) if is_operator and str(value).startswith("aten.") else None

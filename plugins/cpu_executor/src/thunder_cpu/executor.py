@@ -47,7 +47,7 @@ class CpuExecutor(KernelExecutor):
         return structure_of(region)
 
     def target(self) -> str:
-        from thunder_cpu.linking import spec_for
+        from thunder_cpu.llvm.linking import spec_for
 
         return repr(spec_for("").options)
 

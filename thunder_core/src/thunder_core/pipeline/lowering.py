@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ from thunder_core.pipeline.compilation import Compilation
 from thunder_core.pipeline.frontends import Program
 from thunder_core.pipeline.transforms import Transform
 from thunder_core.store import key_of
+
+_DEFINITIONS = (type, types.FunctionType, types.CodeType)
 
 
 class DeferredTraces(abc.ABC):
@@ -83,7 +86,9 @@ class Lowered:
         ]
         for trace in (self.prologue[0], *self.traces[1:]):  # the last prologue may have addresses in it
             printer = Printer(trace, comments=True)
-            parts += [printer.source(), [fingerprint(target) for _, target in bindings(printer.globals)]]
+            parts.append(printer.source())
+            targets = (target for _, target in bindings(printer.globals))
+            parts += [fingerprint(target) for target in targets if issubclass(type(target), _DEFINITIONS)]
         return key_of(*parts)
 
     def as_text(self) -> str:

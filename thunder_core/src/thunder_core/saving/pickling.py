@@ -6,6 +6,7 @@ So a saved program has no tensor and no object of the user's in it, and one that
 from __future__ import annotations
 
 import collections
+import contextvars
 import decimal
 import functools
 import io
@@ -21,6 +22,7 @@ import torch
 
 from thunder_core.errors import CannotLoad, CannotSave
 from thunder_core.executors.base import Decline, Executor, Fusion, FusionExecutor
+from thunder_core.fingerprints import is_faithful
 from thunder_core.ir.functions import is_generated, recipe_for
 from thunder_core.ir.proxies import AnyProxy
 from thunder_core.ir.saved_forms import ByPath
@@ -29,6 +31,7 @@ from thunder_core.ir.trace import Trace
 from thunder_core.options import compiling
 from thunder_core.pipeline.compilation import Compilation
 from thunder_core.plugins import registry
+from thunder_core.private import name_of_aten_operator
 from thunder_core.saving.references import Locator, Reference
 
 _PLAIN_DATA = frozenset({
@@ -36,8 +39,8 @@ _PLAIN_DATA = frozenset({
     collections.defaultdict, decimal.Decimal, functools.partial, operator.itemgetter, types.MethodType, torch.Size,
     torch.device,
 })  # fmt: skip
-# What a fingerprint does not tell apart, although a trace depends on it.
-_OPAQUE_TO_FINGERPRINTS = (torch.Tensor, torch.Generator, tuple, frozenset)
+# A program relies on nothing about these but their identity, and what its guards read from them.
+_ONLY_IDENTITIES = (dict, object, contextvars.ContextVar)
 
 Reduction = tuple[Any, ...]
 
@@ -49,6 +52,7 @@ class Writer(pickle.Pickler):
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
         self.references: list[Reference] = []
+        self._function = function
         self._locator = Locator(function)
         self._packages = registry().packages()
         self._globals = _module_level_objects(self._packages)
@@ -113,9 +117,12 @@ class Writer(pickle.Pickler):
     def _by_reference(self, target: Any) -> Reduction:
         if id(target) in self._globals:
             return _module_level_object, self._globals[id(target)]
-        reference = None if issubclass(type(target), _OPAQUE_TO_FINGERPRINTS) else self._locator.reference(target)
-        if reference is None:
-            raise CannotSave(f"it holds {_describe(target)}, which another process could not find")
+        if (path := name_of_aten_operator(target)) is not None:
+            return _aten_operator, (path,)
+        reference = self._locator.reference(target)
+        is_known = target is self._function or type(target) in _ONLY_IDENTITIES
+        if reference is None or not (is_known or is_faithful(reference.fingerprint)):
+            raise CannotSave(f"it holds {_describe(target)}, which another process could not find again")
         self.references.append(reference)
         return _referenced, (len(self.references) - 1,)
 
@@ -206,6 +213,10 @@ def _module_level_objects(packages: frozenset[str]) -> dict[int, tuple[str, str]
 def _module_level_object(module: str, name: str) -> Any:
     __import__(module)
     return vars(sys.modules[module])[name]
+
+
+def _aten_operator(path: str) -> Any:
+    return operator.attrgetter(path)(torch.ops)
 
 
 def _installed_executor(name: str) -> Executor:

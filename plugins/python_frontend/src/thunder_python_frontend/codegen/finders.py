@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import pickle
 import types
 from typing import Any
+
+from thunder_core import CannotLoad
+from thunder_core.fingerprints import fingerprint
 
 
 def names_in_class(cls: type) -> Any:
@@ -12,11 +14,11 @@ def names_in_class(cls: type) -> Any:
     return vars(cls).keys()
 
 
-def definition(namespace: Any, name: str, kind: str) -> Any:
-    """Give the descriptor or the function in a class's namespace. Raises unless its type is still named `kind`."""
+def definition(namespace: Any, name: str, expected: str) -> Any:
+    """Give the descriptor or the function in a class's namespace. Raises unless it has the `expected` fingerprint."""
     found = namespace.get(name)
-    if type(found).__name__ != kind:
-        raise pickle.UnpicklingError(f"{name} was a {kind}, and is now a {type(found).__name__}")
+    if fingerprint(found) != expected:
+        raise CannotLoad(f"the definition of {name} has changed")
     return found
 
 

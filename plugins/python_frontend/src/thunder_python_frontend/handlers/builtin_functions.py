@@ -78,8 +78,7 @@ def _is_instance(state: TracingState, cls: type, instance: Any) -> bool:
 
 def _is_virtual_subclass(state: TracingState, cls: type, subclass: type) -> bool:
     """Ask an abstract base class. Its answers hold until the next registration, which changes the token."""
-    state.externals.guarded_call(abc.get_cache_token, (), {})
-    return _abc._abc_subclasscheck(cls, subclass)
+    return state.externals.guarded_call(_abc._abc_subclasscheck, (cls, subclass), {})
 
 
 def _is_virtual_instance(state: TracingState, cls: type, instance: Any) -> bool:

@@ -31,6 +31,10 @@ def call_method(state: TracingState, method: Any, args: tuple[Any, ...], kwargs:
     if not args or not issubclass(type_of(args[0]), owner):
         raise TypeError(f"descriptor {name!r} requires a {owner.__name__!r} object")
     container, *rest = args
+    if owner in (set, frozenset) and name in _IN_HASH_ORDER:
+        items = items_of(state, container)
+        if len(items) > 1 and any(type(item) is not int for item in items):
+            state.cursor.keep_off_disk("it goes through a set, whose order differs between processes")
     if name == "__repr__":
         return text.represent_container(state, container)
     if issubclass(owner, MAPPINGS):
@@ -64,6 +68,7 @@ def _write(state: TracingState, method: Any, container: Any, *args: Any, blind: 
     return container if method.__name__ in _IN_PLACE else result
 
 
+_IN_HASH_ORDER = frozenset({"__iter__", "__reduce__", "__repr__", "pop"})
 _IN_PLACE = frozenset({"__iadd__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"})
 
 

@@ -23,6 +23,7 @@ from thunder_python_frontend.guards.prologue import Output
 from thunder_python_frontend.interpreter.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.interpreter.setup import Activation, new_state
 from thunder_python_frontend.interpreter_log import InterpreterLog, Step
+from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
 from thunder_python_frontend.state.cursor import Cursor, FallbackCause, StopTracing
 from thunder_python_frontend.state.history import History, argument_path
 
@@ -39,6 +40,8 @@ class Attempt:
         self.data = data
         self.cursor = Cursor(unstable_lines, logs_every_step=data.flag("record_history"))
         self.state = new_state(name, history, self.cursor)
+        if data.flag("record_history") or data.choice("sharp_edges", SHARP_EDGES_OPTIONS) is SHARP_EDGES_OPTIONS.WARN:
+            self.cursor.keep_off_disk("its options ask for a report on its tracing")
         self.error: Exception | None = None
         self.computation: Trace | None = None
         self._epilogue: Trace | None = None
@@ -144,7 +147,12 @@ class Attempt:
         if self._records_gradients and state.effects.precede_autograd:
             prologue.check(IsFalse(Call(private.is_in_checkpoint)))
         guarded = self._with_prologue((tuple(state.inputs.sources), self._passed))
-        return attrs.evolve(guarded, computation=self.computation, epilogue=self._epilogue)
+        return attrs.evolve(
+            guarded,
+            computation=self.computation,
+            epilogue=self._epilogue,
+            unsaveable_because=self.cursor.unsaveable_because,
+        )
 
     def guards_so_far(self) -> Program:
         """Give a program with only the guards that were met before the run stopped, for a fallback.

@@ -115,6 +115,8 @@ def _call_c_method(state: TracingState, method: Any, args: tuple[Any, ...], kwar
         return table.PROTOCOL_METHODS[name](state, *args, **kwargs)
     if name == "__hash__" and owner is object:
         return call(state, id, args, {})
+    if name == "__hash__" and owner is not int:
+        state.cursor.keep_off_disk("it computes a hash, which differs between processes")
     if owner in containers.OWNERS:
         return containers.call_method(state, method, args, kwargs)
     if issubclass(owner, BaseException):

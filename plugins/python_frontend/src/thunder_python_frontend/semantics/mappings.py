@@ -42,7 +42,9 @@ def as_key(state: TracingState, key: Any) -> Any:
         return key if all(map(operator.is_, items, tuple.__iter__(key))) else tuple(items)
     if type(hash_method) is types.FunctionType and not issubclass(kind, torch.Tensor):
         # C code is about to run these two untraced. Tracing them first guards whatever they read.
+        unsaveable_because = state.cursor.unsaveable_because  # the program does not get to see this hash
         concrete(state, state.call(hash_method, (key,), {}))
+        state.cursor.unsaveable_because = unsaveable_because
         state.call(operator.eq, (key, key), {})
     elif kind is frozenset:
         state.shadows.contents(key)

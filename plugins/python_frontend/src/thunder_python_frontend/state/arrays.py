@@ -45,6 +45,7 @@ class Arrays:
         if id(array) not in self._copies:
             if array.nbytes > MAX_GUARDED_BYTES:
                 self._cursor.fall_back(f"NumPy reads {external.path}, which is too large to compare on every call")
+            self._cursor.keep_off_disk(f"it depends on the contents of {external.path}")
             prologue = self._externals.prologue
             prologue.note(f"the contents of {external.path}", str(hash(fingerprint(array))))
             prologue.check(Equals(Call(fingerprint, (external.source,)), Constant(fingerprint(array), "contents")))

@@ -45,6 +45,7 @@ class Cursor:
         self.callers_exception = sys.exception()
         self.cause: FallbackCause | None = None
         self.cause_if_caught: FallbackCause | None = None
+        self.unsaveable_because: str | None = None
         self._unstable_lines = unstable_lines
         self._logged: set[tuple[int, int]] | None = None if logs_every_step else set()
         self._user_has_run = False
@@ -80,6 +81,10 @@ class Cursor:
     def fall_back_if_caught(self, reason: str) -> None:
         """Have the function run as Python if it survives the exception that is being raised."""
         self.cause_if_caught = self.cause_if_caught or self._cause(reason)
+
+    def keep_off_disk(self, reason: str) -> None:
+        """Say that the program holds in this process only, or has the user's data in it."""
+        self.unsaveable_because = self.unsaveable_because or reason
 
     def close_generators(self) -> None:
         """Close the generators that the program has left unfinished."""

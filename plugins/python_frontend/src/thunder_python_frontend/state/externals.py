@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from thunder_core.fingerprints import fingerprint
 from thunder_python_frontend import libraries
 from thunder_python_frontend.codegen import finders
 from thunder_python_frontend.codegen.operands import ExternalObject, Finder, Operand, Pinned, Variable
@@ -34,6 +35,7 @@ from thunder_python_frontend.guards.conditions import (
 )
 from thunder_python_frontend.guards.prologue import Prologue
 from thunder_python_frontend.state.cursor import Cursor, not_tracing
+from thunder_python_frontend.state.history import is_argument_path
 from thunder_python_frontend.state.inputs import Inputs
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.values import (
@@ -50,6 +52,7 @@ from thunder_python_frontend.values import (
 )
 
 _LOWEST_ADDRESS = 1 << 20
+_MOST_NUMBERS_TO_SAVE = 8  # more than a shape has
 
 # C code reads all of these while tracing, so their type says too little. Some are guarded by identity, some by value.
 _SEALED = (re.Pattern, re.Match, types.GenericAlias, types.UnionType)
@@ -75,6 +78,7 @@ class Externals:
         self._table: dict[int, ExternalObject] = {}
         self._distinct: dict[int, ExternalObject] = {}
         self._has_read_an_address = False
+        self._numbers_in_arguments = 0
         self._answers: dict[Hashable, Any] = {}
 
     def find(self, value: Any) -> ExternalObject | None:
@@ -164,10 +168,18 @@ class Externals:
     def _guard_atom(self, value: Any, variable: Variable, path: str) -> None:
         self.prologue.note(path, reprlib.repr(value))
         kind = type(value)
+        self._note_data(kind, path)
         if kind in (int, str, bytes, torch.device) or (kind is float and value and value == value):
             self._check(ValueIs(variable, value))
         else:
             self._check(ReprIs(variable, kind, repr(value)))
+
+    def _note_data(self, kind: type, path: str) -> None:
+        """Keep a program off the disk if its guards would have an argument's text in them, or a list of numbers."""
+        if is_argument_path(path):
+            self._numbers_in_arguments += kind in (int, float) and path.endswith("]")
+            if kind in (str, bytes) or self._numbers_in_arguments > _MOST_NUMBERS_TO_SAVE:
+                self._cursor.keep_off_disk(f"it depends on the contents of {path}")
 
     def _guard_instance(self, value: Any, variable: Variable, path: str) -> None:
         """Guard only the type, so that a fresh object with the same contents hits."""
@@ -180,6 +192,7 @@ class Externals:
             line.reads = (external,)
         for base in _VALUES:
             if issubclass(kind, base):
+                self._note_data(base, path)
                 self._check(Equals(method_call(base, "__repr__", variable), base.__repr__(value)))
 
     def _guard_tuple(self, value: tuple[Any, ...], variable: Variable, path: str, constant: bool) -> tuple[Any, ...]:
@@ -190,6 +203,8 @@ class Externals:
         if kind is not tuple:
             as_tuple = self.prologue.unpack("items", TupleOf(method_call(tuple, "__iter__", variable)))
         if all(type(item) is str for item in items):
+            if items:
+                self._note_data(str, path)
             self.prologue.note(path, reprlib.repr(tuple(items)))
             self._check(Equals(as_tuple, tuple(items)))
         else:
@@ -297,7 +312,7 @@ def _finder_of_definition(value: Any, source: Operand) -> Finder | None:
     """Say how to find a descriptor or a local function again in the class that holds it, as it has no import path."""
     is_local = type(value) is types.FunctionType and not _is_module_level(value)
     if (is_local or has_type(value, _DESCRIPTORS)) and type(source) is Item and type(source.container) is Pinned:
-        return finders.definition, source.container, source.key, type(value).__name__
+        return finders.definition, source.container, source.key, fingerprint(value)
     return None
 
 

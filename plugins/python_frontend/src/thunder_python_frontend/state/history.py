@@ -19,6 +19,11 @@ def argument_path(name: str) -> str:
     return _ARGUMENTS + name
 
 
+def is_argument_path(path: str) -> bool:
+    """Whether a path starts at an argument of the call."""
+    return path.startswith(_ARGUMENTS)
+
+
 class History:
     """Remembers the numbers and sizes of earlier calls, each under its *path*: the words for how it was reached."""
 
