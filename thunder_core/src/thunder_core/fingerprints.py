@@ -44,7 +44,8 @@ def fingerprint(value: Any, depth: int = 0) -> str:
         return _digest_of_code(value)
     if kind is types.FunctionType:
         wrapped = _wrapped_by(value) if depth < _WRAPPERS_TO_FOLLOW else []
-        return " ".join([_name(value), _digest_of_code(value.__code__), *(fingerprint(f, depth + 1) for f in wrapped)])
+        own = _name(value), _home_of(value), _digest_of_code(value.__code__)
+        return " ".join([*own, *(fingerprint(function, depth + 1) for function in wrapped)])
     if issubclass(kind, (type, *_NATIVE)):
         return f"{kind.__name__} {_name(value)}"
     if issubclass(kind, types.ModuleType):
@@ -65,6 +66,13 @@ def fingerprint(value: Any, depth: int = 0) -> str:
 def is_faithful(text: str) -> bool:
     """Whether a fingerprint says more of an object than its type."""
     return not text.startswith(_ONLY_A_TYPE)
+
+
+def _home_of(function: types.FunctionType) -> str:
+    """The module whose globals a function reads. After `exec` or a reload, that may be none."""
+    name = str(function.__globals__.get("__name__"))
+    is_a_modules = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+    return name.replace("__mp_main__", "__main__") if is_a_modules else "(no module)"
 
 
 def _wrapped_by(function: types.FunctionType) -> list[Any]:

@@ -74,7 +74,8 @@ class Writer(pickle.Pickler):
         is_data = self._is_data.get(kind)
         if is_data is None:
             is_special = issubclass(kind, (type, AnyProxy, ByPath, Compilation, Executor, Symbol))
-            is_data = self._is_data[kind] = not is_special and (kind in _PLAIN_DATA or self._is_ours(kind))
+            is_plain = kind in _PLAIN_DATA or issubclass(kind, tuple) or self._is_ours(kind)
+            is_data = self._is_data[kind] = is_plain and not is_special
         if is_data and id(value) not in self._globals and id(value) not in self._callers:
             return NotImplemented
         return self._reduce(value, is_data)

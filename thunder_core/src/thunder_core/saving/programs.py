@@ -7,9 +7,11 @@ the other functions, to run it; and the traces, to look at it. The first two are
 from __future__ import annotations
 
 import functools
+import hashlib
 import pickle
 import sys
 import threading
+import types
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +42,9 @@ def environment_key(data: CompileData) -> str:
     for member in members:
         if not registry().has_contributed(member):
             raise CannotSave(f"{member.name} is not part of an installed plugin, so a change to it would go unseen")
+    for name, plugin in registry().manager.list_name_plugin():
+        if not isinstance(plugin, types.ModuleType):
+            raise CannotSave(f"the plugin {name} is no module, so a change to it would go unseen")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     parts = {
         "python": sys.version,
@@ -74,7 +79,8 @@ def dump(program: Program, executable: Executable, data: CompileData, knowledge:
         writer.write((program, lowered, dict(lowered.compilation.declines))),
     ]
     compressed = [zlib.compress(section, _FASTEST) for section in sections]
-    return _MAGIC + key.encode() + pickle.dumps((writer.references, compressed))
+    contents = pickle.dumps((writer.references, compressed))
+    return _MAGIC + key.encode() + hashlib.sha256(contents).digest() + contents
 
 
 @attrs.frozen
@@ -92,7 +98,10 @@ class SavedProgram:
             raise CannotLoad("it is no program that Thunder has saved")
         if not saved.startswith(_MAGIC + key.encode()):
             raise CannotLoad("it was saved under other options, plugins or versions")
-        references, self._sections = pickle.loads(saved[len(_MAGIC) + len(key) :])
+        start = len(_MAGIC) + len(key) + hashlib.sha256().digest_size
+        if not saved[:start].endswith(hashlib.sha256(saved[start:]).digest()):
+            raise CannotLoad("it is damaged")
+        references, self._sections = pickle.loads(saved[start:])
         self._data = data
         self._reader: Reader | None = Reader(data.fn, references)
         self._lock = threading.Lock()

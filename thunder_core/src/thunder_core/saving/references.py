@@ -13,6 +13,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from thunder_core.errors import CannotLoad
 from thunder_core.fingerprints import fingerprint
 
@@ -34,6 +36,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 _LITERALS = frozenset({type(None), bool, int, float, str, bytes})
 _MOST_OBJECTS = 50_000  # in one search
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 _NAMED = (type, types.CodeType, types.BuiltinFunctionType, *_PARTS)
 
 
@@ -94,10 +97,15 @@ class Locator:
         if path is None:
             return None
         self._used[path[0]] = None
+        if type(target) is types.FunctionType:  # its code is likely to be asked for next
+            code = target.__code__
+            self._paths.setdefault(id(code), ((path[0], (*path[1], ("attribute", "__code__"))), code))
         return Reference(*path, fingerprint(target))
 
     def _path(self, target: Any) -> Path | None:
         kind = type(target)
+        if target is self._function:  # whatever its name leads to
+            return None, ()
         if (path := _own_path(target)) is not None:
             return path
         if issubclass(kind, enum.Enum) and (owner := self._path(kind)) is not None:
@@ -134,8 +142,7 @@ class Locator:
         while pending and len(seen) < _MOST_OBJECTS:
             owner, steps = pending.popleft()
             self._paths.setdefault(id(owner), ((module, steps), owner))
-            is_namespace = issubclass(type(owner), (type, types.ModuleType, dict))
-            home = _own_path(owner) if is_namespace and owner is not start else None
+            home = None if owner is start else _own_path(owner)
             if home is not None and (home[0] != module or type(owner) is dict):
                 continue
             for step, part in itertools.chain(_parts(owner), _contents(owner) if through_instances else ()):
@@ -145,22 +152,29 @@ class Locator:
 
 
 def _own_path(target: Any) -> Path | None:
-    """The path that a module, a module's globals or a class gives by its name, if that leads to it."""
+    """The path that an object gives by its own name, if that leads to it."""
+    for module, steps in _claimed_paths(target):
+        with contextlib.suppress(KeyError, TypeError):
+            if functools.reduce(lambda owner, step: _follow(owner, *step), steps, sys.modules[module or ""]) is target:
+                return module, steps
+    return None
+
+
+def _claimed_paths(target: Any) -> Iterator[Path]:
     kind = type(target)
-    path: Path
     if issubclass(kind, types.ModuleType):
-        path = vars(target).get("__name__"), ()
+        yield vars(target).get("__name__"), ()
     elif kind is dict:
-        path = target.get("__name__"), (("attribute", "__dict__"),)
-    elif issubclass(kind, type):
-        path = target.__module__, tuple(("name", part) for part in target.__qualname__.split("."))
-    else:
-        return None
-    try:
-        found = functools.reduce(lambda owner, step: _follow(owner, *step), path[1], sys.modules[path[0] or ""])
-    except (KeyError, TypeError):
-        return None
-    return path if found is target else None
+        yield target.get("__name__"), (("attribute", "__dict__"),)
+    elif issubclass(kind, (type, types.FunctionType)):
+        yield target.__module__, tuple(("name", part) for part in target.__qualname__.split("."))
+    elif kind is types.BuiltinFunctionType:
+        for module in (target.__module__, "torch", "torch._C"):
+            yield module, (("name", target.__name__),)
+    elif kind in _DESCRIPTORS and (owner := _own_path(target.__objclass__)) is not None:
+        yield owner[0], (*owner[1], ("name", target.__name__))
+    elif kind in (torch.dtype, torch.layout, torch.memory_format):
+        yield "torch", (("name", str(target).removeprefix("torch.")),)
 
 
 def _modules() -> list[tuple[str, dict[str, Any]]]:

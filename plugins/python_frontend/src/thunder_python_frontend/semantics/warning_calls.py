@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from thunder_core.ir.saved_forms import ByPath
 from thunder_python_frontend.bytecode.twins import program_frames
 from thunder_python_frontend.codegen.operands import Pinned
 from thunder_python_frontend.codegen.sources import Call
@@ -27,8 +28,9 @@ def make_relay(filename: str, name: str, lineno: int, namespace: dict[str, Any])
 
 def relay_from(frame: types.FrameType) -> Pinned:
     """Give the epilogue's `relay(function, args, kwargs)`, which calls as from the present line of `frame`."""
-    place = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, frame.f_globals
-    return Pinned(make_relay(*place), "as_from_the_program", (make_relay, *place))
+    place = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno
+    finder = make_relay, *place, ByPath(frame.f_globals)
+    return Pinned(make_relay(*place, frame.f_globals), "as_from_the_program", finder)
 
 
 def is_error(message: str | None, category: type, module: str, line: int, filters: Any = None) -> bool:
