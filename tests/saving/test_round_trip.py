@@ -108,7 +108,7 @@ def test_a_stale_or_foreign_file_is_refused(tmp_path, monkeypatch):
     thunder.save_program(jitted, path)
     with pytest.raises(thunder.CannotLoad, match="other options"):
         thunder.load_program(strict(scaled, lossy_casts=True), path)
-    with pytest.raises(thunder.CannotLoad, match="the jitted function.* has changed"):
+    with pytest.raises(thunder.CannotLoad, match=r"the jitted function.* has changed"):
         thunder.load_program(strict(scale), path)
     monkeypatch.setattr(scale, "__code__", (lambda x: x * 3).__code__)
     with pytest.raises(thunder.CannotLoad, match=r"scale.* has changed"):

@@ -25,12 +25,16 @@ _KEYS = ("disable", "enable", "priority", "options")
 
 @attrs.frozen
 class Setting:
+    """A value, and the file or the variable that it comes from."""
+
     value: Any
     origin: str
 
 
 @attrs.define
 class Config:
+    """The settings from files and the environment. Executors are keyed by their names in lower case."""
+
     enabled: dict[str, Setting] = attrs.Factory(dict)
     priority: dict[str, Setting] = attrs.Factory(dict)
     options: dict[str, Setting] = attrs.Factory(dict)
@@ -43,23 +47,28 @@ def jit_is_off() -> bool:
 
 
 def saves_programs() -> bool:
+    """Whether programs are kept on disk, which `THUNDER_SAVE_PROGRAMS=0` turns off."""
     return os.environ.get("THUNDER_SAVE_PROGRAMS", "").strip().lower() not in _OFF
 
 
 def verifies_traces() -> bool:
+    """Whether `THUNDER_VERIFY` turns the verifier on."""
     return os.environ.get("THUNDER_VERIFY", "").strip().lower() not in ("", *_OFF)
 
 
 def cache_directory() -> Path:
+    """The folder of the disk store."""
     return Path(os.environ.get("THUNDER_CACHE_DIR") or platformdirs.user_cache_dir("thunder")).expanduser()
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence that names the valid word nearest to a mistaken one, or nothing."""
     nearest = difflib.get_close_matches(name, list(valid), n=1, cutoff=0)
     return f" The nearest valid one is {nearest[0]!r}." if nearest else ""
 
 
 def load_config() -> Config:
+    """Read the settings that are in force now."""
     config = Config()
     for path in _files():
         table: Any = _read(path)

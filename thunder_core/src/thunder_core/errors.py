@@ -34,6 +34,7 @@ class SourceLocation:
 
 
 TOO_DEEP = "its calls or its data are nested too deeply"
+"""The reason for a fallback at Python's limits on recursion or nesting."""
 
 
 class CannotCompile(Exception):

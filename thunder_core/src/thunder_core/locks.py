@@ -12,7 +12,7 @@ __all__ = [
 
 
 class ForkSafeLock:
-    """A child has only the thread that forked, so what any other held is free there.
+    """A reentrant lock that is free in a forked child, which has none of the other threads.
 
     `with lock.held:` goes straight to the native lock, so Ctrl-C cannot come between the block and the release.
     """

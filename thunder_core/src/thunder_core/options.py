@@ -28,6 +28,8 @@ __all__ = [
 
 
 class CACHE_OPTIONS(enum.StrEnum):
+    """The choices of `cache`."""
+
     AUTO = "auto"
     CONSTANT_VALUES = "constant values"
     SYMBOLIC_VALUES = "symbolic values"
@@ -36,12 +38,16 @@ class CACHE_OPTIONS(enum.StrEnum):
 
 
 class FALLBACK_OPTIONS(enum.StrEnum):
+    """The choices of `fallback`."""
+
     EAGER = "eager"
     WARN = "warn"
     ERROR = "error"
 
 
 class FUSION_OPTIONS(enum.StrEnum):
+    """The choices of `fusion_type`."""
+
     DATAFLOW = "dataflow"
     CONSECUTIVE = "consecutive"
 
@@ -213,6 +219,7 @@ def _missed_type(option: Option, value: Any) -> str | None:
 
 
 def declared_options() -> dict[str, Option]:
+    """The options of the core and of the installed plugins, by name."""
     found = registry().contributions("thunder_options")
     return {name: Option(name) if isinstance(item, str) else item for name, (_, item) in found.items()} | _OWN
 
@@ -227,6 +234,7 @@ def get_compile_data() -> CompileData | None:
 
 @contextlib.contextmanager
 def compiling(data: CompileData) -> Iterator[None]:
+    """Have `get_compile_option` and `get_compile_data` answer from these settings."""
     token = _compiling.set(data)
     try:
         yield

@@ -31,6 +31,8 @@ __all__ = [
 
 HOOK_VERSION = 1
 hookimpl = pluggy.HookimplMarker("thunder")
+"""Marks a plugin's function as the implementation of the hook of its name."""
+
 _hookspec = pluggy.HookspecMarker("thunder")
 
 
@@ -230,6 +232,7 @@ _registry: Registry | None = None
 
 
 def registry() -> Registry:
+    """The installed plugins. They are found on the first call."""
     global _registry
     if _registry is None:
         with _lock.held:

@@ -14,7 +14,7 @@ Function = TypeVar("Function")
 
 
 def hidden_from_dynamo(function: Function) -> Function:
-    """Under `torch.compile`, this function and all that it calls run as they are. Dynamo would compile our compiler.
+    """Have `torch.compile` leave a function, and all that it calls, as they are. Dynamo would compile our compiler.
 
     `torch.compiler.disable` does the same, but imports Dynamo and costs each call a wrapper.
     """
@@ -28,6 +28,7 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
 top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # called with True
+"""Called with `True`, it gives the hooks for saved tensors that are in force, or `None`."""
 
 
 def ends_a_recomputation(error: BaseException) -> bool:

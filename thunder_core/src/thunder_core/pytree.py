@@ -15,6 +15,7 @@ __all__ = [
 
 
 def tree_leaves(tree: Any) -> list[Any]:
+    """List the leaves of a tree, in order."""
     leaves: list[Any] = []
     _collect((tree,), leaves)
     return leaves
@@ -33,6 +34,7 @@ def _collect(children: Iterable[Any], leaves: list[Any]) -> None:
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A tree of the same structure, with a function applied to each leaf."""
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind([tree_map(function, child) for child in tree])
@@ -61,5 +63,6 @@ def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def tree_unflatten(leaves: Iterable[Any], specification: Any) -> Any:
+    """Rebuild a tree from the two results of `tree_flatten`."""
     remaining = iter(leaves)
     return tree_map(lambda _: next(remaining), specification)

@@ -59,6 +59,7 @@ def keys(owner: str, prefix: str) -> list[str]:
 
 
 def is_writable(owner: str) -> bool:
+    """Whether `write` would keep anything for this owner."""
     try:
         return os.access(_shard(owner, "00").parent, os.W_OK)
     except OSError:
@@ -85,7 +86,7 @@ def write(owner: str, key: str, data: bytes) -> None:
 
 
 def files() -> list[Path]:
-    """The store's own files. `THUNDER_CACHE_DIR` may name a folder that holds others too."""
+    """List the store's own files. `THUNDER_CACHE_DIR` may name a folder that holds others too."""
     found = cache_directory().glob("*/[0-9a-f][0-9a-f]/*")
     return [path for path in found if _FILE_NAME.fullmatch(path.name) and path.is_file()]
 

@@ -13,7 +13,6 @@ from thunder_core import (
     BoundSymbol,
     Frame,
     NumberProxy,
-    Proxy,
     Storage,
     Symbol,
     Tag,
@@ -28,6 +27,7 @@ from thunder_core import (
 )
 from thunder_core.ir import statements
 from thunder_core.ir.statements import python_del
+from thunder_core.ir.trace import with_deletions
 from thunder_core.pipeline.claiming import report_failure
 from thunder_cudagraphs import device
 from thunder_cudagraphs.executor import cudagraphs_executor, wants_graphs
@@ -61,7 +61,7 @@ def cudagraphs(trace: Trace) -> Trace:
         made = names_in([line.flat_proxy_outs for line in run])
         needed = {name for name in made if name in returned or last_reader.get(name, index) > index}
         lines += _as_graph(trace, run, needed, visible, where, f"cudagraph_{next(numbers)}")
-    return trace.with_body(_with_deletions(trace, lines)) if next(numbers) else trace
+    return trace.with_body(with_deletions(trace, lines)) if next(numbers) else trace
 
 
 def _visible(trace: Trace, body: Sequence[BoundSymbol]) -> set[Storage]:
@@ -124,7 +124,7 @@ def _as_graph(
     read = proxies_in([line.flat_proxy_args for line in working])
     inputs = tuple(proxy for proxy in read if proxy.name not in defined)
     inner = trace.with_body(working, outputs, name=name, args=inputs, frame=Frame(), provenance="cudagraphs")
-    inner = inner.with_body(_with_deletions(inner, working))
+    inner = inner.with_body(with_deletions(inner, working))
     data = get_compile_data()
     assert data is not None
     report = functools.partial(report_failure, data, cudagraphs_executor, location=working[0].location)
@@ -149,14 +149,3 @@ def _describe(trace: Trace, inner: Trace, visible: set[Storage], where: torch.de
         aliased=frozenset(i for i, each in tensors.items() if each.storage in written and sharers[each.storage] > 1),
         hidden=frozenset(position for position, tensor in enumerate(inner.output) if tensor.storage not in visible),
     )
-
-
-def _with_deletions(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """The lines, with each tensor deleted after its last use."""
-    kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
-    result = []
-    for line in reversed(lines):
-        dead = [t for t in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)) if t.name not in kept]
-        kept.update(tensor.name for tensor in dead)
-        result += [BoundSymbol(python_del, tuple(dead), {}, None, (), line.location), line] if dead else [line]
-    return result[::-1]

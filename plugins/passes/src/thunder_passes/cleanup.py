@@ -20,7 +20,7 @@ from thunder_core import (
 from thunder_core.ir import layout
 from thunder_core.ir.sizes import Expression, known_same_shape
 from thunder_core.ir.symbol import UNDROPPABLE
-from thunder_core.pytree import tree_leaves
+from thunder_core.ir.trace import with_deletions
 from thunder_passes.views import rebase, storages_in
 from thunder_prims import prims
 from thunder_prims.dtypes import can_skip_cast
@@ -148,14 +148,4 @@ def decompose(trace: Trace) -> Trace:
 @transform(stage="finishing")
 def free_dead_tensors(trace: Trace) -> Trace:
     """Delete each tensor after its last use, so that the next lines can have its memory."""
-    # The caller still holds the arguments, unless it passed them in a list for the trace to empty.
-    kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
-    lines = []
-    for position, line in enumerate(reversed(trace.body)):
-        tensors = tensors_among(tree_leaves((line.flat_proxy_args, line.flat_proxy_outs)))
-        dead = [tensor for tensor in tensors if tensor.name not in kept]
-        kept.update(tensor.name for tensor in dead)
-        if dead and position:
-            lines.append(BoundSymbol(prims.python_del, tuple(dead), {}, None, (), line.location))
-        lines.append(line)
-    return trace.with_body(reversed(lines))
+    return trace.with_body(with_deletions(trace, trace.body))

@@ -54,7 +54,7 @@ def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Tra
         lines = trace.rewrite(line, _COUNTER_BASED[line.sym])
         draw = next(new for new in lines if new.sym is prims.uniform_philox)
         taker = next((fuser for fuser in fusers if can_fuse(fuser, line) or can_fuse(fuser, draw)), None)
-        is_recomputed = any(not isinstance(mark, Tag) for mark in line.marks)
+        is_recomputed = any(not isinstance(mark, str) for mark in line.marks)  # a checkpoint's mark is no tag
         gains = taker is not None and not can_fuse(taker, line) and line.output.name in fused_reads
         return lines if is_recomputed or gains else [line]
 

@@ -24,7 +24,7 @@ __all__ = [
 
 @attrs.frozen
 class Decline:
-    """A refusal with its reason, which `thunder.explain` shows. It is false."""
+    """An executor's refusal of a line, with the reason that `thunder.explain` shows. It is false."""
 
     reason: str
 
@@ -34,6 +34,8 @@ class Decline:
 
 @attrs.frozen
 class Implementation:
+    """How an executor runs one symbol: the arguments of `register_implementation`."""
+
     op: Symbol | None = None
     checker: Callable[..., bool | Decline] | None = None
     execution_transform: Callable[..., Any] | None = None
@@ -45,7 +47,10 @@ class Implementation:
 
 
 class Executor:
-    """Higher priorities claim first. With `default=False` an executor stays off until it is enabled."""
+    """Claims lines of a trace, and says how to run them.
+
+    Higher priorities claim first. With `default=False` an executor stays off until it is enabled.
+    """
 
     def __init__(
         self, name: str, version: Any = None, *, priority: int = 600, default: bool = True, always: bool = False
@@ -78,6 +83,7 @@ class Executor:
         self.implementations[id] = Implementation(op, checker, execution_transform, grad_transform)
 
     def implementation(self, line: BoundSymbol) -> Implementation | None:
+        """How it would run a line, if it knows the line's symbol."""
         return self.implementations.get(line.sym.id)
 
     def cache_key(self) -> Any:
@@ -94,7 +100,7 @@ class Executor:
 
 
 class OperatorExecutor(Executor):
-    """Runs single lines with functions of its own."""
+    """An executor that runs single lines with functions of its own."""
 
     def register_operator(
         self,
@@ -140,11 +146,13 @@ class Fusion:
 
 
 class FUEL_LEVEL(enum.Enum):
+    """The fuel of a fusion executor that has no limit on its fusions."""
+
     UNLIMITED = enum.auto()
 
 
 class FusionExecutor(Executor):
-    """Compiles regions of primitives. The core finds the regions."""
+    """An executor that compiles regions of primitives. The core finds the regions."""
 
     device_type: str | None = None  # the only kind of device that it compiles for
     _fuel: int | FUEL_LEVEL = FUEL_LEVEL.UNLIMITED
@@ -191,6 +199,7 @@ class FusionExecutor(Executor):
         self._fuel = fuel
 
     def has_fuel(self, amount: int = 1) -> bool:
+        """Whether it may make this many more fusions."""
         return not isinstance(self._fuel, int) or self._fuel >= amount
 
     def get_fuel(self, amount: int = 1) -> bool:

@@ -24,7 +24,7 @@ MAX_THREADS = 16  # builders hold the GIL for part of their work, so more would 
 
 @attrs.frozen
 class KernelSpec:
-    """All that a kernel's bytes depend on, as data that JSON can hold: its target and compiler's version too."""
+    """The source of one kernel, with all else that its bytes depend on, as data that JSON can hold."""
 
     source: str
     options: Mapping[str, Any] = attrs.Factory(dict)
@@ -112,7 +112,7 @@ class KernelExecutor(FusionExecutor):
 
 
 class _Pool:
-    """It has threads only while it has work, so that a process that has compiled can fork as it could before."""
+    """Builds kernels in parallel. It has threads only while it has work, so that the process can still fork safely."""
 
     def __init__(self) -> None:
         self.reset()

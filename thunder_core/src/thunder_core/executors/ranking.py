@@ -32,6 +32,7 @@ def register_executor(executor: Executor) -> Executor:
 
 
 def deregister_executor(executor: Executor | str) -> None:
+    """Remove an executor, whether it was registered by a call or by a plugin."""
     name = executor if isinstance(executor, str) else executor.name
     _registered.pop(name, None)
     _removed.add(name)
@@ -40,12 +41,14 @@ def deregister_executor(executor: Executor | str) -> None:
 
 
 def add_default_executor(executor: Executor) -> list[Executor]:
+    """Turn an executor on for every program that names no executors. It gives the new defaults."""
     resolve_implementations(executor)
     _made_default.append(register_executor(executor))
     return list(get_default_executors())
 
 
 def add_always_executor(executor: Executor) -> list[Executor]:
+    """Turn an executor on for every program. It gives all that are always on."""
     resolve_implementations(executor)
     _made_always.append(register_executor(executor))
     return list(get_always_executors())
@@ -58,6 +61,7 @@ def installed_executors() -> dict[str, Executor]:
 
 
 def priority_of(executor: Executor, config: Config) -> int:
+    """An executor's priority, as the settings have it."""
     setting = config.priority.get(executor.name.lower())
     return int(setting.value) if setting else executor.priority
 
@@ -67,6 +71,7 @@ def _ranked(executors: Iterable[Executor], config: Config) -> tuple[Executor, ..
 
 
 def get_all_executors() -> tuple[Executor, ...]:
+    """The executors that can run here, the highest priority first."""
     return _ranked((ex for ex in installed_executors().values() if ex.unavailable() is None), load_config())
 
 
@@ -77,6 +82,7 @@ def get_executor(name: str) -> Executor | None:
 
 
 def get_always_executors() -> tuple[Executor, ...]:
+    """The executors that end every program's list."""
     return _ranked((ex for ex in installed_executors().values() if ex.always or ex in _made_always), Config())
 
 
@@ -94,6 +100,7 @@ def why_off(executor: Executor, config: Config) -> str | None:
 
 
 def get_default_executors(config: Config | None = None) -> tuple[Executor, ...]:
+    """The executors of a program that names none, without those that are always on."""
     config = config or load_config()
     installed = installed_executors()
     _warn_about_names(config, {name.lower(): executor for name, executor in installed.items()})
@@ -103,7 +110,10 @@ def get_default_executors(config: Config | None = None) -> tuple[Executor, ...]:
 
 
 def _is_sound(executor: Executor) -> bool:
-    """A mistake in an installed plugin must not stop every program."""
+    """Whether all of an executor's implementations are for operators that exist. If not, it warns.
+
+    A mistake in an installed plugin must not stop every program.
+    """
     try:
         resolve_implementations(executor)
     except ValueError as error:
@@ -124,7 +134,10 @@ def _warn_about_names(config: Config, installed: dict[str, Executor]) -> None:
 
 
 def warn_if_nothing_fuses(device_type: str) -> None:
-    """Once for each kind of device. An executor that a setting has turned off still counts."""
+    """Warn, once for each type of device, if no installed executor can fuse for it.
+
+    An executor that a setting has turned off still counts.
+    """
     fusers = [
         executor
         for executor in installed_executors().values()
@@ -141,7 +154,10 @@ def warn_if_nothing_fuses(device_type: str) -> None:
 
 
 def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tuple[Executor, ...]:
-    """Executors for executors and names; the default ones for `None`. Those that cannot run here are left out."""
+    """Turn a list of executors and names into executors. `None` gives the default ones.
+
+    Those that cannot run here are left out.
+    """
     if executors is None:
         return get_default_executors()
     installed = {name.lower(): executor for name, executor in installed_executors().items()}
@@ -165,4 +181,5 @@ def resolve_executors(executors: Iterable[Executor | str | None] | None) -> tupl
 
 
 def add_executor_lists(first: Iterable[Executor | str], second: Iterable[Executor | str]) -> list[Executor]:
+    """Join two lists of executors or names, without repeats."""
     return list(resolve_executors([*first, *second]))

@@ -44,6 +44,7 @@ def symbol_id(named: Any) -> Any:
 
 
 def implemented_id(executor: Executor, named: Any) -> Any:
+    """As `symbol_id`, with an error that names the executor."""
     try:
         return symbol_id(named)
     except ValueError as error:

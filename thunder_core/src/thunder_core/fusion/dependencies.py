@@ -30,6 +30,7 @@ class Dependencies:
 
 
 def dependencies(lines: Sequence[BoundSymbol]) -> Dependencies:
+    """Find, for each line, the earlier lines that it must follow."""
     found = Dependencies()
     definitions: dict[str, int] = {}
     written = {tensor.storage for line in lines for tensor in line.written}
@@ -54,7 +55,7 @@ def dependencies(lines: Sequence[BoundSymbol]) -> Dependencies:
 
 
 class _EffectOrder:
-    """Writes may pass each other, and so may lines that can raise. No two effects of different kinds may."""
+    """Orders effects. Writes may pass each other, and so may lines that can raise, but not one of each kind."""
 
     def __init__(self) -> None:
         self.barrier: set[int] = set()

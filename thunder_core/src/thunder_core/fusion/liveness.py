@@ -19,7 +19,10 @@ class Step(NamedTuple):
 
 
 class Liveness:
-    """A tensor is freed after its last use, unless it is `kept`. Of the inputs, only the `owned` ones count."""
+    """The bytes that are live before each step of a schedule.
+
+    A tensor is freed after its last use, unless it is `kept`. Of the inputs, only the `owned` ones count.
+    """
 
     def __init__(self, steps: Sequence[Step], owned: Iterable[Proxy], kept: Collection[Storage]) -> None:
         sizes: dict[Storage, int] = collections.defaultdict(int)

@@ -20,9 +20,10 @@ _SINK: _Vertex = ("", False)
 
 
 def cheapest_cut(needed: Iterable[str], sources: Mapping[str, Sequence[str]], costs: Mapping[str, float]) -> set[str]:
-    """Of the cheapest cuts, the one that recomputes least.
+    """Choose the cheapest values to keep, so that the `needed` ones can be recomputed from them.
 
     `sources` has, for each value that can be recomputed, those it takes. `costs` has the price of keeping each value.
+    Of equally cheap choices, it gives the one that recomputes least.
     """
     residual: dict[_Vertex, dict[_Vertex, float]] = collections.defaultdict(dict)
     for name, cost in costs.items():

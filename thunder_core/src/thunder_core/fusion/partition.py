@@ -11,6 +11,7 @@ own order, as for a loss in chunks, the program is cut into pieces, and no regio
 from __future__ import annotations
 
 import collections
+import graphlib
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +22,7 @@ import torch
 
 from thunder_core.fusion.dependencies import Dependencies, dependencies
 from thunder_core.fusion.liveness import Liveness, Step, cuts_within_peak
-from thunder_core.fusion.recompute import Repeater
+from thunder_core.fusion.recompute import Recomputation
 from thunder_core.ir.proxies import Proxy
 from thunder_core.ir.sizes import Assumptions, variables_in
 from thunder_core.ir.symbol import BoundSymbol, Tag, names_in, proxies_in, tensors_among
@@ -40,7 +41,10 @@ SPARE_BYTES = 4 << 20  # over the peak of the program's own order, which are not
 
 @attrs.frozen
 class Region:
-    """`lines` are as the user wrote them, and `primitives` what they decompose into, less what nothing needs."""
+    """Lines that one fusion is to run.
+
+    `lines` are as the user wrote them, and `primitives` what they decompose into, less what nothing needs.
+    """
 
     name: str
     lines: tuple[BoundSymbol, ...]
@@ -71,6 +75,7 @@ class Region:
 
 
 def device_of(line: BoundSymbol) -> torch.device:
+    """The device that a line computes on."""
     tensors = tensors_among((*line.flat_proxy_outs, *line.flat_proxy_args))
     return tensors[0].device if tensors else torch.device("cpu")
 
@@ -185,24 +190,18 @@ class _Graph:
         pieces = (some[at : at + MAX_LINES] for some in members.values() for at in range(0, len(some), MAX_LINES))
         groups = {group[-1]: group for group in pieces}
         leader = {index: last for last, group in groups.items() for index in group}
-        waiting: dict[int, int] = {}
-        followers = collections.defaultdict(list)
+        sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
         for last, group in groups.items():
             sources = [self.sources[index] for index in group] if self.fused[last] else [self.needs.of(last)]
-            earlier = {leader[source] for some in sources for source in some} - {last}
-            waiting[last] = len(earlier)
-            for source in earlier:
-                followers[source].append(last)
-        ready = sorted(last for last, count in waiting.items() if count == 0)
+            sorter.add(last, *{leader[source] for some in sources for source in some} - {last})
+        sorter.prepare()
+        ready: list[int] = []
         ordered = []
-        while ready:
-            last = heapq.heappop(ready)
-            ordered.append(groups[last])
-            for follower in followers[last]:
-                waiting[follower] -= 1
-                if waiting[follower] == 0:
-                    heapq.heappush(ready, follower)
-        assert len(ordered) == len(groups), "the regions form a cycle"
+        while sorter.is_active():
+            for last in sorter.get_ready():
+                heapq.heappush(ready, last)
+            ordered.append(groups[ready[0]])
+            sorter.done(heapq.heappop(ready))
         return ordered
 
     def with_views(self, group: list[int]) -> list[int]:
@@ -220,7 +219,9 @@ def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> lis
     needed = names_in(output)
     result: list[BoundSymbol | Region] = []
     regions = {index: group[-1] for group in groups for index in group if graph.fused[index]}
-    repeater = Repeater(graph.lines, regions, {index for index, view in enumerate(graph.is_view) if view}, needed)
+    recomputation = Recomputation(
+        graph.lines, regions, {index for index, view in enumerate(graph.is_view) if view}, needed
+    )
     for group in reversed(groups):
         if not graph.fused[group[0]]:
             line = graph.lines[group[0]]
@@ -233,7 +234,7 @@ def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> lis
             outputs += [out for out in line.flat_proxy_outs if out.name in needed]
             if Tag.MAY_RAISE in line.tags and read_somewhere.isdisjoint(names_in(line.flat_proxy_outs)):
                 outputs += line.flat_proxy_outs  # only computing it shows whether it raises
-        members = graph.with_views([*group, *repeater.lines_for(group)])
+        members = graph.with_views([*group, *recomputation.lines_for(group)])
         region = make_region([graph.lines[index] for index in members], outputs)
         needed.update(proxy.name for proxy in region.inputs)
         result.append(region)
@@ -241,6 +242,7 @@ def _with_boundaries(graph: _Graph, groups: list[list[int]], output: Any) -> lis
 
 
 def make_region(lines: Sequence[BoundSymbol], outputs: Sequence[Proxy], name: str = "") -> Region:
+    """A region of these lines that gives these outputs. Its inputs are worked out."""
     leaves = (leaf for line in lines for leaf in line.leaves())
     primitives = prune(leaves, list(outputs), keep=lambda leaf: Tag.WRITE in leaf.tags)
     defined = {out.name for line in lines for out in line.flat_proxy_outs}

@@ -14,8 +14,11 @@ SMALLEST = 1 << 16  # bytes. Less than this stays in cache, and is not worth com
 _CHEAP = frozenset({Tag.POINTWISE, Tag.VIEW})
 
 
-class Repeater:
-    """`regions` maps the index of each fused line to its region. The `views` go wherever they are read."""
+class Recomputation:
+    """Chooses the pointwise lines of earlier regions that a region recomputes, by a minimum cut.
+
+    `regions` maps the index of each fused line to its region. The `views` go wherever they are read.
+    """
 
     def __init__(
         self, lines: Sequence[BoundSymbol], regions: Mapping[int, int], views: set[int], results: set[str]

@@ -72,6 +72,7 @@ def _registered(function: Any, definition: Definition) -> Callable[..., Any]:
 
 
 def is_generated(function: Any) -> bool:
+    """Whether a function was printed from a trace."""
     return type(function) is types.FunctionType and type(vars(function).get("definition")) is Definition
 
 
@@ -96,6 +97,7 @@ def bindings(scope: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def load_function(
     bytecode: bytes, defaults: dict[str, Any] | None, source: str, indexes: dict[int, int], targets: dict[str, Any]
 ) -> Callable[..., Any]:
+    """Make a generated function from what `recipe_for` saved."""
     scope: dict[str, Any] = {}
     for path, target in targets.items():
         bind(scope, path, target)

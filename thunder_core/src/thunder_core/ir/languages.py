@@ -10,11 +10,13 @@ import attrs
 
 @attrs.define(eq=False)
 class Language:
-    """`missing` makes a callable for a method name or a function that the tables lack, or returns `None`.
+    """An op set: the methods and operators that proxies have, and the outside functions that are its symbols.
 
-    The last three tables tell a frontend of Python about a library. It traces a function's stand-in in its place. It
-    calls a query, which only reads hidden state, and guards the answer. It guards an instance of one of the `handles`
-    by identity, and lets symbols take it as an argument.
+    `missing` makes a callable for a method name or a function that the tables lack, or returns `None`.
+
+    Three tables tell a frontend of Python about a library. It traces a function's stand-in in its place. It calls a
+    query, which only reads hidden state, and guards the answer. It guards an instance of one of the `handles` by
+    identity, and lets symbols take it as an argument.
     """
 
     name: str

@@ -30,6 +30,7 @@ def dense_strides(shape: Sequence[Int], order: Sequence[int]) -> tuple[Int, ...]
 
 
 def contiguous_strides(shape: Sequence[Int]) -> tuple[Int, ...]:
+    """The strides of a tensor with no gaps, whose last axis is innermost."""
     return dense_strides(shape, range(len(shape) - 1, -1, -1))
 
 
@@ -48,6 +49,7 @@ def decide_same_layout(shape: Sequence[Int], a: Sequence[Int], b: Sequence[Int])
 
 
 def is_contiguous(shape: Sequence[Int], strides: Sequence[Int]) -> bool:
+    """Whether the strides are contiguous on every call."""
     return same_layout(shape, strides, contiguous_strides(shape))
 
 
@@ -87,6 +89,7 @@ def memory_order(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -> lis
 
 
 def pointwise_strides(shape: Sequence[Int], operands: Sequence[Sequence[Int]]) -> tuple[Int, ...]:
+    """The strides that eager gives a pointwise result, from those of its broadcast operands."""
     contiguous = contiguous_strides(shape)
     if all(same_layout(shape, strides, contiguous) for strides in operands):
         return contiguous

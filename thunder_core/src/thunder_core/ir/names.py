@@ -18,7 +18,7 @@ def identifier(text: str) -> str:
 
 
 class Names:
-    """The names in use. All stages of one program share them, so a name means one value throughout."""
+    """Hands out variable names. All stages of one program share it, so a name means one value throughout."""
 
     def __init__(self) -> None:
         self._taken = set(_RESERVED)
@@ -31,6 +31,7 @@ class Names:
         self._taken.update(names)
 
     def fresh(self, prefix: str) -> str:
+        """A new name that is the prefix and a number."""
         while (name := f"{prefix}{self._counts[prefix]}") in self._taken:
             self._counts[prefix] += 1
         self._counts[prefix] += 1
@@ -38,6 +39,7 @@ class Names:
         return name
 
     def claim(self, wish: str) -> str:
+        """A new name that is as near to the wish as can be."""
         name = identifier(wish)
         if name in self._taken:
             self._counts[f"{name}_"] = self._counts[f"{name}_"] or 1

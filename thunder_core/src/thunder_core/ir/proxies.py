@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Proxy:
+    """A variable of a trace. It takes a name that is unique in its program."""
+
     __slots__ = ("name",)
     prefix = "obj"
     python_type: type = object  # what it stands for at run time
@@ -46,7 +48,7 @@ class Proxy:
 
 
 class AnyProxy(Proxy):
-    """An object that a trace only passes on."""
+    """A variable for an object that a trace only passes on."""
 
     __slots__ = ("value",)
 
@@ -92,7 +94,10 @@ class NumberProxy(Proxy):
 
 
 class IntegerProxy(NumberProxy):
-    """A variable of symbolic sizes. `minimum` is a bound that the prologue or the defining line guarantees."""
+    """An `int` that is known only at run time. Symbolic sizes are made of these.
+
+    `minimum` is a bound that the prologue or the defining line guarantees.
+    """
 
     __slots__ = ("minimum",)
     prefix = "s"
@@ -110,23 +115,30 @@ class IntegerProxy(NumberProxy):
 
 
 class BoolProxy(NumberProxy):
+    """A `bool` that is known only at run time."""
+
     __slots__ = ()
     prefix = "b"
     python_type = bool
 
 
 class FloatProxy(NumberProxy):
+    """A `float` that is known only at run time."""
+
     __slots__ = ()
     prefix = "f"
 
 
 class ComplexProxy(NumberProxy):
+    """A `complex` that is known only at run time."""
+
     __slots__ = ()
     prefix = "c"
     python_type = complex
 
 
 def number_proxy(value: Any, name: str | None = None) -> NumberProxy:
+    """A new proxy for a number like `value`."""
     kinds: dict[type, type[NumberProxy]] = {bool: BoolProxy, int: IntegerProxy, float: FloatProxy}
     return kinds.get(type(value), ComplexProxy)(name, value)
 
@@ -158,7 +170,7 @@ class Storage:
 
 
 class TensorProxy(Proxy):
-    """A tensor's metadata. Its methods and operators are those of the current language.
+    """A variable for a tensor, with its metadata. Its methods and operators are those of the current language.
 
     `offset` counts elements from the start of the tensor that first had this `storage`.
     """
@@ -280,6 +292,7 @@ for _name in ("__getitem__", "__setitem__"):
 
 
 def proxy_like(tensor: torch.Tensor, name: str | None = None) -> TensorProxy:
+    """A new proxy with a real tensor's metadata."""
     return TensorProxy(
         name,
         shape=tensor.shape,
@@ -291,6 +304,7 @@ def proxy_like(tensor: torch.Tensor, name: str | None = None) -> TensorProxy:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """The short name that traces show, such as `f32`."""
     name = str(dtype).removeprefix("torch.")
     for long, short in (("bfloat", "bf"), ("float", "f"), ("complex", "c"), ("uint", "u"), ("int", "i")):
         if name.startswith(long):
@@ -306,5 +320,5 @@ def pytype(value: Any) -> type:
 
 
 def size_in_bytes(value: Proxy) -> int:
-    """At the sizes that were traced. Only a tensor has any."""
+    """A tensor's bytes at the sizes that were traced. Any other value has none."""
     return example(value.numel()) * value.dtype.itemsize if isinstance(value, TensorProxy) else 0

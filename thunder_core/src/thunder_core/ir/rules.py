@@ -45,4 +45,7 @@ def _put_grad(value: Any, grad: Any) -> None:
 
 
 get_grad = Symbol("get_grad", _get_grad, "core.get_grad", is_prim=True)
+"""In a grad rule, gives the gradient of one of the rule's results."""
+
 put_grad = Symbol("put_grad", _put_grad, "core.put_grad", is_prim=True, tags={Tag.EFFECT})
+"""In a grad rule, adds to the gradient of one of the rule's arguments."""

@@ -24,6 +24,7 @@ __all__ = [
 ]  # fmt: skip
 
 Int: TypeAlias = "int | Size"
+"""A size: a plain `int`, or a symbolic one."""
 
 
 class Expression:
@@ -38,6 +39,8 @@ class Expression:
 
 
 class Condition(Expression):
+    """An expression that is true or false, such as `s0 >= 2`."""
+
     __slots__ = ()
 
     def __init__(self, text: str, variables: Iterable[IntegerProxy]) -> None:
@@ -204,10 +207,12 @@ def _term_text(product: tuple[Atom, ...], coefficient: int) -> str:
 
 
 def terms_of(size: Int) -> Terms:
+    """A size's coefficients, by the atoms that each multiplies."""
     return size.terms if isinstance(size, Size) else {(): int(size)}
 
 
 def from_terms(terms: Terms) -> Int:
+    """The size with these terms. It is a plain `int` if no variable is left."""
     terms = {product: coefficient for product, coefficient in terms.items() if coefficient}
     return Size(terms) if any(terms) else terms.get((), 0)
 
@@ -280,11 +285,12 @@ def substitute(size: Int, values: Mapping[str, Int]) -> Int:
 
 
 def example(size: Any) -> Any:
-    """The value while tracing. Code that relies on it for more than a heuristic is wrong for other calls."""
+    """A size's value while it was traced. Code that relies on it for more than a heuristic is wrong for other calls."""
     return size.example if isinstance(size, Size) else size
 
 
 def variables_in(sizes: Iterable[Any]) -> tuple[IntegerProxy, ...]:
+    """The variables of some sizes, each once."""
     return tuple({v.name: v for size in sizes if isinstance(size, Expression) for v in size.variables}.values())
 
 
@@ -330,6 +336,7 @@ def known_at_least(a: Int, b: Int) -> bool:
 
 
 def known_same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
+    """Whether two shapes are equal on every call. It assumes nothing."""
     return len(a) == len(b) and all(map(known_equal, a, b))
 
 

@@ -48,11 +48,23 @@ def _print_call(function: Callable[..., Any], name: str) -> Callable[[BoundSymbo
 
 
 unpack = _statement("unpack_trivial", _print_unpack)
+"""Stands for one argument at the start of a trace."""
+
 python_return = _statement("return", lambda line, printer: f"return {printer.value(line.args[0])}", Tag.EFFECT)
+"""The last line of a trace."""
+
 python_del = _statement("del", lambda line, printer: f"del {', '.join(proxy.name for proxy in line.args)}")
+"""Deletes variables, so that their tensors are freed."""
+
 assign = _statement("assign", lambda line, printer: printer.assignment(line, printer.value(line.args[0])), Tag.VIEW)
+"""Gives a value another name."""
+
 check = _statement("check", _print_check, Tag.CHECK, Tag.BARRIER)
+"""Ends the attempt with `CheckFailed` unless a value is as expected."""
+
 set_grad_mode = _statement("set_grad_mode", _print_call(set_grad_enabled, "torch.set_grad_enabled"), Tag.EFFECT)
+"""Turns grad mode on or off. It is for a trace's frame."""
+
 set_autocast = _statement(
     "set_autocast", _print_call(torch.set_autocast_enabled, "torch.set_autocast_enabled"), Tag.EFFECT
 )
@@ -121,3 +133,4 @@ def _always_succeeds(name: str, operands: tuple[Any, ...]) -> bool:
 STATEMENTS = frozenset(
     {unpack, python_return, python_del, assign, check, set_grad_mode, set_autocast, number, fallible_number, integer}
 )
+"""The symbols that print as Python's own statements, and need no executor."""

@@ -25,7 +25,7 @@ __all__ = [
 
 
 class Tag(enum.StrEnum):
-    """What passes may know about a line. They keep no lists of operators."""
+    """What passes may know about a line, so that they need no lists of operators."""
 
     POINTWISE = "pointwise"
     REDUCTION = "reduction"
@@ -52,7 +52,11 @@ class Tag(enum.StrEnum):
 
 
 UNDROPPABLE = frozenset({Tag.WRITE, Tag.MAY_RAISE, Tag.BARRIER, Tag.CHECK, Tag.COLLECTIVE, Tag.EFFECT, Tag.JOURNALED})
+"""The tags of a line that must run even if nothing reads its results."""
+
 UNREPEATABLE = frozenset({Tag.WRITE, Tag.COLLECTIVE, Tag.EFFECT})
+"""The tags of a line after which the call cannot start again."""
+
 _INHERITED = UNDROPPABLE | {Tag.RANDOM}
 
 
@@ -119,7 +123,7 @@ class Symbol:
 
 
 def _outer_checks(subsymbols: list[BoundSymbol], is_prim: bool) -> list[BoundSymbol]:
-    """What a meta assumed about sizes. Later lines rely on that too, whoever runs this one, so it goes first."""
+    """The checks on sizes that a meta has recorded. Later lines rely on them too, so they go before its line."""
     checks = [
         line for line in subsymbols if Tag.CHECK in line.sym.tags and (is_prim or isinstance(line.args[0], Expression))
     ]
@@ -172,14 +176,17 @@ def proxies_in(tree: Any) -> tuple[Proxy, ...]:
 
 
 def names_in(tree: Any) -> set[str]:
+    """The names of the proxies in a tree."""
     return {proxy.name for proxy in proxies_in(tree)}
 
 
 def tensors_among(values: Iterable[Any]) -> list[TensorProxy]:
+    """The tensor proxies among some values."""
     return [value for value in values if isinstance(value, TensorProxy)]
 
 
 def swap_proxies(tree: Any, replacements: Mapping[str, Any]) -> Any:
+    """A tree with the named proxies replaced."""
     return tree_map(lambda leaf: replacements.get(leaf.name, leaf) if isinstance(leaf, Proxy) else leaf, tree)
 
 
@@ -226,6 +233,7 @@ class BoundSymbol:
 
     @property
     def has_effect(self) -> bool:
+        """Whether the line must run even if nothing reads its results."""
         return not UNDROPPABLE.isdisjoint(self.tags)
 
     @property
@@ -267,6 +275,7 @@ class BoundSymbol:
         return attrs.evolve(self, **changes)
 
     def marked(self, tag: Any) -> BoundSymbol:
+        """The line with a tag of its own, which its decomposition gets too."""
         subsymbols = tuple(line.marked(tag) for line in self.subsymbols)
         return self.replace(marks=self.marks | {tag}, subsymbols=subsymbols)
 

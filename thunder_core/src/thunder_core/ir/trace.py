@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -18,7 +18,7 @@ from thunder_core.ir.sizes import Assumptions
 from thunder_core.ir.symbol import BoundSymbol, names_in, proxies_in, swap_proxies, tensors_among
 from thunder_core.pytree import tree_leaves
 
-__all__ = ["redirect", "with_own_proxies"]
+__all__ = ["redirect", "with_deletions", "with_own_proxies"]
 
 _UNCHANGED: Any = object()
 
@@ -192,3 +192,17 @@ def prune(lines: Iterable[BoundSymbol], output: Any, keep: Callable[[BoundSymbol
             needed.update(proxy.name for proxy in line.flat_proxy_args)
             kept.append(line)
     return kept[::-1]
+
+
+def with_deletions(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Lines for a trace's body, with a `del` of each tensor after its last use, so that its memory can be reused."""
+    # The caller still holds the arguments, unless it passed them in a list for the trace to empty.
+    kept = names_in(trace.output) | {arg.name for arg in trace.args if isinstance(arg, Proxy)}
+    result: list[BoundSymbol] = []
+    for line in reversed(lines):
+        dead = [t for t in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)) if t.name not in kept]
+        kept.update(tensor.name for tensor in dead)
+        if dead and result:  # after the last line, the function returns anyway
+            result.append(BoundSymbol(statements.python_del, tuple(dead), {}, None, (), line.location))
+        result.append(line)
+    return result[::-1]

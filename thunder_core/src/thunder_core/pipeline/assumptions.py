@@ -66,7 +66,10 @@ def _check(condition: Condition) -> BoundSymbol:
 
 
 def _with_missing_checks(trace: Trace) -> list[BoundSymbol]:
-    """A condition is recorded once, where it is first assumed. That may be in backward, or in a dropped line."""
+    """The body, with a check of each condition on data that it lacks.
+
+    A condition is recorded once, where it is first assumed. That may be in backward, or in a dropped line.
+    """
     checked = {getattr(line.args[0], "text", None) for line in trace.body if line.sym is statements.check}
     missing = [condition for text, condition in trace.assumptions.on_data.items() if text not in checked]
     defined = names_in(trace.args)

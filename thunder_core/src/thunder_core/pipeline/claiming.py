@@ -28,6 +28,7 @@ Declines = dict[str, dict[str, str]]
 
 
 def is_claimed(line: BoundSymbol) -> bool:
+    """Whether a line needs no further executor."""
     return line.sym.executor is not None or line.sym in STATEMENTS
 
 
@@ -175,7 +176,7 @@ def _fusion_line(executor: FusionExecutor, region: Region, compiled: Callable[..
 
 
 def report_failure(data: CompileData, executor: Executor, error: Exception, location: SourceLocation | None) -> None:
-    """Warn, once for each executor and jitted function, or raise under `fallback="error"`."""
+    """Report that an executor has failed: warn once for each jitted function, or raise under `fallback="error"`."""
     message = f"The executor {executor.name} failed to compile a region ({type(error).__name__}: {error})"
     message += f"\n  {location}" if location else ""
     if data.fallback is FALLBACK_OPTIONS.ERROR:

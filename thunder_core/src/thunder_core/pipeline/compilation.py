@@ -29,6 +29,8 @@ __all__ = ["AUTOCAST_DEVICE_TYPES", "compilation_of"]
 logger = logging.getLogger("thunder")
 
 AUTOCAST_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+"""The types of device whose autocast state a program depends on."""
+
 _AFTER_CLAIMING = ("finishing", "late")
 
 Result = TypeVar("Result")

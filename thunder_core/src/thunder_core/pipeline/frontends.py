@@ -37,7 +37,7 @@ class Fallback:
 
 @attrs.frozen
 class Program:
-    """One path through a function.
+    """One path through a function, as a frontend has traced it.
 
     `prologue(args, kwargs)` returns `None` or raises if the program does not hold for a call, and otherwise
     `(computation_args, epilogue_args)`. `epilogue(result, *epilogue_args)` replays Python's side effects and builds
@@ -95,7 +95,7 @@ class Tracer(abc.ABC):
 
 
 class Frontend(abc.ABC):
-    """Of the frontends that accept a function, the one with the highest priority traces it."""
+    """Turns callables into programs. Of those that accept one, the frontend with the highest priority traces it."""
 
     name: str
     priority: int = 0

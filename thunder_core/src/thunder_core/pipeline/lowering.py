@@ -103,6 +103,7 @@ def _specs_in(trace: Trace) -> Iterator[FusionSpec]:
 
 
 def lower(program: Program, compilation: Compilation) -> Lowered:
+    """Take a program through every stage."""
     assert program.computation is not None
     if "executors" not in compilation.data.compile_options:
         for device_type in {arg.device.type for arg in tensors_among(program.computation.args)}:

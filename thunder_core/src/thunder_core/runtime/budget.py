@@ -16,9 +16,10 @@ _REPEATS = 3
 
 @attrs.define
 class Budget:
-    """Once most calls have missed, a miss runs as Python until that has taken as long as the last compilation did.
+    """Decides whether a miss is compiled or runs as Python.
 
-    So the function costs at most twice what eager does, and one whose calls recur is still compiled for them in time.
+    Once most calls have missed, misses run as Python until that has taken as long as the last compilation did. So the
+    function costs at most twice what eager does, and one whose calls recur is still compiled for them in time.
     """
 
     debt: float = 0.0  # in seconds

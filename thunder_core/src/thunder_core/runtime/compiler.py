@@ -36,6 +36,8 @@ _is_replaying = contextvars.ContextVar("thunder_is_replaying", default=False)
 """Whether Python is running a call again. The jitted functions that it calls must then run as Python too."""
 
 MAX_ENTRIES = 32
+"""How many entries one function's cache holds."""
+
 MAX_COMPILATIONS_IN_A_CALL = 4
 _PATH_AFTER_A_WRITE = "its data took another path after it had written to a large tensor"
 _TOO_VARIED = "few of its calls are alike, so that for now compiling it again would not pay"
@@ -49,7 +51,7 @@ class _Stopped:
 
 
 class Compiler:
-    """The cache and the statistics of one jitted function."""
+    """Runs the calls of one jitted function: it finds an entry for each, or loads or compiles one."""
 
     def __init__(self, data: CompileData, frontend: Frontend) -> None:
         self.data = data
@@ -64,6 +66,7 @@ class Compiler:
         self.disk = DiskCache(self.name, data, self.tracer)
 
     def function(self) -> Callable[..., Any]:
+        """The jitted function itself."""
         stats = self.stats
 
         @hidden_from_dynamo
@@ -135,10 +138,15 @@ class Compiler:
         return self._recover(entry, failure, journal, args, kwargs)
 
     def _in_order_of_trial(self) -> tuple[Entry, ...]:
-        """A checkpoint makes the call twice, and needs the same tensors saved whatever was called in between."""
+        """The entries in the order in which to try them.
+
+        A checkpoint makes the call twice, and needs the same tensors saved whatever was called in between. So under
+        one, the order does not follow use.
+        """
         return self.entries if top_saved_tensor_hooks(True) is None else self._oldest_first
 
     def _promote(self, entry: Entry) -> None:
+        """Make an entry the first that the next call tries."""
         self.stats.last_entry = entry
         if self._lock.held.acquire(blocking=False):
             # A fallback stays behind compiled entries: it holds under fewer guards, and would hide them.
@@ -187,7 +195,10 @@ class Compiler:
         return self._as_python(journal, args, kwargs)
 
     def _finish_in_python(self, tried: set[Entry], journal: Journal, args: Any, kwargs: Any) -> Any:
-        """The next call may well take the same path, so it tries other entries first, or is compiled afresh."""
+        """End a call as Python, because it has written and then met a check that failed.
+
+        The next call may well take the same path, so it tries other entries first, or is compiled afresh.
+        """
         self.stats.cache_misses += 1
         self._report(Fallback(self.name, _PATH_AFTER_A_WRITE, None, self.data.fn))
         with self._lock.held:
@@ -240,6 +251,7 @@ class Compiler:
             self.stats.cache_misses -= 1
 
     def _as_python(self, journal: Journal | None, args: Any, kwargs: Any) -> Any:
+        """Run a call uncompiled, without repeating what the journal records."""
         if not journal:
             return self.data.fn(*args, **kwargs)
         journal.start(())
@@ -277,6 +289,7 @@ class Compiler:
         return entry
 
     def _keep(self, entry: Entry) -> None:
+        """Put a new entry into the cache, and note why the others did not serve."""
         fallback = entry.fallback
         if fallback is not None:
             self._report(fallback)
@@ -314,7 +327,10 @@ class Compiler:
                 warnings.warn(str(fallback), FallbackWarning, stacklevel=6)
 
     def _recover(self, entry: Entry, error: Exception, journal: Journal | None, args: Any, kwargs: Any) -> Any:
-        """Only ordinary Python knows which effects precede an exception, and who catches it."""
+        """Run a call again as Python after its computation raised.
+
+        Only Python knows which effects precede an exception, and who catches it.
+        """
         if ends_a_recomputation(error) or comes_from_a_signal(error):
             raise error
         assert entry.executable is not None

@@ -29,7 +29,10 @@ _PART = 16  # characters of a file's name for the function, and as many for its 
 
 
 class DiskCache:
-    """Whatever goes wrong here is only a miss. The logger `thunder` says why, at `INFO`."""
+    """Finds and writes the saved programs of one function.
+
+    Whatever goes wrong here is only a miss. The logger `thunder` says why, at `INFO`.
+    """
 
     def __init__(self, name: str, data: CompileData, tracer: Tracer) -> None:
         self._tracer = tracer

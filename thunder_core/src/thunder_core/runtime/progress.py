@@ -14,6 +14,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @contextlib.contextmanager
 def progress(name: str) -> Iterator[None]:
+    """Show on a terminal for how long a function has been compiling, once that is more than a few seconds."""
     terminal = sys.stderr
     if terminal is None or not terminal.isatty():
         yield

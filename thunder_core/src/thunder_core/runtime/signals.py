@@ -10,6 +10,7 @@ from typing import Any
 
 
 def comes_from_a_signal(error: BaseException) -> bool:
+    """Whether a signal's handler raised this exception."""
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 

@@ -36,5 +36,6 @@ def call_with_items(
 
 
 def set_items(places: Sequence[Place], values: Sequence[Any]) -> None:
+    """Store each value at its `(dict, key)`."""
     for (table, key), value in zip(places, values, strict=True):
         table[key] = value

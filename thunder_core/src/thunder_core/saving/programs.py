@@ -85,6 +85,8 @@ def dump(program: Program, executable: Executable, data: CompileData, knowledge:
 
 @attrs.frozen
 class Loaded:
+    """A saved program that is ready to run, with what the tracer that made it had learnt."""
+
     executable: Executable
     get_program: Callable[[], Program]
     knowledge: Any
