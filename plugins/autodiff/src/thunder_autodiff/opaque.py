@@ -75,8 +75,9 @@ def _add_gradients(first: torch.Tensor | None, second: torch.Tensor | None) -> t
 add_gradients = Symbol(
     "add_gradients",
     lambda first, second: TensorProxy(like=first),
-    "opaque.add_gradients",
+    "autodiff.add_gradients",
     is_prim=True,
+    calls_pytorch=True,
     python_impl=_add_gradients,
 )
 """The sum of two of PyTorch's gradients as they are, so that of two sparse ones is sparse."""
@@ -84,8 +85,9 @@ add_gradients = Symbol(
 or_zeros = Symbol(
     "or_zeros",
     lambda grad, *description: TensorProxy(like=grad),
-    "opaque.or_zeros",
+    "autodiff.or_zeros",
     is_prim=True,
+    calls_pytorch=True,
     python_impl=_or_zeros,
 )
 """PyTorch may give `None` or a sparse tensor for a gradient. Only the caller of a backward can take those."""
@@ -161,7 +163,15 @@ def _call_of(line: BoundSymbol) -> tuple[_Call, list[TensorProxy]]:
 
 
 def _symbol(name: str, function: Callable[..., Any], tags: frozenset[Any] = frozenset()) -> Symbol:
-    return Symbol(name, function, f"opaque.{name}", is_prim=True, tags=tags | {Tag.OPAQUE}, python_impl=function)
+    return Symbol(
+        name,
+        function,
+        f"autodiff.{name}",
+        is_prim=True,
+        calls_pytorch=True,
+        tags=tags | {Tag.OPAQUE},
+        python_impl=function,
+    )
 
 
 def _put_grads(symbol: Symbol, inputs: list[TensorProxy], *args: Any, **kwargs: Any) -> None:

@@ -40,8 +40,9 @@ _EXPENSIVE = frozenset({Tag.MATMUL, Tag.OPAQUE, Tag.MAY_RAISE})
 wait_for = Symbol(
     "wait_for",
     lambda *values: None,
-    "torch.wait_for",
+    "autodiff.wait_for",
     is_prim=True,
+    calls_pytorch=True,
     tags={Tag.BARRIER},
     python_impl=lambda *values: None,
     python_printer=lambda line, printer: "# A checkpoint is computed again from here on.",

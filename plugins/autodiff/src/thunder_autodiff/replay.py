@@ -89,9 +89,17 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 _restore = Symbol(
-    "restore", lambda *args: None, "torch.restore", is_prim=True, tags={Tag.EFFECT}, python_impl=_OldValues.restore
+    "restore",
+    lambda *args: None,
+    "autodiff.restore",
+    is_prim=True,
+    calls_pytorch=True,
+    tags={Tag.EFFECT},
+    python_impl=_OldValues.restore,
 )
-_read = Symbol("old_value", lambda *args: None, "torch.old_value", is_prim=True, python_impl=_OldValues.read)
+_read = Symbol(
+    "old_value", lambda *args: None, "autodiff.old_value", is_prim=True, calls_pytorch=True, python_impl=_OldValues.read
+)
 
 
 def compile_replay(

@@ -135,8 +135,9 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
 _copy_all = Symbol(
     "copy_all",
     lambda tensors: [TensorProxy(f"{tensor.name}_copy", like=tensor) for tensor in tensors],
-    "torch.copy_all",
+    "autodiff.copy_all",
     is_prim=True,
+    calls_pytorch=True,
     python_impl=private.copy_all,
 )
 

@@ -48,7 +48,9 @@ class Substitute:
     function: Callable[[TensorProxy], TensorProxy]
 
 
-_substitute = Symbol("substitute", lambda substitute: None, "torch.substitute", is_prim=True, tags={Tag.EFFECT})
+_substitute = Symbol(
+    "substitute", lambda substitute: None, "autodiff.substitute", is_prim=True, calls_pytorch=True, tags={Tag.EFFECT}
+)
 
 
 def replay_from(kept: TensorProxy, function: Callable[[TensorProxy], TensorProxy]) -> None:
@@ -115,7 +117,15 @@ def _call_hook(hook: Callable[[Any], Any], grad: Any) -> Any:
     return (grad if replacement is None else replacement).clone()  # the hook may keep either
 
 
-call_hook = Symbol("call_hook", _hook_meta, "torch.call_hook", is_prim=True, tags={Tag.EFFECT}, python_impl=_call_hook)
+call_hook = Symbol(
+    "call_hook",
+    _hook_meta,
+    "autodiff.call_hook",
+    is_prim=True,
+    calls_pytorch=True,
+    tags={Tag.EFFECT},
+    python_impl=_call_hook,
+)
 
 
 class Tape:

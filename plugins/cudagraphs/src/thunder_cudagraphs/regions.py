@@ -89,7 +89,7 @@ def _runs(lines: Sequence[BoundSymbol], known: set[str]) -> list[tuple[torch.dev
 
 
 def _device_of(line: BoundSymbol, known: set[str]) -> torch.device | None:
-    if line.sym.executor is None or line.sym.executor.name == "python" or not _NEEDS_THE_HOST.isdisjoint(line.tags):
+    if line.sym.executor is None or not line.sym.executor.is_capturable or not _NEEDS_THE_HOST.isdisjoint(line.tags):
         return None
     inputs = tensors_among(line.flat_proxy_args)
     outputs = tensors_among(line.flat_proxy_outs)

@@ -72,7 +72,16 @@ def record_in_place(line: BoundSymbol, targets: Sequence[TensorProxy], args: Any
         function = _after_targets(function)
         args = (tuple(targets), *args)
     name = line.sym.name
-    symbol = Symbol(name, lambda *_: None, f"opaque.{name}", is_prim=True, tags=tags, writes=(0,), python_impl=function)
+    symbol = Symbol(
+        name,
+        lambda *_: None,
+        f"opaque.{name}",
+        is_prim=True,
+        calls_pytorch=True,
+        tags=tags,
+        writes=(0,),
+        python_impl=function,
+    )
     return symbol.bind(*args, output=None, **kwargs)
 
 

@@ -59,7 +59,7 @@ class TorchExecutor(_CallingExecutor):
     def function_for(self, line: BoundSymbol) -> Callable[..., Any] | None:
         if line.sym.module == "prims":
             return IMPLEMENTATIONS.get(line.sym.name) if line.sym.is_prim else None
-        return line.spelling or line.sym.python_impl if str(line.sym.id).startswith(("torch.", "opaque.")) else None
+        return (line.spelling or line.sym.python_impl) if line.sym.calls_pytorch else None
 
 
 def _print_subscript(line: BoundSymbol, printer: Any) -> str:
@@ -80,3 +80,4 @@ _PRINTERS = {"__getitem__": _print_subscript}
 
 torch_executor = TorchExecutor("torch", torch.__version__, priority=10)
 python_executor = _CallingExecutor("python", "3", priority=0)
+python_executor.is_capturable = False

@@ -32,7 +32,16 @@ WHOLE_GRAPH = "whole graph"
 
 
 def _symbol(name: str, meta: Callable[..., Any], python_impl: Callable[..., Any], *tags: str) -> Symbol:
-    return Symbol(name, meta, f"torch.{name}", is_prim=True, module="ltorch", tags=tags, python_impl=python_impl)
+    return Symbol(
+        name,
+        meta,
+        f"torch.{name}",
+        is_prim=True,
+        module="ltorch",
+        calls_pytorch=True,
+        tags=tags,
+        python_impl=python_impl,
+    )
 
 
 def _alias(a: TensorProxy) -> TensorProxy:

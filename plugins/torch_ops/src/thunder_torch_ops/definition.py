@@ -74,7 +74,15 @@ def define(name: str, meta: Callable[..., Any], paths: Iterable[str], **fields: 
     """A symbol that stands for the functions at `paths`. The first is its id, and what runs it when it is unfused."""
     functions = {path: function for path in paths if (function := resolve(path)) is not None}
     fields.setdefault("python_impl", next(iter(functions.values()), None))
-    symbol = Symbol(name, meta, next(iter(functions), f"torch.{name}"), module="ltorch", language="clang", **fields)
+    symbol = Symbol(
+        name,
+        meta,
+        next(iter(functions), f"torch.{name}"),
+        module="ltorch",
+        calls_pytorch=True,
+        language="clang",
+        **fields,
+    )
     language.symbols[symbol.id] = symbol
     for path, function in functions.items():
         _PATHS.setdefault(function, path)

@@ -66,7 +66,15 @@ def opaque_symbol(
         name += "_on_copies"
     # Its id is not that of the decomposed symbol for the same function, whose rules and executors would not fit.
     meta = functools.partial(_meta_by_trial, run)
-    return Symbol(name, meta, f"opaque.{path}", is_prim=True, tags=tags | {Tag.OPAQUE, Tag.MAY_RAISE}, python_impl=run)
+    return Symbol(
+        name,
+        meta,
+        f"opaque.{path}",
+        is_prim=True,
+        calls_pytorch=True,
+        tags=tags | {Tag.OPAQUE, Tag.MAY_RAISE},
+        python_impl=run,
+    )
 
 
 def _meta_by_trial(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

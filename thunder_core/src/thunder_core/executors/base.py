@@ -52,6 +52,8 @@ class Executor:
     Higher priorities claim first. With `default=False` an executor stays off until it is enabled.
     """
 
+    is_capturable = True  # whether its lines only launch work on their device, so that a graph could record them
+
     def __init__(
         self, name: str, version: Any = None, *, priority: int = 600, default: bool = True, always: bool = False
     ) -> None:

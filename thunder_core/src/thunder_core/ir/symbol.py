@@ -81,6 +81,7 @@ class Symbol:
     module: str | None = attrs.field(default=None, kw_only=True)  # the prefix that it prints with
     language: str | None = attrs.field(default=None, kw_only=True)  # whose methods `meta` uses
     python_impl: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
+    calls_pytorch: bool = attrs.field(default=False, kw_only=True)  # whether `python_impl` is PyTorch's own work
     python_printer: Callable[[BoundSymbol, Printer], str] | None = attrs.field(default=None, kw_only=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

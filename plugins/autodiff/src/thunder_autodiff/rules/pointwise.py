@@ -166,7 +166,7 @@ def _raise_missing(grad: Any, name: str) -> None:
 
 
 missing_derivative = prims.make_prim(
-    "torch.missing_derivative",
+    "autodiff.missing_derivative",
     "missing_derivative",
     meta=lambda grad, name: TensorProxy(like=grad),
     python_impl=_raise_missing,

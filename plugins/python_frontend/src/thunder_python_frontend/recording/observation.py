@@ -173,7 +173,9 @@ def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any]
         with trace.recording() as stores:
             for tensor in describer.written:
                 prims.copy_(describer.copies[id(tensor)], examples.proxy(tensor))
-        whole = Symbol(name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place")
+        whole = Symbol(
+            name.rpartition(".")[2].strip("_") + "_", symbol.meta, f"opaque.{name}_in_place", calls_pytorch=True
+        )
         whole.python_impl = OpaqueCall(function, autocast_state()) if autocast_state() else function
         whole.tags = frozenset(
             () if seen.is_custom or seen.tags or describer.has_other_results else {OperatorTag.SELECTIVE}
