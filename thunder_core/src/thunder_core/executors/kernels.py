@@ -91,12 +91,7 @@ class KernelExecutor(FusionExecutor):
         return self._load(spec, self.start_builds(spec.kernels), region)
 
     def restore(self, region: Region, spec: FusionSpec | None) -> Callable[..., Any] | Decline:
-        if spec is None:
-            return self.compile_region(region)
-        key = self.region_key(region)
-        if (loaded := self._loaded.get(key)) is None:
-            loaded = self._loaded[key] = self.compile_spec(spec, region)
-        return loaded
+        return self.compile_region(region) if spec is None else self.compile_spec(spec, region)
 
     def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
         return self._specs.get(compiled)

@@ -110,26 +110,32 @@ class Locator:
             return path
         if issubclass(kind, enum.Enum) and (owner := self._path(kind)) is not None:
             return owner[0], (*owner[1], ("attribute", target.name))
-        for module, through_instances in self._places(target):
-            if id(target) in self._paths:
-                break
-            self._search(module, through_instances)
+        places = self._places(target)
+        while id(target) not in self._paths and (place := next(places, None)) is not None:
+            self._search(*place)
         return self._paths[id(target)][0] if id(target) in self._paths else None
 
     def _places(self, target: Any) -> Iterator[tuple[str | None, bool]]:
         """Where to search for an object, the likeliest and cheapest first."""
         kind = type(target)
-        homes = [kind.__module__]
+        homes = [kind.__module__, "types"]  # which has the names of the built-in classes
         if kind is types.CodeType:
-            homes = [name for name, names in _modules() if names.get("__file__") == target.co_filename]
+            homes = self._modules_by_file.get(target.co_filename, [])
         elif issubclass(kind, _NAMED) or hasattr(kind, "__objclass__"):
             homes.insert(0, str(getattr(getattr(target, "__objclass__", target), "__module__", None)))
         yield from ((home, False) for home in homes)
-        yield from ((name, False) for name, names in _modules() if id(target) in map(id, list(names.values())))
         yield from ((name, False) for name in reversed(list(self._used)))
         yield None, True
         yield from ((home, True) for home in homes)
         yield from ((name, True) for name in reversed(list(self._used)))
+        yield from ((name, False) for name, names in _modules() if id(target) in map(id, list(names.values())))
+
+    @functools.cached_property
+    def _modules_by_file(self) -> dict[str, list[str]]:
+        found = collections.defaultdict(list)
+        for name, names in _modules():
+            found[str(names.get("__file__"))].append(name)
+        return found
 
     def _search(self, module: str | None, through_instances: bool) -> None:
         """Record the shortest path to all that a module leads to, or the jitted function, short of other modules."""
