@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -180,7 +180,9 @@ class PythonTracer(Tracer):
         """Make an empty journal, which records ATen's operators."""
         return AtenJournal()
 
-    def replay(self, function: Callable[..., Any], journal: Journal, args: Any, kwargs: Any) -> Any:
+    def replay(
+        self, function: Callable[..., Any], journal: Journal, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """Run a call as Python, without repeating the writes and the draws that the journal records."""
         if journal.has_results_ahead:
             function = functools.partial(Replay(journal).run, function)

@@ -32,7 +32,7 @@ class JittedCallable:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_targets = not name.startswith("__") and name not in vars(self) and hasattr(self.__wrapped__, name)
         if is_targets and not isinstance(self.__wrapped__, types.MethodType):
             setattr(self.__wrapped__, name, value)
@@ -65,7 +65,7 @@ class JittedFunction(JittedCallable):
 
     __slots__ = ()
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     @property  # type: ignore[misc]

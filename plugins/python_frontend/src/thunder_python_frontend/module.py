@@ -72,7 +72,7 @@ class ThunderModule(torch.nn.Module):
             return max(used, key=lambda compiler: bool(compiler and compiler.stats.calls))
         return getattr(self._model, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "__class__":
             object.__setattr__(self, name, value)
         else:

@@ -171,7 +171,7 @@ class FunctionWatcher(torch.overrides.TorchFunctionMode):
         return self.handler(function, args, kwargs or {})
 
 
-def fake_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def fake_result(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A custom operator's result without its values, by its fake kernel. Raises if it has none."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.utils._pytree import tree_map_only

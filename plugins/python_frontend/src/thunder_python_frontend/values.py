@@ -70,10 +70,10 @@ class SymbolicShape(tuple[Int, ...]):
         item = super().__getitem__(index)
         return make_shape(item) if isinstance(index, slice) else item
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return make_shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         return make_shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
 
@@ -82,7 +82,7 @@ def make_shape(shape: Any) -> tuple[Any, ...]:
     return SymbolicShape(shape) if any(isinstance(size, (Size, NumberProxy)) for size in shape) else torch.Size(shape)
 
 
-def type_of(value: Any) -> type:
+def type_of(value: object) -> type:
     """The type that the program should see."""
     kind = type(value)
     if kind in _STAND_INS:
@@ -93,23 +93,23 @@ def type_of(value: Any) -> type:
 _STAND_INS: dict[type, type] = {Size: int, Address: int, DeferredText: str, SymbolicShape: torch.Size}
 
 
-def has_type(value: Any, kinds: Any) -> bool:
+def has_type(value: object, kinds: Any) -> bool:
     """Do what `isinstance` does, without asking the object for its `__class__`, which could run the user's code."""
     return issubclass(type(value), kinds)
 
 
-def is_atom(value: Any) -> bool:
+def is_atom(value: object) -> bool:
     """Whether it is immutable, holds no other object, and is wholly described by its type and value."""
     kind = type(value)
     return kind in ATOMS or (kind.__module__ == "numpy" and _is_numpy_atom(value))
 
 
-def _is_numpy_atom(value: Any) -> bool:
+def _is_numpy_atom(value: object) -> bool:
     numpy = sys.modules["numpy"]
     return isinstance(value, (numpy.number, numpy.bool_, numpy.dtype))
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether it is a NumPy array. This does not import NumPy."""
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 

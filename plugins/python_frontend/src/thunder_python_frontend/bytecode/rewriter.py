@@ -179,7 +179,7 @@ class CallRewriter:
         """Replace `super` and its two arguments with an attribute of their result."""
         self.emit("LOAD_SUPER_ATTR", (False, has_arguments, name))
 
-    def PUSH_NULL(self, instruction: Any) -> None:
+    def PUSH_NULL(self, instruction: Instr) -> None:
         self.push_null_if(True)
 
     def LOAD_GLOBAL(self, instruction: Any) -> None:
@@ -211,7 +211,7 @@ class CallRewriter:
     def KW_NAMES(self, instruction: Any) -> None:
         self.keyword_names = instruction.arg
 
-    def PRECALL(self, instruction: Any) -> None:
+    def PRECALL(self, instruction: Instr) -> None:
         pass
 
     def CALL(self, instruction: Any) -> None:
@@ -274,13 +274,13 @@ class FullRewriter(CallRewriter):
         """Push what the hook gives for a global."""
         self.hook("load_global", 0, name, kind=GlobalSite)
 
-    def STORE_GLOBAL(self, instruction: Any) -> None:
+    def STORE_GLOBAL(self, instruction: Instr) -> None:
         self.statement("store_global", 1, instruction.arg, kind=GlobalSite)
 
-    def DELETE_GLOBAL(self, instruction: Any) -> None:
+    def DELETE_GLOBAL(self, instruction: Instr) -> None:
         self.statement("delete_global", 0, instruction.arg, kind=GlobalSite)
 
-    def is_own_cell(self, instruction: Any) -> bool:
+    def is_own_cell(self, instruction: Instr) -> bool:
         """Keep an access to a cell of this frame, or else push the cell for a hook."""
         if not isinstance(instruction.arg, FreeVar):
             self.keep(instruction)
@@ -292,18 +292,18 @@ class FullRewriter(CallRewriter):
         if not self.is_own_cell(instruction):
             self.hook("load_cell", 1, instruction.arg.name)
 
-    def STORE_DEREF(self, instruction: Any) -> None:
+    def STORE_DEREF(self, instruction: Instr) -> None:
         if not self.is_own_cell(instruction):
             self.statement("store_cell", 2)
 
-    def DELETE_DEREF(self, instruction: Any) -> None:
+    def DELETE_DEREF(self, instruction: Instr) -> None:
         if not self.is_own_cell(instruction):
             self.statement("delete_cell", 1)
 
-    def IMPORT_NAME(self, instruction: Any) -> None:
+    def IMPORT_NAME(self, instruction: Instr) -> None:
         self.hook("import_module", 2, instruction.arg, kind=GlobalSite)
 
-    def IMPORT_FROM(self, instruction: Any) -> None:
+    def IMPORT_FROM(self, instruction: Instr) -> None:
         self.emit("COPY", 1)
         self.hook("import_from", 1, instruction.arg)
 
@@ -318,23 +318,23 @@ class FullRewriter(CallRewriter):
         self.hook("make_super", 3)
         self.load_attribute(name)
 
-    def STORE_ATTR(self, instruction: Any) -> None:
+    def STORE_ATTR(self, instruction: Instr) -> None:
         self.statement("store_attribute", 2, instruction.arg)
 
-    def DELETE_ATTR(self, instruction: Any) -> None:
+    def DELETE_ATTR(self, instruction: Instr) -> None:
         self.statement("delete_attribute", 1, instruction.arg)
 
-    def STORE_SUBSCR(self, instruction: Any) -> None:
+    def STORE_SUBSCR(self, instruction: Instr) -> None:
         self.statement("store_item", 3)
 
-    def DELETE_SUBSCR(self, instruction: Any) -> None:
+    def DELETE_SUBSCR(self, instruction: Instr) -> None:
         self.statement("delete_item", 2)
 
-    def BINARY_SLICE(self, instruction: Any) -> None:
+    def BINARY_SLICE(self, instruction: Instr) -> None:
         self.emit("BUILD_SLICE", 2)
         self.hook("get_item", 2)
 
-    def STORE_SLICE(self, instruction: Any) -> None:
+    def STORE_SLICE(self, instruction: Instr) -> None:
         self.emit("BUILD_SLICE", 2)
         self.statement("store_item", 3)
 
@@ -369,7 +369,7 @@ class FullRewriter(CallRewriter):
         else:
             self.unsupported(instruction)
 
-    def JUMP_IF_TRUE_OR_POP(self, instruction: Any) -> None:
+    def JUMP_IF_TRUE_OR_POP(self, instruction: Instr) -> None:
         self.emit("COPY", 1)
         self.hook("truth", 1)
         self.emit("POP_JUMP_FORWARD_IF_" + ("TRUE" if "TRUE" in instruction.name else "FALSE"), instruction.arg)
@@ -385,7 +385,7 @@ class FullRewriter(CallRewriter):
         else:
             self.keep(instruction)
 
-    def MAP_ADD(self, instruction: Any) -> None:
+    def MAP_ADD(self, instruction: Instr) -> None:
         self.emit("SWAP", 2)
         self.hook("as_key", 1)
         self.emit("SWAP", 2)
@@ -412,11 +412,11 @@ class FullRewriter(CallRewriter):
 
     # Statements
 
-    def BEFORE_WITH(self, instruction: Any) -> None:
+    def BEFORE_WITH(self, instruction: Instr) -> None:
         self.hook("enter_context", 1)
         self.emit("UNPACK_SEQUENCE", 2)
 
-    def RAISE_VARARGS(self, instruction: Any) -> None:
+    def RAISE_VARARGS(self, instruction: Instr) -> None:
         if instruction.arg == 2:
             self.emit("SWAP", 2)
             self.hook("as_exception", 1)
@@ -425,14 +425,14 @@ class FullRewriter(CallRewriter):
             self.hook("as_exception", 1)
         self.keep(instruction)
 
-    def GET_LEN(self, instruction: Any) -> None:
+    def GET_LEN(self, instruction: Instr) -> None:
         self.emit("COPY", 1)
         self.hook("length", 1)
 
-    def MATCH_CLASS(self, instruction: Any) -> None:
+    def MATCH_CLASS(self, instruction: Instr) -> None:
         self.hook("match_class", 3, instruction.arg)
 
-    def MATCH_KEYS(self, instruction: Any) -> None:
+    def MATCH_KEYS(self, instruction: Instr) -> None:
         self.emit("COPY", 2)
         self.emit("COPY", 2)
         self.hook("match_keys", 2)

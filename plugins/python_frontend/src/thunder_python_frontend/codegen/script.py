@@ -54,7 +54,7 @@ def _shower(printer: Printer) -> Show:
     return show
 
 
-def _is_builtin_type(value: Any) -> bool:
+def _is_builtin_type(value: object) -> bool:
     return type(value) is type and value.__module__ == "builtins" and value.__name__ in _BUILTINS
 
 

@@ -57,7 +57,7 @@ class AdaptiveCall:
         """Make the call."""
         return self.prepare(function, args, kwargs)()
 
-    def _measured(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _measured(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = self._payoff.count
         result = self._run(function, *args, **kwargs)
         entry = None if self._compiler is None else self._compiler.stats.last_entry
@@ -87,5 +87,5 @@ def _least_elements(entry: Entry | None) -> int | None:
     return None if executors <= {None, *get_always_executors()} else _FEW_ELEMENTS
 
 
-def _has_elements(value: Any, count: int) -> bool:
+def _has_elements(value: object, count: int) -> bool:
     return type(value) is torch.Tensor and value.numel() >= count

@@ -45,7 +45,7 @@ class Callee:
         self.__qualname__ = self.__name__ = name
         self.settings = settings
 
-    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
@@ -67,7 +67,7 @@ class PythonRunner:
         """Never jit this code on its own. It was running when a tracing stopped, so that would only stop again."""
         self._blocked.update((id(code), code) for code in callers)
 
-    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function as Python."""
         return self._as_python(function, args, kwargs)()
 
@@ -107,18 +107,18 @@ class PythonRunner:
                 return self._jitted(owner, code).prepare(function, args, kwargs)
         return functools.partial(function, *args, **kwargs)
 
-    def prepare_starred_call(self, function: Any, args: Any, kwargs: Any = None) -> Callable[[], Any]:
+    def prepare_starred_call(self, function: object, args: Any, kwargs: Any = None) -> Callable[[], Any]:
         """Stand as the hook for a call with `*args` or `**kwargs`."""
         return self.prepare_call(function, tuple(args), kwargs or {})
 
-    def load_special(self, manager: Any, name: str) -> Callable[..., Any]:
+    def load_special(self, manager: object, name: str) -> Callable[..., Any]:
         """Stand as the hook that looks up `__enter__` or `__exit__`."""
         method = getattr(type(manager), name, None)
         if method is None:
             raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
         return lambda *args: getattr(manager, name)(*(arg for arg in args if arg is not NULL))
 
-    def _jitted(self, owner: Any, code: types.CodeType | None) -> AdaptiveCall:
+    def _jitted(self, owner: object, code: types.CodeType | None) -> AdaptiveCall:
         """Give the jitted callee.
 
         Each module has its own, or a deep model's layers would crowd each other out of one cache.
@@ -155,7 +155,7 @@ def _only_passes_on(function: types.FunctionType) -> bool:
     return is_decorator and module in ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode")
 
 
-def _is_worth_jitting(function: types.FunctionType, owner: Any, args: tuple[Any, ...]) -> bool:
+def _is_worth_jitting(function: types.FunctionType, owner: object, args: tuple[Any, ...]) -> bool:
     code = function.__code__
     if code.co_flags & _NOT_ORDINARY or function.__globals__.get("__name__", "").startswith(("numpy", "thunder")):
         return False

@@ -66,7 +66,7 @@ def _viewed(view: Any) -> Any:
     return gc.get_referents(view)[0]
 
 
-def _dict_word(instance: Any) -> int | None:
+def _dict_word(instance: object) -> int | None:
     offset = type(instance).__dictoffset__
     if offset <= 0 and not type(instance).__flags__ & _HAS_MANAGED_DICT:
         return None

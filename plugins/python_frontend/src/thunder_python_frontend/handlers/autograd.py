@@ -70,7 +70,7 @@ def _backward_of_many(state: TracingState, tensors: Any, grad_tensors: Any = Non
     backward(state, tensors, grad_tensors, *args, **kwargs)
 
 
-def apply_function(state: TracingState, cls: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) -> Any:
     """Stand for `Function.apply`. The backward is traced now, right after the forward."""
     forward = attributes.get_attribute(state, cls, "forward")
     setup = attributes.get_attribute(state, cls, "setup_context")
@@ -113,7 +113,7 @@ def apply_function(state: TracingState, cls: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def _used(state: TracingState, result: Any) -> Any:
+def _used(state: TracingState, result: object) -> Any:
     items = result if type(result) is tuple else (result,)
     for item in items:
         if has_type(item, torch.Tensor):
@@ -122,7 +122,13 @@ def _used(state: TracingState, result: Any) -> Any:
 
 
 def checkpoint(
-    state: TracingState, function: Any, /, *args: Any, use_reentrant: Any = None, context_fn: Any = None, **kwargs: Any
+    state: TracingState,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    use_reentrant: Any = None,
+    context_fn: Any = None,
+    **kwargs: Any,
 ) -> Any:
     """Stand for `torch.utils.checkpoint`: trace the function once, and have the backward recompute its lines."""
     if context_fn is not None:

@@ -32,13 +32,13 @@ from thunder_python_frontend.values import (
 )
 
 
-def _getattr(state: TracingState, owner: Any, name: Any, default: Any = ABSENT) -> Any:
+def _getattr(state: TracingState, owner: object, name: object, default: object = ABSENT) -> Any:
     if default is ABSENT:
         return attributes.get_attribute(state, owner, _name(state, name))
     return attributes.optional_attribute(state, owner, _name(state, name), default)
 
 
-def _name(state: TracingState, name: Any) -> str:
+def _name(state: TracingState, name: object) -> str:
     if not issubclass(type_of(name), str):
         raise TypeError(f"attribute name must be string, not {type_of(name).__name__!r}")
     return str.__str__(concrete(state, name))
@@ -65,14 +65,14 @@ def _is_subclass(state: TracingState, cls: type, subclass: Any) -> bool:
     return any(base is cls for base in state.classes.mro(subclass))
 
 
-def _claimed_classes(state: TracingState, instance: Any) -> list[type]:
+def _claimed_classes(state: TracingState, instance: object) -> list[type]:
     cls = type_of(instance)
     if state.classes.attribute(cls, "__class__") is vars(object)["__class__"]:
         return [cls]
     return [cls, attributes.get_attribute(state, instance, "__class__")]
 
 
-def _is_instance(state: TracingState, cls: type, instance: Any) -> bool:
+def _is_instance(state: TracingState, cls: type, instance: object) -> bool:
     return any(_is_subclass(state, cls, claimed) for claimed in _claimed_classes(state, instance))
 
 
@@ -81,25 +81,25 @@ def _is_virtual_subclass(state: TracingState, cls: type, subclass: type) -> bool
     return state.externals.guarded_call(_abc._abc_subclasscheck, (cls, subclass), {})
 
 
-def _is_virtual_instance(state: TracingState, cls: type, instance: Any) -> bool:
+def _is_virtual_instance(state: TracingState, cls: type, instance: object) -> bool:
     return any(_is_virtual_subclass(state, cls, claimed) for claimed in _claimed_classes(state, instance))
 
 
-def _type(state: TracingState, value: Any, *rest: Any) -> type:
+def _type(state: TracingState, value: object, *rest: Any) -> type:
     return state.fall_back("it makes a class") if rest else type_of(value)
 
 
-def _id(state: TracingState, value: Any) -> Address:
+def _id(state: TracingState, value: object) -> Address:
     address = Address(id(value))
     address.owner = value
     return address
 
 
-def _hash(state: TracingState, value: Any) -> Any:
+def _hash(state: TracingState, value: object) -> Any:
     return operators.call_special(state, value, "__hash__", "is not hashable")
 
 
-def _vars(state: TracingState, owner: Any) -> Any:
+def _vars(state: TracingState, owner: object) -> Any:
     namespace = attributes.optional_attribute(state, owner, "__dict__")
     if namespace is ABSENT:
         raise TypeError("vars() argument must have __dict__ attribute")
@@ -127,7 +127,7 @@ def _reversed(state: TracingState, sequence: Any) -> Any:
     return reversed(sequence) if type(sequence) is tuple else state.call(polyfills.iterate_backwards, (sequence,), {})
 
 
-def _tuple(state: TracingState, iterable: Any = ()) -> tuple[Any, ...]:
+def _tuple(state: TracingState, iterable: object = ()) -> tuple[Any, ...]:
     return tuple(operators.iterate(state, iterable))
 
 
@@ -135,13 +135,13 @@ def _range(state: TracingState, *bounds: Any) -> range:
     return range(*[operators.as_index(state, each) for each in bounds])
 
 
-def _str(state: TracingState, value: Any = "", *encoding: Any, **options: Any) -> Any:
+def _str(state: TracingState, value: object = "", *encoding: Any, **options: Any) -> Any:
     if encoding or options:
         return str(*plain(state, (value, *encoding)), **plain(state, options))
     return text.convert(state, value, "s")
 
 
-def _to_number(kind: Any, state: TracingState, /, value: Any = 0, *base: Any, **options: Any) -> Any:
+def _to_number(kind: type, state: TracingState, /, value: object = 0, *base: Any, **options: Any) -> Any:
     if has_type(value, RUN_TIME_NUMBERS):
         return value if type_of(value) is kind else compute_number(kind.__name__, value)
     if not base and not options and not is_atom(value):
@@ -151,11 +151,11 @@ def _to_number(kind: Any, state: TracingState, /, value: Any = 0, *base: Any, **
     return kind(*plain(state, (value, *base)), **plain(state, options))
 
 
-def _index(state: TracingState, value: Any) -> Any:
+def _index(state: TracingState, value: object) -> Any:
     return value if type(value) is Size else operators.call_special(state, value, "__index__", "is not an integer")
 
 
-def _sum(state: TracingState, iterable: Any, /, start: Any = 0) -> Any:
+def _sum(state: TracingState, iterable: object, /, start: Any = 0) -> Any:
     items = operators.as_list(state, iterable)
     if is_constant((start, *items)):
         return sum(items, start)  # which is more exact than repeated addition, from Python 3.12
@@ -182,14 +182,14 @@ def _sorted_indices(state: TracingState, scores: list[Any], reverse: bool) -> li
     return sorted(range(len(scores)), key=functools.cmp_to_key(order), reverse=reverse)
 
 
-def _round(state: TracingState, number: Any, ndigits: Any = None) -> Any:
+def _round(state: TracingState, number: object, ndigits: Any = None) -> Any:
     digits = () if ndigits is None else (operators.as_index(state, ndigits),)
     if has_type(number, RUN_TIME_NUMBERS):
         return compute_number("round", number, *digits)
     return operators.call_special(state, number, "__round__", "cannot be rounded", *digits)
 
 
-def _divmod(state: TracingState, left: Any, right: Any) -> Any:
+def _divmod(state: TracingState, left: object, right: object) -> Any:
     return operators.binary(state, left, right, "floordiv"), operators.binary(state, left, right, "mod")
 
 
@@ -215,7 +215,7 @@ _SYMBOLIC_MATH = (
 )  # fmt: skip
 
 
-def _format_object(state: TracingState, instance: Any, spec: Any) -> Any:
+def _format_object(state: TracingState, instance: object, spec: Any) -> Any:
     if concrete(state, spec):
         raise TypeError(f"unsupported format string passed to {type(instance).__name__}.__format__")
     return text.convert(state, instance, "s")
@@ -229,7 +229,7 @@ def _methods_equal(state: TracingState, left: Any, right: Any) -> Any:
     )
 
 
-def _callable(state: TracingState, value: Any) -> bool:
+def _callable(state: TracingState, value: object) -> bool:
     return not is_array(value) and state.classes.attribute(type_of(value), "__call__") is not ABSENT
 
 

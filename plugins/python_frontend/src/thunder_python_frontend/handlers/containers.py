@@ -46,7 +46,7 @@ def call_method(state: TracingState, method: Any, args: tuple[Any, ...], kwargs:
     return _sequence_method(state, method, container, rest, kwargs)
 
 
-def _read(state: TracingState, method: Any, container: Any, *args: Any, **kwargs: Any) -> Any:
+def _read(state: TracingState, method: Any, container: object, *args: Any, **kwargs: Any) -> Any:
     """Run a method that looks at no item, only at where the items are."""
     shadow = state.shadows.of(container)
     if shadow is None:
@@ -56,7 +56,7 @@ def _read(state: TracingState, method: Any, container: Any, *args: Any, **kwargs
     return getattr(shadow.contents(), method.__name__)(*args, **kwargs)
 
 
-def _write(state: TracingState, method: Any, container: Any, *args: Any, blind: bool = False, **kwargs: Any) -> Any:
+def _write(state: TracingState, method: Any, container: object, *args: Any, blind: bool = False, **kwargs: Any) -> Any:
     """Run a method that changes a container. A `blind` one cannot fail and returns nothing, so it needs no guard."""
     shadow = state.shadows.of(container)
     if shadow is None:
@@ -72,7 +72,7 @@ _IN_HASH_ORDER = frozenset({"__iter__", "__reduce__", "__repr__", "pop"})
 _IN_PLACE = frozenset({"__iadd__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"})
 
 
-def _dict_item(state: TracingState, mapping: Any, key: Any) -> Any:
+def _dict_item(state: TracingState, mapping: Any, key: object) -> Any:
     value = mappings.lookup(state, mapping, key)
     if value is not ABSENT:
         return value
@@ -82,12 +82,12 @@ def _dict_item(state: TracingState, mapping: Any, key: Any) -> Any:
     return state.call(missing, (key,), {})
 
 
-def _dict_get(state: TracingState, mapping: Any, key: Any, default: Any = None) -> Any:
+def _dict_get(state: TracingState, mapping: Any, key: object, default: object = None) -> Any:
     value = mappings.lookup(state, mapping, key)
     return default if value is ABSENT else value
 
 
-def _dict_pop(state: TracingState, mapping: Any, key: Any, default: Any = ABSENT) -> Any:
+def _dict_pop(state: TracingState, mapping: Any, key: object, default: object = ABSENT) -> Any:
     value = mappings.lookup(state, mapping, key)
     if value is ABSENT and default is not ABSENT:
         return default
@@ -95,13 +95,13 @@ def _dict_pop(state: TracingState, mapping: Any, key: Any, default: Any = ABSENT
     return value
 
 
-def _dict_set_default(state: TracingState, mapping: Any, key: Any, default: Any = None) -> Any:
+def _dict_set_default(state: TracingState, mapping: Any, key: object, default: object = None) -> Any:
     if not mappings.has_key(state, mapping, key):
         mappings.store(state, mapping, key, default)
     return mappings.lookup(state, mapping, key)
 
 
-def _dict_update(state: TracingState, mapping: Any, other: Any = (), /, **more: Any) -> None:
+def _dict_update(state: TracingState, mapping: Any, other: object = (), /, **more: Any) -> None:
     if has_type(other, MAPPINGS) or attributes.optional_attribute(state, other, "keys") is not ABSENT:
         pairs: Any = operators.as_dict(state, other).items()
     else:
@@ -185,7 +185,7 @@ _SET_WRITES = frozenset(
 )
 
 
-def _set_method(state: TracingState, method: Any, container: Any, args: list[Any]) -> Any:
+def _set_method(state: TracingState, method: Any, container: object, args: list[Any]) -> Any:
     name = method.__name__
     if name in ("add", "discard", "remove"):
         return _write(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,13 @@ def _frozen(state: TracingState, value: Any) -> Any:
     return copy_containers(state, value, leaf)
 
 
-def _defer_from(state: TracingState, frame: types.FrameType, function: Any, args: Any, kwargs: Any) -> None:
+def _defer_from(
+    state: TracingState,
+    frame: types.FrameType,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> None:
     args, kwargs = _frozen(state, (args, kwargs))
     call = Call(warning_calls.relay_from(frame), (Live(function), Live(args), Live(kwargs)))
     state.effects.log_write("the output", call)
@@ -56,17 +63,19 @@ def _warn(state: TracingState, message: Any, category: Any = None, stacklevel: i
     _defer_from(state, frame, warnings.warn, (message, category), {})
 
 
-def _as_formatted_now(state: TracingState, value: Any) -> Any:
+def _as_formatted_now(state: TracingState, value: object) -> Any:
     """Format now the objects that were made during the call, since the epilogue has them only in their final state."""
 
-    def leaf(item: Any) -> Any:
+    def leaf(item: object) -> Any:
         is_instance = not is_immutable_class(type(item)) and not has_type(item, _FORMATTED_LATER)
         return text.verbatim(state, item) if is_instance and state.externals.find(item) is None else item
 
     return copy_containers(state, value, leaf)
 
 
-def log_record(function: Any, state: TracingState, /, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
+def log_record(
+    function: Callable[..., Any], state: TracingState, /, *args: Any, stacklevel: int = 1, **kwargs: Any
+) -> None:
     """Stand for `Logger._log`: have the epilogue log the record, as from the program's line."""
     if kwargs.get("exc_info") or kwargs.get("stack_info"):
         state.fall_back("it logs a traceback")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder_python_frontend.handlers import Handlers
@@ -35,7 +35,9 @@ def shuffled(generator: random.Random, items: list[Any]) -> list[Any]:
     return items
 
 
-def _draw(state: TracingState, generator: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def _draw(
+    state: TracingState, generator: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """The run-time number that `function` draws, or a list of them."""
     external = state.externals.find(generator)
     if external is None or type(generator) is not random.Random:

@@ -34,7 +34,7 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
     return variable.get(ABSENT)
 
 
-def _set(state: TracingState, variable: Any, value: Any) -> Token:
+def _set(state: TracingState, variable: Any, value: object) -> Token:
     mappings.as_key(state, variable)
     token = Token(state.scopes.variables.get(variable, ABSENT))
     state.scopes.variables[variable] = value

@@ -138,13 +138,13 @@ def _polyfilled(polyfill: Any, state: TracingState, /, *args: Any, **kwargs: Any
     return state.call(polyfill, args, kwargs)
 
 
-def _make_iterator(kind: Any, state: TracingState, /, *args: Any, **kwargs: Any) -> Any:
+def _make_iterator(kind: type, state: TracingState, /, *args: Any, **kwargs: Any) -> Any:
     count = _ITERATORS[kind]
     options = {name: value if name == "fillvalue" else plain(state, value) for name, value in kwargs.items()}
     return kind(*[operators.iterate(state, each) for each in args[:count]], *plain(state, args[count:]), **options)
 
 
-def _guarded_call(function: Any, state: TracingState, /, *args: Any, **kwargs: Any) -> Any:
+def _guarded_call(function: Callable[..., Any], state: TracingState, /, *args: Any, **kwargs: Any) -> Any:
     return state.externals.guarded_call(function, tuple([concrete(state, each) for each in args]), kwargs)
 
 
@@ -156,11 +156,11 @@ def _unwrapped(wrapper: Any, state: TracingState, /, *args: Any, **kwargs: Any) 
     return state.call(attributes.get_attribute(state, wrapper, "__wrapped__"), args, kwargs)
 
 
-def _itself(method: Any, state: TracingState, instance: Any) -> Any:
+def _itself(method: Any, state: TracingState, instance: object) -> Any:
     return instance
 
 
-def _lazy_attribute(function: Any, state: TracingState, owner: Any, name: str) -> Any:
+def _lazy_attribute(function: Callable[..., Any], state: TracingState, owner: object, name: str) -> Any:
     return attributes.lazy_attribute(state, owner, name)
 
 
@@ -286,7 +286,7 @@ _BY_NAME: dict[tuple[str, str], Handler] = {
 }
 
 
-def find_handler(function: Any) -> Handler | None:
+def find_handler(function: object) -> Handler | None:
     """Give the handler of a function, if it has one."""
     entry = _table().get(id(function))
     if entry is not None:
@@ -301,14 +301,14 @@ def find_handler(function: Any) -> Handler | None:
     return None
 
 
-def is_operator(recorder: Recorder, function: Any) -> bool:
+def is_operator(recorder: Recorder, function: object) -> bool:
     """Whether the recorder takes calls of this function."""
     # Asking the recorder hashes the callable, so only about kinds whose hash is not the user's.
     is_safe = type(type(function).__hash__) is not types.FunctionType or type(function).__module__ == "torch._ops"
     return is_safe and recorder.handles(function)
 
 
-def has_handler(recorder: Recorder, value: Any) -> bool:
+def has_handler(recorder: Recorder, value: object) -> bool:
     """Whether the tracer recognises this callable by its identity, so that a guard on its type says too little."""
     if not callable(value):
         return False

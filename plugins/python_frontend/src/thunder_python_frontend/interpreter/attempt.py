@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import attrs
@@ -107,7 +107,7 @@ class Attempt:
         }
         return function, positional, keywords
 
-    def _finish(self, result: Any) -> None:
+    def _finish(self, result: object) -> None:
         state = self.state
         self.cursor.cause = self.cursor.cause or self.cursor.cause_if_caught
         if self.cursor.cause is not None:
@@ -171,7 +171,7 @@ class Attempt:
         return Program(trace, log=InterpreterLog(prologue.facts, steps), optimized_prologue=optimized)
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function

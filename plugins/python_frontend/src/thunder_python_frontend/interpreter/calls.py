@@ -27,7 +27,7 @@ _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.Cla
 class ContextMethod:
     """An `__enter__` or `__exit__` that traces its own call, because CPython calls it with no instruction to hook."""
 
-    def __init__(self, state: TracingState, function: Any) -> None:
+    def __init__(self, state: TracingState, function: Callable[..., Any]) -> None:
         self.state = state
         self.function = function
 
@@ -64,7 +64,7 @@ def prepare_call(
     return functions.prepare_twin(state, function, args, kwargs)
 
 
-def prepare_starred_call(state: TracingState, function: Any, args: Any, kwargs: Any = None) -> Callable[[], Any]:
+def prepare_starred_call(state: TracingState, function: object, args: Any, kwargs: Any = None) -> Callable[[], Any]:
     """Prepare a call with `*args` and `**kwargs`."""
     positional = tuple(operators.iterate(state, args))
     return prepare_call(state, function, positional, operators.as_dict(state, kwargs) if kwargs else {})

@@ -78,7 +78,7 @@ class EpilogueBuilder:
         self._built: dict[int, tuple[Any, Operand]] = {}
         self._in_progress: set[int] = set()
 
-    def build(self, result: Any) -> Trace:
+    def build(self, result: object) -> Trace:
         """Make the epilogue of a call that returns `result`."""
         for statement, location in self.state.effects.log:
             self.script.location = location
@@ -95,7 +95,7 @@ class EpilogueBuilder:
     def _resolved(self, leaf: Any) -> Operand:
         return self._operand(leaf.value) if type(leaf) is Live else leaf
 
-    def _operand(self, value: Any) -> Any:
+    def _operand(self, value: object) -> Any:
         if is_atom(value):
             return value
         if id(value) not in self._built:
@@ -105,7 +105,7 @@ class EpilogueBuilder:
             self._remember(value, self._make(value))
         return self._built[id(value)][1]
 
-    def _remember(self, value: Any, operand: Operand) -> Any:
+    def _remember(self, value: object, operand: Operand) -> Any:
         return self._built.setdefault(id(value), (value, operand))[1]
 
     def _construct(self, hint: str, function: Operand, *values: Any, kwargs: dict[str, Any] | None = None) -> Variable:
@@ -155,7 +155,7 @@ class EpilogueBuilder:
     def _entries(self, mapping: Any) -> dict[Any, Any]:
         return {self._operand(key): self._operand(item) for key, item in items_of(self.state, mapping)}
 
-    def _set(self, owner: Operand, name: str, value: Any) -> None:
+    def _set(self, owner: Operand, name: str, value: object) -> None:
         self.script.run(Assign(Attribute(owner, name), self._operand(value)))
 
     def _computed(self, value: Any) -> Variable:
@@ -248,7 +248,7 @@ def _is_filled(cell: Any) -> bool:
     return True
 
 
-def _slot_value(slot: Any, instance: Any) -> Any:
+def _slot_value(slot: Any, instance: object) -> Any:
     try:
         return slot.__get__(instance)
     except AttributeError:

@@ -37,26 +37,26 @@ def _build_set(state: TracingState, *items: Any) -> set[Any]:
     return {mappings.as_key(state, item) for item in items}
 
 
-def _load_special(state: TracingState, manager: Any, name: str) -> calls.ContextMethod:
+def _load_special(state: TracingState, manager: object, name: str) -> calls.ContextMethod:
     method = attributes.special_method(state, manager, name)
     if method is ABSENT:
         raise TypeError(f"{type_of(manager).__name__!r} object does not support the context manager protocol")
     return calls.ContextMethod(state, method)
 
 
-def _enter_context(state: TracingState, manager: Any) -> tuple[Any, calls.ContextMethod]:
+def _enter_context(state: TracingState, manager: object) -> tuple[Any, calls.ContextMethod]:
     enter = _load_special(state, manager, "__enter__")
     leave = _load_special(state, manager, "__exit__")
     return enter(), leave
 
 
-def _as_exception(state: TracingState, raised: Any) -> Any:
+def _as_exception(state: TracingState, raised: object) -> Any:
     if state.externals.find(raised) is not None and not has_type(raised, type):
         state.fall_back("it raises an exception object from outside")
     return state.call(raised, (), {}) if has_type(raised, type) else raised
 
 
-def _match_keys(state: TracingState, subject: Any, keys: tuple[Any, ...]) -> Any:
+def _match_keys(state: TracingState, subject: object, keys: tuple[Any, ...]) -> Any:
     return state.call(polyfills.match_keys, (subject, keys), {})
 
 

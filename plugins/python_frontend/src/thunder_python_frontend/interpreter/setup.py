@@ -35,7 +35,7 @@ def new_state(name: str, history: History, cursor: Cursor) -> TracingState:
     def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.prepare_call(state, function, args, kwargs)()
 
-    def as_key(key: Any) -> Any:
+    def as_key(key: object) -> Any:
         return mappings.as_key(state, key)
 
     recorder = Recorder(name)

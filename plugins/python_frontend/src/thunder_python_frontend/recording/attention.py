@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from thunder_core import BoundSymbol, Tag, TensorProxy, tracectx
@@ -9,7 +10,9 @@ from thunder_python_frontend.recording.examples import Examples
 from thunder_torch_ops.attention.choice import ATTENTION, Kernel, Switches, eager_choice, under_switches
 
 
-def with_choice(line: BoundSymbol, examples: Examples, args: Any, kwargs: Any, outer: Switches) -> BoundSymbol:
+def with_choice(
+    line: BoundSymbol, examples: Examples, args: Sequence[Any], kwargs: dict[str, Any], outer: Switches
+) -> BoundSymbol:
     """Mark a line of attention with the kernel that eager would choose for `args` and `kwargs`.
 
     `outer` are the switches that the program began with. PyTorch itself may run the line later: outside the program's
@@ -20,7 +23,7 @@ def with_choice(line: BoundSymbol, examples: Examples, args: Any, kwargs: Any, o
         is_opaque_call = Tag.OPAQUE in line.tags and line.sym.python_impl is not None
         return _keeping_switches(line) if is_opaque_call else line
 
-    def as_cast(value: Any, traced: Any) -> Any:
+    def as_cast(value: object, traced: Any) -> Any:
         real = examples.real(value)
         return real.to(traced.dtype) if isinstance(traced, TensorProxy) else real
 

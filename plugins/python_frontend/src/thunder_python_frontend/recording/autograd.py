@@ -58,7 +58,7 @@ class FunctionContext:
         self.materialize_grads = value
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value,)
 
 
@@ -258,7 +258,7 @@ def custom_function(
 def _trace_backward(
     recorder: RecordingContext,
     context: FunctionContext,
-    result: Any,
+    result: object,
     outputs: list[torch.Tensor],
     needs_grad: tuple[bool, ...],
     backward: Callable[..., Any],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from thunder_core import Symbol, Tag
@@ -18,12 +19,12 @@ def _of_languages() -> frozenset[int]:
     return frozenset(id(f) for each in languages for f in (*each.methods.values(), *each.functions.values()))
 
 
-def takes_proxies(function: Any) -> bool:
+def takes_proxies(function: object) -> bool:
     """Whether this is a symbol, or a function of one of Thunder's languages, such as `clang.add`."""
     return isinstance(function, Symbol) or id(function) in _of_languages()
 
 
-def function_behind(function: Any) -> Any:
+def function_behind(function: Callable[..., Any]) -> Any:
     """Give PyTorch's own function for a symbol of `thunder.torch`, and any other function as it is."""
     if not isinstance(function, Symbol) or function.executor is not None:
         return function
@@ -33,7 +34,7 @@ def function_behind(function: Any) -> Any:
     return original if original in language.functions else function
 
 
-def is_operator(function: Any) -> bool:
+def is_operator(function: object) -> bool:
     """Whether it is an operator of PyTorch's or Thunder's, or a question about a tensor."""
     if takes_proxies(function) or is_torch_operator(function):
         return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ def _functions() -> frozenset[int]:
     return frozenset(id(resolve(path)) for path in spellings(*_NAMES))
 
 
-def reads_directly(function: Any) -> bool:
+def reads_directly(function: object) -> bool:
     """Whether a function reads its arguments' memory without an operator."""
     return id(function) in _functions()
 

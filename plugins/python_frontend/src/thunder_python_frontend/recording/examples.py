@@ -113,11 +113,11 @@ class Examples:
         key = id(tensor)
         proxies[key] = weakref.ref(tensor, lambda _: proxies.pop(key, None)), proxy
 
-    def knows(self, tensor: Any) -> bool:
+    def knows(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor has a proxy."""
         return id(tensor) in self._proxies
 
-    def proxy(self, value: Any) -> Any:
+    def proxy(self, value: object) -> Any:
         """Give the proxy of a tensor, and any other value as it is."""
         if not isinstance(value, torch.Tensor):
             return value
@@ -126,7 +126,7 @@ class Examples:
             raise CannotCompile("it uses a tensor that came from code which cannot be traced")
         return found[1]
 
-    def real(self, value: Any) -> Any:
+    def real(self, value: object) -> Any:
         """Give what an operator really runs on for an argument: an alias, or the example of a symbolic number."""
         if isinstance(value, torch.Tensor):
             return self._aliases.get(id(value), value)
@@ -134,7 +134,7 @@ class Examples:
             return value.example
         return value.value if isinstance(value, (NumberProxy, AnyProxy)) else value
 
-    def visible(self, value: Any) -> Any:
+    def visible(self, value: object) -> Any:
         """Give what the program gets for a result: the external tensor in place of its alias."""
         return self._originals.get(id(value), value)
 
@@ -146,7 +146,7 @@ class Examples:
         tensors = (reference() for reference, _ in list(self._proxies.values()))
         return [tensor for tensor in tensors if tensor is not None]
 
-    def placeholder(self, value: Any, parents: Sequence[torch.Tensor]) -> Any:
+    def placeholder(self, value: object, parents: Sequence[torch.Tensor]) -> Any:
         """Give zeros in place of a result that must not be computed twice."""
         if not isinstance(value, TensorProxy):
             return value

@@ -171,7 +171,7 @@ class AtenJournal(Journal):
     def _is_behind(self) -> bool:
         return bool(self._passed_writes) or self._passed_draws < len(self.draws) or self._passed_effects < self._effects
 
-    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_recording or not self._is_behind:
             return function(*args, **kwargs)
         if self._passed_writes and reads_directly(function):
@@ -179,7 +179,7 @@ class AtenJournal(Journal):
         with AtenWatcher(self._handle):
             return function(*args, **kwargs)
 
-    def _readable(self, value: Any) -> Any:
+    def _readable(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor) or (past := self._as_it_was(value, None)) is value:
             return value
         return printing_like(past, value)
@@ -196,7 +196,7 @@ class AtenJournal(Journal):
         overlay.fetch(Geometry.of(tensor), selection)
         return Geometry.of(tensor).on(overlay.storage)
 
-    def _handle(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _handle(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = AtenCall.of(operator, args, kwargs)
         if call.schema.is_view:
             return operator(*args, **kwargs)

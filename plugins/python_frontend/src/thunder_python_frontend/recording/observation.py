@@ -6,7 +6,7 @@ leave out aliasing and writes, and import sympy.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -58,12 +58,12 @@ class Observation:
     is_custom: bool = False
     piece_counts: set[int] = attrs.Factory(set)  # of the lists that were made from something that is no list
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function, and observe the ATen calls beneath it."""
         with AtenWatcher(self.watch):
             return function(*args, **kwargs)
 
-    def watch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def watch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one ATen call, and note what it does."""
         self.calls += 1
         call = AtenCall.of(operator, args, kwargs)
@@ -85,14 +85,14 @@ class Observation:
             self._note_sizes(call.arguments, result)
         return result
 
-    def _note_sizes(self, named: dict[str, Any], result: Any) -> None:
+    def _note_sizes(self, named: dict[str, Any], result: object) -> None:
         if "indices" in named:
             masks = [i for i in named["indices"] if i is not None and i.dtype in (torch.bool, torch.uint8)]
             self.data_dependent_sizes.update(int(mask.count_nonzero()) for mask in masks)
         else:
             self.data_dependent_sizes.update(len(t) if t.ndim else 1 for t in tree_leaves(result))
 
-    def _custom(self, call: AtenCall, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _custom(self, call: AtenCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Give a custom operator's result without running it, if possible, since its effects must not happen twice."""
         if call.operator.namespace in ("c10d", "_c10d_functional", "profiler"):
             raise CannotCompile(f"it calls {call.operator}, which cannot be replayed")
@@ -107,7 +107,7 @@ class Observation:
             return call.run()
         self.has_placeholders = True
 
-        def placeholder(value: Any) -> Any:
+        def placeholder(value: object) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             return zeros_strided(value.shape, value.stride(), value.dtype, value.device)
@@ -118,7 +118,7 @@ class Observation:
 def _with_values(examples: Examples, arguments: Any) -> Any:
     """Give real values to the arguments that a function reads straight from memory, such as lengths."""
 
-    def readable(value: Any, is_in_a_list: bool) -> Any:
+    def readable(value: object, is_in_a_list: bool) -> Any:
         if isinstance(value, (list, tuple)):
             return type(value)(readable(item, True) for item in value)
         if not isinstance(value, torch.Tensor):
@@ -130,7 +130,9 @@ def _with_values(examples: Examples, arguments: Any) -> Any:
     return [readable(arg, False) for arg in args], {name: readable(arg, False) for name, arg in kwargs.items()}
 
 
-def record_opaque(trace: Trace, examples: Examples, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def record_opaque(
+    trace: Trace, examples: Examples, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """Run a call on the examples, record it, and return what Python gets for it."""
     real_args, real_kwargs = tree_map(examples.real, (args, kwargs))
     leaves = tree_leaves((real_args, real_kwargs))
@@ -241,7 +243,7 @@ class _Describer:
         """Whether the call gives anything besides its arguments."""
         return bool(self.fresh or self.numbers)
 
-    def describe(self, value: Any) -> Proxy | None:
+    def describe(self, value: object) -> Proxy | None:
         """Make the proxy for one leaf of the result."""
         if isinstance(value, (bool, int, float, complex)):
             self.numbers.append(number_proxy(value))
@@ -311,7 +313,7 @@ class _Describer:
         variable.minimum = 2
         return variable.as_size()
 
-    def visible(self, value: Any) -> Any:
+    def visible(self, value: object) -> Any:
         """Give what the program gets for one leaf of the result."""
         if id(value) in self.fresh:
             self.examples.bind(*self.fresh[id(value)])

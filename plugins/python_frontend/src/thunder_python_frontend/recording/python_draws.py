@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder_core import AnyProxy, IntegerProxy, Symbol, Tag, Trace, current_builder
@@ -11,7 +11,7 @@ from thunder_core.ir.proxies import number_proxy
 from thunder_core.pytree import tree_leaves, tree_map
 
 
-def draw_with(function: Callable[..., Any], generator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def draw_with(function: Callable[..., Any], generator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a method of `random.Random` on a generator."""
     return function(generator, *args, **kwargs)
 
@@ -30,7 +30,12 @@ _draw_integers = _symbol(Tag.BARRIER)  # a new variable of symbolic sizes may ap
 
 
 def record_draw(
-    trace: Trace, function: Callable[..., Any], generator: AnyProxy, args: Any, kwargs: dict[str, Any], example: Any
+    trace: Trace,
+    function: Callable[..., Any],
+    generator: AnyProxy,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    example: Any,
 ) -> Any:
     """Record a call that gives a number, a list of numbers or `None`, as it gave `example`."""
     output = tree_map(lambda value: None if value is None else number_proxy(value), example)

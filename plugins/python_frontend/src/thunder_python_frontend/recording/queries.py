@@ -113,7 +113,7 @@ def storage_offset(recorder: RecordingContext, tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset())
 
 
-def _scalar(recorder: RecordingContext, proxy: TensorProxy, value: Any) -> Any:
+def _scalar(recorder: RecordingContext, proxy: TensorProxy, value: object) -> Any:
     if proxy.storage in recorder.examples.placeholder_storages:
         raise CannotCompile("it reads a value that a custom operator, a collective or a custom backward computes")
     return prims.integer_item(proxy, value).as_size() if type(value) is int else prims.item(proxy, value)

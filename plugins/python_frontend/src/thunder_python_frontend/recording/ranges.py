@@ -20,7 +20,7 @@ _ARITHMETIC = frozenset(side + name for name in ("add", "sub", "mul", "div", "tr
 
 
 def assume_same_ranges(
-    trace: Trace, name: str, args: Any, kwargs: dict[str, Any], lines: Sequence[BoundSymbol]
+    trace: Trace, name: str, args: Sequence[Any], kwargs: dict[str, Any], lines: Sequence[BoundSymbol]
 ) -> None:
     """Keep each run-time number among an operator's arguments on the example's side of every such bound."""
     for leaf in (leaf for line in lines for leaf in line.leaves() if Tag.CREATION in leaf.tags):

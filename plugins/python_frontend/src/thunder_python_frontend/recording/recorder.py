@@ -137,7 +137,7 @@ class Recorder:
             return self._add_argument(IntegerProxy(name, value, minimum=minimum)).as_size()
         return self._add_argument(number_proxy(value, name))
 
-    def add_object(self, value: Any, name: str | None = None) -> AnyProxy:
+    def add_object(self, value: object, name: str | None = None) -> AnyProxy:
         """Make a generator or a hook the next argument."""
         proxy = AnyProxy(value, name=name)
         self._add_argument(proxy)
@@ -148,7 +148,7 @@ class Recorder:
         self.trace.args += (proxy,)
         return proxy
 
-    def knows(self, tensor: Any) -> bool:
+    def knows(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor has a proxy."""
         return self.examples.knows(tensor)
 
@@ -163,7 +163,7 @@ class Recorder:
             proxy.name = self.trace.names.claim(name)
             self._named.add(proxy.name)
 
-    def handles(self, function: Any) -> bool:
+    def handles(self, function: object) -> bool:
         """Whether `call` takes this function. Any other is the frontend's to trace or to refuse."""
         return is_operator(function) or any(function is replaced for replaced in self._replacements)
 
@@ -217,7 +217,7 @@ class Recorder:
                     tensor.storage for tensor in (*tensors_among(line.flat_proxy_outs), *line.written)
                 )
 
-    def _operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _operator(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (args[0], self._with_run_time_bounds(args[1]), *args[2:])
         if function in _TAKING_BOUNDS:
@@ -246,7 +246,9 @@ class Recorder:
         self.builder.lines[first_new:] = note_gap(name_of(function), undecomposed, self.builder.lines[first_new:])
         return result
 
-    def _decomposed(self, symbol: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decomposed(
+        self, symbol: Callable[..., Any], function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))):
             # A layer's settings have a valid range and special values, which only PyTorch knows.
             opaque_if(path_of(function).startswith("torch.nn.functional."), "a setting that changes")
@@ -269,7 +271,7 @@ class Recorder:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)
 
-    def _symbol(self, symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _symbol(self, symbol: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call of one of Thunder's own symbols."""
         proxy_args, proxy_kwargs = tree_map(self.examples.proxy, (args, kwargs))
         with self.builder.recording() as lines:
@@ -285,7 +287,14 @@ class Recorder:
         parents = [self.examples.real(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         return tree_map(lambda leaf: self.examples.placeholder(leaf, parents), traced)
 
-    def _run(self, function: Any, args: Any, kwargs: dict[str, Any], lines: list[BoundSymbol], traced: Any) -> Any:
+    def _run(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        lines: list[BoundSymbol],
+        traced: Any,
+    ) -> Any:
         examples = self.examples
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         inputs = [(examples.real(tensor), examples.proxy(tensor)) for tensor in tensors]
@@ -307,10 +316,10 @@ class Recorder:
                 examples.bind(examples.visible(real), proxy)
         return tree_map(examples.visible, result)
 
-    def _with_run_time_bounds(self, index: Any) -> Any:
+    def _with_run_time_bounds(self, index: object) -> Any:
         """Turn each 0-d integer tensor in an index into a number, since eager then gives a view."""
 
-        def number(value: Any) -> Any:
+        def number(value: object) -> Any:
             is_number = (
                 isinstance(value, torch.Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.int32)
             )
@@ -320,7 +329,9 @@ class Recorder:
         parts = tuple(tree_map(number, part) if isinstance(part, slice) else number(part) for part in parts)
         return parts if type(index) is tuple else parts[0]
 
-    def _reshape_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    def _reshape_in_place(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> torch.Tensor:
         tensor: torch.Tensor = args[0]
         if self.examples.is_external(tensor):
             if torch.is_grad_enabled() and any(external.requires_grad for external in self.examples.external):
@@ -346,7 +357,14 @@ class Recorder:
         """Have the backward call `hook`, as Python. It is a constant of the trace, or comes from `add_object`."""
         autograd.register_hook(self, tensor, hook)
 
-    def draw(self, function: Any, generator: AnyProxy, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
+    def draw(
+        self,
+        function: Callable[..., Any],
+        generator: AnyProxy,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        example: Any,
+    ) -> Any:
         """Have the computation call `function(generator, *args, **kwargs)`, once however often the call starts."""
         return record_draw(self.trace, function, generator, args, kwargs, example)
 
@@ -403,7 +421,7 @@ class Recorder:
         return private.has_overwritten_saved_tensor(results)
 
 
-def _call_symbol(symbol: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_symbol(symbol: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if state := autocast_state():
         args, kwargs = cast_arguments(symbol, (args, kwargs), state)
     kwargs = dict(kwargs)
@@ -415,7 +433,7 @@ def _data(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data
 
 
-def _method_name(function: Any) -> str | None:
+def _method_name(function: Callable[..., Any]) -> str | None:
     """Find the name of a tensor's method. For several operators, `__name__` is that of another method."""
     names = [name for name in dir(torch.Tensor) if getattr(torch.Tensor, name) is function]
     return next((name for name in names if name in ("__truediv__", "__rtruediv__")), next(iter(names), None))

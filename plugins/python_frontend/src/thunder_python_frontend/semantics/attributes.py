@@ -38,14 +38,14 @@ _TUPLE_FIELD = type(collections.namedtuple("Sample", "field").field)  # type: ig
 _OPAQUE = (types.FrameType, weakref.ProxyType, weakref.CallableProxyType)
 
 
-def special_method(state: TracingState, value: Any, name: str) -> Any:
+def special_method(state: TracingState, value: object, name: str) -> Any:
     """Look a method such as `__len__` up on the type, as Python's operators do, and bind it. Gives `ABSENT` if none."""
     cls = type_of(value)
     found = state.classes.attribute(cls, name)
     return found if found is ABSENT else bind(state, found, value, cls)
 
 
-def get_attribute(state: TracingState, owner: Any, name: str) -> Any:
+def get_attribute(state: TracingState, owner: object, name: str) -> Any:
     """Do what `owner.name` does."""
     cls = type_of(owner)
     getter = state.classes.attribute(cls, "__getattribute__")
@@ -60,7 +60,7 @@ def get_attribute(state: TracingState, owner: Any, name: str) -> Any:
     return state.call(bind(state, last_resort, owner, cls), (name,), {})
 
 
-def optional_attribute(state: TracingState, owner: Any, name: str, default: Any = ABSENT) -> Any:
+def optional_attribute(state: TracingState, owner: object, name: str, default: object = ABSENT) -> Any:
     """Do what `getattr` does with a default."""
     try:
         return get_attribute(state, owner, name)
@@ -134,7 +134,7 @@ def _attribute_of_super(state: TracingState, proxy: Any, name: str) -> Any:
     raise AttributeError(f"'super' object has no attribute {name!r}", name=name)
 
 
-def _is_data_descriptor(state: TracingState, found: Any) -> bool:
+def _is_data_descriptor(state: TracingState, found: object) -> bool:
     kind = type_of(found)
     if kind in _FUNCTIONS or is_atom(found):
         return False
@@ -184,7 +184,7 @@ def _method(function: Any, instance: Any) -> Any:
     return types.MethodType(function, instance)
 
 
-def _fixed_part(state: TracingState, whole: Any, name: str) -> Any:
+def _fixed_part(state: TracingState, whole: object, name: str) -> Any:
     """Read the function of a property, a static method or a class method. It cannot change, so it needs no guard."""
     part = getattr(whole, name)
     if part is not None and (external := state.externals.find(whole)) is not None:
@@ -235,7 +235,7 @@ def _read_field(state: TracingState, field: Any, instance: Any) -> Any:
     return value
 
 
-def instance_dict(state: TracingState, instance: Any) -> Any:
+def instance_dict(state: TracingState, instance: object) -> Any:
     """Give the `__dict__` of an object, or `None`."""
     if id(instance) in state.externals.instance_dicts:
         return state.externals.instance_dicts[id(instance)]
@@ -266,12 +266,12 @@ def _is_thread_local(cls: type) -> bool:
     return any(base.__name__ == "_local" and base.__module__ == "_thread" for base in cls.__mro__)
 
 
-def store_attribute(state: TracingState, value: Any, owner: Any, name: str) -> None:
+def store_attribute(state: TracingState, value: object, owner: object, name: str) -> None:
     """Do what `owner.name = value` does."""
     state.call(special_method(state, owner, "__setattr__"), (name, value), {})
 
 
-def delete_attribute(state: TracingState, owner: Any, name: str) -> None:
+def delete_attribute(state: TracingState, owner: object, name: str) -> None:
     """Do what `del owner.name` does."""
     state.call(special_method(state, owner, "__delattr__"), (name,), {})
 

@@ -23,7 +23,7 @@ class Callback(functools.partial[Any]):
     """A function of the program, wrapped so that it is traced when C calls it."""
 
 
-def _call_back(state: TracingState, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_back(state: TracingState, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = state.call(function, args, kwargs)
     return plain(state, result)
 
@@ -43,12 +43,12 @@ def call_with_callbacks(function: Callable[..., Any], state: TracingState, /, *a
     return function(*args, **kwargs)
 
 
-def _is_numpys(value: Any) -> bool:
+def _is_numpys(value: object) -> bool:
     module = getattr(value, "__module__", None) or ""
     return module.partition(".")[0] == "numpy" and not module.startswith("numpy.random")
 
 
-def is_numpy_function(function: Any) -> bool:
+def is_numpy_function(function: object) -> bool:
     """Whether it is a function, a method or a type of NumPy that depends on its arguments alone."""
     if "numpy" not in sys.modules:
         return False
@@ -59,7 +59,7 @@ def is_numpy_function(function: Any) -> bool:
     return not getattr(function, "__name__", "").startswith(_IMPURE_NAMES)
 
 
-def _has_state(function: Any) -> bool:
+def _has_state(function: Callable[..., Any]) -> bool:
     """Whether it is an instance, such as a polynomial or a vectorized function, and not a function of NumPy's own."""
     if type(function).__name__ == "ufunc":
         return bool(function.__name__.endswith("(vectorized)"))

@@ -22,7 +22,9 @@ from thunder_python_frontend.values import is_constant, is_own_function, name_of
 _SUSPENDING = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def call_python(state: TracingState, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_python(
+    state: TracingState, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Trace into a Python function even though it has a handler."""
     return prepare_twin(state, function, args, kwargs)()
 

@@ -52,27 +52,27 @@ def as_key(state: TracingState, key: Any) -> Any:
     return key
 
 
-def _rely_on_identity(state: TracingState, value: Any) -> None:
+def _rely_on_identity(state: TracingState, value: object) -> None:
     external = state.externals.find(value)
     if external is not None:
         state.externals.keep_distinct(external)
 
 
-def lookup(state: TracingState, mapping: Any, key: Any) -> Any:
+def lookup(state: TracingState, mapping: Any, key: object) -> Any:
     """Give the value for a key, or `ABSENT`."""
     key = as_key(state, key)
     shadow = state.shadows.of(mapping)
     return shadow.get(key) if shadow else container_base(type(mapping)).get(mapping, key, ABSENT)
 
 
-def has_key(state: TracingState, mapping: Any, key: Any) -> bool:
+def has_key(state: TracingState, mapping: Any, key: object) -> bool:
     """Whether a dict has a key."""
     key = as_key(state, key)
     shadow = state.shadows.of(mapping)
     return shadow.has(key) if shadow else container_base(type(mapping)).__contains__(mapping, key)
 
 
-def store(state: TracingState, mapping: Any, key: Any, value: Any) -> None:
+def store(state: TracingState, mapping: Any, key: object, value: object) -> None:
     """Set the value for a key."""
     key = as_key(state, key)
     shadow = state.shadows.of(mapping)
@@ -82,7 +82,7 @@ def store(state: TracingState, mapping: Any, key: Any, value: Any) -> None:
         shadow.set(key, value)
 
 
-def delete_key(state: TracingState, mapping: Any, key: Any) -> None:
+def delete_key(state: TracingState, mapping: Any, key: object) -> None:
     """Delete a key, or raise `KeyError`."""
     if not has_key(state, mapping, key):
         raise KeyError(key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -64,7 +64,7 @@ def catching(only: Collection[str] | None = None) -> Iterator[Caught]:
             filters.remove(entry)
 
 
-def record(state: TracingState, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def record(state: TracingState, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Have the recorder call an operator, and deal with the warnings that it gives."""
     if state.first_time("warnings"):
         private.forget_shown_warnings()  # or one that has been shown would not come as far as the filters
@@ -90,14 +90,19 @@ def record(state: TracingState, function: Any, args: Any, kwargs: dict[str, Any]
 
 
 def _recurring(
-    state: TracingState, caught: Caught, function: Any, args: Any, kwargs: Any, lines: list[BoundSymbol]
+    state: TracingState,
+    caught: Caught,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    lines: list[BoundSymbol],
 ) -> Caught:
     """Find the warnings that every call would give. C++ gives many only once, so the operator runs again on zeros."""
     of_python = [warning for warning in dict.fromkeys(caught) if _FROM_CPP not in warning[0]]
     if len(of_python) == len(set(caught)) or any(line.tags & {Tag.RANDOM, Tag.EFFECT} for line in lines):
         return of_python
 
-    def stand_in(value: Any) -> Any:
+    def stand_in(value: object) -> Any:
         value = state.recorder.examples.real(value)
         return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if torch.is_tensor(value) else value
 

@@ -31,12 +31,12 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 _PLAIN_CONTAINERS = frozenset({list, dict, set, frozenset, collections.OrderedDict, collections.deque})
 
 
-def _are_run_time_numbers(left: Any, right: Any) -> bool:
+def _are_run_time_numbers(left: object, right: object) -> bool:
     is_symbolic = has_type(left, RUN_TIME_NUMBERS) or has_type(right, RUN_TIME_NUMBERS)
     return is_symbolic and has_type(left, _NUMBERS) and has_type(right, _NUMBERS)
 
 
-def _as_python_number(state: TracingState, number: Any) -> Any:
+def _as_python_number(state: TracingState, number: object) -> Any:
     """Convert a subclass of `int` or `float` to its base, which is all that symbolic arithmetic knows."""
     if has_type(number, RUN_TIME_NUMBERS):
         return number
@@ -46,7 +46,7 @@ def _as_python_number(state: TracingState, number: Any) -> Any:
     return int(number) if has_type(number, int) else number
 
 
-def _attempt(state: TracingState, owner: Any, name: str, other: Any) -> Any:
+def _attempt(state: TracingState, owner: object, name: str, other: object) -> Any:
     method = attributes.special_method(state, owner, name)
     if method is ABSENT or method is None:
         return NotImplemented
@@ -64,7 +64,7 @@ def _attempt(state: TracingState, owner: Any, name: str, other: Any) -> Any:
     return state.call(method, (other,), {})
 
 
-def _dispatch(state: TracingState, left: Any, right: Any, name: str, reflected: str, is_comparison: bool) -> Any:
+def _dispatch(state: TracingState, left: object, right: object, name: str, reflected: str, is_comparison: bool) -> Any:
     attempts = [(left, name, right), (right, reflected, left)]
     left_type = type_of(left)
     right_type = type_of(right)
@@ -82,7 +82,7 @@ def _dispatch(state: TracingState, left: Any, right: Any, name: str, reflected: 
     return NotImplemented
 
 
-def binary(state: TracingState, left: Any, right: Any, name: str) -> Any:
+def binary(state: TracingState, left: object, right: object, name: str) -> Any:
     """Apply a binary operator, such as `add`."""
     function = getattr(operator, f"__{name}__")
     if type(left) in ATOMS and type(right) in ATOMS:
@@ -101,7 +101,7 @@ def binary(state: TracingState, left: Any, right: Any, name: str) -> Any:
     return result
 
 
-def in_place(state: TracingState, left: Any, right: Any, name: str) -> Any:
+def in_place(state: TracingState, left: object, right: object, name: str) -> Any:
     """Apply the in-place form of a binary operator."""
     if type_of(left) not in ATOMS:
         result = _attempt(state, left, f"__i{name}__", right)
@@ -110,7 +110,7 @@ def in_place(state: TracingState, left: Any, right: Any, name: str) -> Any:
     return binary(state, left, right, name)
 
 
-def compare(state: TracingState, left: Any, right: Any, name: str) -> Any:
+def compare(state: TracingState, left: object, right: object, name: str) -> Any:
     """Apply a comparison, such as `lt`."""
     function = getattr(operator, name)
     if is_constant(left) and is_constant(right):
@@ -127,7 +127,7 @@ def compare(state: TracingState, left: Any, right: Any, name: str) -> Any:
     raise TypeError(f"{name} is not supported between {type_of(left).__name__!r} and {type_of(right).__name__!r}")
 
 
-def unary(state: TracingState, value: Any, name: str) -> Any:
+def unary(state: TracingState, value: object, name: str) -> Any:
     """Apply a unary operator, such as `neg`."""
     if type(value) in ATOMS or (has_type(value, RUN_TIME_NUMBERS) and name != "invert"):
         return getattr(operator, name)(value)
@@ -137,7 +137,7 @@ def unary(state: TracingState, value: Any, name: str) -> Any:
     return state.call(method, (), {})
 
 
-def is_same(state: TracingState, left: Any, right: Any) -> bool:
+def is_same(state: TracingState, left: object, right: object) -> bool:
     """Do what `is` does. Two external objects that differ are guarded to stay distinct."""
     if left is right:
         return True
@@ -150,7 +150,7 @@ def is_same(state: TracingState, left: Any, right: Any) -> bool:
     return False
 
 
-def truth(state: TracingState, value: Any) -> bool:
+def truth(state: TracingState, value: object) -> bool:
     """Do what `bool` does."""
     kind = type(value)
     if kind in ATOMS or kind is tuple or has_type(value, RUN_TIME_NUMBERS):
@@ -167,7 +167,7 @@ def truth(state: TracingState, value: Any) -> bool:
     return state.classes.attribute(type_of(value), "__len__") is ABSENT or bool(length(state, value))
 
 
-def call_special(state: TracingState, owner: Any, name: str, lack: str, *args: Any) -> Any:
+def call_special(state: TracingState, owner: object, name: str, lack: str, *args: Any) -> Any:
     """Call a special method. `lack` ends the message of the `TypeError` for an object without it."""
     method = attributes.special_method(state, owner, name)
     if method is ABSENT or method is None:
@@ -175,14 +175,14 @@ def call_special(state: TracingState, owner: Any, name: str, lack: str, *args: A
     return state.call(method, args, {})
 
 
-def length(state: TracingState, value: Any) -> Any:
+def length(state: TracingState, value: object) -> Any:
     """Do what `len` does."""
     if type(value) is tuple or type(value) is str:
         return len(value)
     return call_special(state, value, "__len__", "has no len()")
 
 
-def get_item(state: TracingState, owner: Any, key: Any) -> Any:
+def get_item(state: TracingState, owner: object, key: object) -> Any:
     """Do what `owner[key]` does."""
     if type(owner) is tuple and type(key) is int:
         return owner[key]
@@ -191,12 +191,12 @@ def get_item(state: TracingState, owner: Any, key: Any) -> Any:
     return call_special(state, owner, "__getitem__", "is not subscriptable", key)
 
 
-def store_item(state: TracingState, value: Any, owner: Any, key: Any) -> None:
+def store_item(state: TracingState, value: object, owner: object, key: object) -> None:
     """Do what `owner[key] = value` does."""
     call_special(state, owner, "__setitem__", "does not support item assignment", key, value)
 
 
-def delete_item(state: TracingState, owner: Any, key: Any) -> None:
+def delete_item(state: TracingState, owner: object, key: object) -> None:
     """Do what `del owner[key]` does."""
     call_special(state, owner, "__delitem__", "does not support item deletion", key)
 
@@ -213,7 +213,7 @@ def is_in(state: TracingState, item: Any, container: Any) -> bool:
     return truth(state, state.call(method, (item,), {}))
 
 
-def get_iterator(state: TracingState, iterable: Any) -> Any:
+def get_iterator(state: TracingState, iterable: object) -> Any:
     """Do what `iter` does."""
     kind = type_of(iterable)
     has_iter = state.classes.attribute(kind, "__iter__") is not ABSENT
@@ -222,7 +222,7 @@ def get_iterator(state: TracingState, iterable: Any) -> Any:
     return call_special(state, iterable, "__iter__", "is not iterable")
 
 
-def iterate(state: TracingState, iterable: Any) -> Any:
+def iterate(state: TracingState, iterable: object) -> Any:
     """Give an iterable that C code can go through without reading state unseen."""
     kind = type(iterable)
     if kind is tuple or kind is range or kind is str:
@@ -240,12 +240,12 @@ def _require_own_iterator(state: TracingState, iterator: Any) -> None:
         state.fall_back(f"it advances {external.path}, an iterator from outside")
 
 
-def as_list(state: TracingState, iterable: Any) -> list[Any]:
+def as_list(state: TracingState, iterable: object) -> list[Any]:
     """List the items of any iterable."""
     return list(iterate(state, iterable))
 
 
-def as_index(state: TracingState, index: Any) -> Any:
+def as_index(state: TracingState, index: object) -> Any:
     """Give an index for a Python sequence as a plain `int`, or a slice of them."""
     if type(index) is int or index is None:
         return index
@@ -256,7 +256,7 @@ def as_index(state: TracingState, index: Any) -> Any:
     return int.__index__(concrete(state, index))
 
 
-def as_keys(state: TracingState, iterable: Any) -> list[Any]:
+def as_keys(state: TracingState, iterable: object) -> list[Any]:
     """List the items of an iterable as keys that C code can hash."""
     return [mappings.as_key(state, key) for key in iterate(state, iterable)]
 

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from thunder_python_frontend.values import has_type, is_atom, is_immutable_class
 MAX_REACHED = 50_000
 
 
-def check_cached_call(state: TracingState, function: Any, arguments: tuple[Any, ...]) -> None:
+def check_cached_call(state: TracingState, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     """Fall back if the function behind a cache could read an object or a tensor that the call has changed."""
     lines = state.recorder.trace.bound_symbols
     storages = {tensor.storage for line in lines if line.has_effect for tensor in line.written}
@@ -86,7 +86,7 @@ class _Reach:
                 pending += filter(self._is_new, [table[name] for table in tables for name in self.names & table.keys()])
         self.is_complete = not pending
 
-    def _is_new(self, value: Any) -> bool:
+    def _is_new(self, value: object) -> bool:
         return not is_atom(value) and id(value) not in self.objects
 
     def _parts(self, value: Any) -> Iterator[Any]:
@@ -134,7 +134,7 @@ def _contents(cell: Any) -> list[Any]:
         return []
 
 
-def _package(function: Any) -> str:
+def _package(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__module__", "")).partition(".")[0]
 
 

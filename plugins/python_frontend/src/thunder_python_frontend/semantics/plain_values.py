@@ -52,10 +52,10 @@ def concrete(state: TracingState, value: Any) -> Any:
     return value
 
 
-def plain(state: TracingState, value: Any) -> Any:
+def plain(state: TracingState, value: object) -> Any:
     """Give a value that C code may read all of: real, wholly guarded, and with no method of the user's to call."""
 
-    def leaf(item: Any) -> Any:
+    def leaf(item: object) -> Any:
         if is_array(item):
             return state.arrays.readable(item)
         item = concrete(state, item)

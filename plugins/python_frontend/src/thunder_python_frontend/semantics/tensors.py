@@ -40,7 +40,7 @@ _FAIL_ON_METADATA = frozenset(
 )
 
 
-def is_operand(state: TracingState, value: Any) -> bool:
+def is_operand(state: TracingState, value: object) -> bool:
     """Whether a tensor's operator takes `value`, rather than leaving the operation to it."""
     if has_type(value, torch.Tensor) or issubclass(type_of(value), (int, float, complex)) or is_array(value):
         return True
@@ -165,7 +165,7 @@ def get_grad(state: TracingState, tensor: torch.Tensor) -> Any:
     return state.shadows.read_slot(external, "grad", real, f"{external.path}.grad")
 
 
-def set_field(state: TracingState, tensor: torch.Tensor, name: str, value: Any) -> None:
+def set_field(state: TracingState, tensor: torch.Tensor, name: str, value: object) -> None:
     """Set an attribute that PyTorch stores in a tensor."""
     external = state.externals.find(tensor)
     if name == "grad" and external is not None:

@@ -41,7 +41,7 @@ class Verbatim:
         return self.string
 
 
-def verbatim(state: TracingState, value: Any) -> DeferredText:
+def verbatim(state: TracingState, value: object) -> DeferredText:
     """Trace an object's `repr` and `str` now, and give what the epilogue formats in its place."""
     return DeferredText(Verbatim, (convert(state, value, "r"), convert(state, value, "s")), {})
 
@@ -66,7 +66,7 @@ def formatted(state: TracingState, function: Callable[..., str], /, *args: Any, 
     return DeferredText(function, args, kwargs) if is_deferred else function(*args, **kwargs)
 
 
-def _is_formatted_natively(value: Any) -> bool:
+def _is_formatted_natively(value: object) -> bool:
     kind = type(value)
     if kind is container_base(kind) or has_type(
         value, (torch.Tensor, DeferredText, SymbolicShape, Address, *RUN_TIME_NUMBERS)
@@ -75,7 +75,7 @@ def _is_formatted_natively(value: Any) -> bool:
     return is_atom(value) or is_array(value) or kind in (tuple, torch.Size, slice, type, types.FunctionType)
 
 
-def convert(state: TracingState, value: Any, conversion: str) -> Any:
+def convert(state: TracingState, value: object, conversion: str) -> Any:
     """Do what `str`, `repr` or `ascii` does, chosen by the letter that stands for it in an f-string."""
     function: Any = {"s": str, "r": repr, "a": ascii}[conversion]
     if conversion == "s" and type_of(value) is str:
@@ -90,7 +90,7 @@ def _escaped(string: str) -> str:
     return string.encode("ascii", "backslashreplace").decode()
 
 
-def format_value(state: TracingState, value: Any, spec: Any = "") -> Any:
+def format_value(state: TracingState, value: object, spec: Any = "") -> Any:
     """Do what `format` does."""
     if _is_formatted_natively(value):
         return formatted(state, format, value, spec)
@@ -119,7 +119,7 @@ def format_string(state: TracingState, template: Any, /, *args: Any, **kwargs: A
     return formatted(state, str.format, template, *args, **kwargs)
 
 
-def represent_container(state: TracingState, container: Any) -> Any:
+def represent_container(state: TracingState, container: object) -> Any:
     """Do what the `repr` does that a subclass of a built-in container inherits."""
     base = container_base(type(container)) or (tuple if has_type(container, tuple) else None)
     if base in (list, dict, tuple) and not isinstance(container, collections.defaultdict):
@@ -127,7 +127,7 @@ def represent_container(state: TracingState, container: Any) -> Any:
     return state.fall_back(f"it formats a {type(container).__name__}")
 
 
-def represent_object(state: TracingState, instance: Any) -> Any:
+def represent_object(state: TracingState, instance: object) -> Any:
     """Do what `object.__repr__` does. That shows the address, which only the epilogue knows."""
     return DeferredText(object.__repr__, (instance,), {})
 

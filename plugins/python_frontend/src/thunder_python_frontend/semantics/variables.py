@@ -33,7 +33,7 @@ def load_global(state: TracingState, variables: dict[str, Any], name: str) -> An
     return value
 
 
-def store_global(state: TracingState, variables: dict[str, Any], value: Any, name: str) -> None:
+def store_global(state: TracingState, variables: dict[str, Any], value: object, name: str) -> None:
     """Set a global."""
     state.shadows.of(state.externals.pin_globals(variables)).set(name, value)
 
@@ -60,7 +60,7 @@ def load_cell(state: TracingState, cell: types.CellType, name: str) -> Any:
     return value
 
 
-def store_cell(state: TracingState, value: Any, cell: types.CellType) -> None:
+def store_cell(state: TracingState, value: object, cell: types.CellType) -> None:
     """Set a free variable, or delete it if `value` is `ABSENT`."""
     external = state.externals.find(cell)
     if external is not None:

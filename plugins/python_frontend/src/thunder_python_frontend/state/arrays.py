@@ -53,7 +53,7 @@ class Arrays:
             self._copies[id(array)].flags.writeable = False
         return self._copies[id(array)]
 
-    def original_of(self, result: Any, args: tuple[Any, ...]) -> Any:
+    def original_of(self, result: object, args: tuple[Any, ...]) -> Any:
         """Give the external array among `args` of which `result` is the readable copy, or else `result`."""
         for arg in args:
             if self._copies.get(id(arg), arg) is result and self._externals.find(arg) is not None:

@@ -36,7 +36,7 @@ class Backward:
         self._hooks: list[tuple[Any, int]] = []  # with their positions among the computation's arguments
         self._states: list[tuple[Any, list[Any], str]] = []  # an object, what it held, and whose backward may read it
 
-    def note_read(self, value: Any, container: ExternalObject) -> Any:
+    def note_read(self, value: object, container: ExternalObject) -> Any:
         """Pass on a value read from `container`, or fall back if a backward reads a setting that may change."""
         if self.is_running and issubclass(type_of(value), _SETTINGS) and self._cursor.is_in_users_code:
             is_globals = has_type(container.value, dict) and container.is_pinned
@@ -97,13 +97,13 @@ class Backward:
         for hook, position in self._hooks:
             self._inputs.sources[position] = self._made_by_prologue(hook, ())
 
-    def _made_by_prologue(self, value: Any, within: tuple[int, ...]) -> Operand:
+    def _made_by_prologue(self, value: object, within: tuple[int, ...]) -> Operand:
         if (operand := self._externals.operand(value)) is not ABSENT:
             return operand
         if id(value) in within:
             self._cursor.fall_back("a tensor's hook refers to itself")
 
-        def made(part: Any) -> Operand:
+        def made(part: object) -> Operand:
             return self._made_by_prologue(part, (*within, id(value)))
 
         if type(value) is tuple:
@@ -123,7 +123,7 @@ class Backward:
         return variable
 
 
-def _held_by(value: Any) -> list[Any]:
+def _held_by(value: object) -> list[Any]:
     if type(value) is types.FunctionType:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__]
     try:

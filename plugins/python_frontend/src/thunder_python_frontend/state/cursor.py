@@ -74,7 +74,7 @@ class Cursor:
         self.cause = self.cause or self._cause(reason)
         raise StopTracing
 
-    def fall_back_on_call(self, function: Any) -> NoReturn:
+    def fall_back_on_call(self, function: object) -> NoReturn:
         """Stop tracing at a call that has no handler."""
         self.fall_back(f"{name_of(function)}() cannot be replayed")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ class Effects:
         self.log.append((statement, self._cursor.location))
         self._has_written = True
 
-    def note_result(self, result: Any) -> None:
+    def note_result(self, result: object) -> None:
         """Note the result of an operator or a custom function."""
         if self._has_written and not self.precede_autograd and torch.is_grad_enabled():
             tensors = (leaf for leaf in tree_leaves(result) if has_type(leaf, torch.Tensor))
@@ -53,7 +52,7 @@ class Effects:
         self._note_sharp_edge(f"changes {generator.path}")
         self._draws += 1
 
-    def note_global_read(self, name: str, value: Any) -> None:
+    def note_global_read(self, name: str, value: object) -> None:
         """Note a sharp edge if the user's code reads a global that is data, and not a function, class or module."""
         is_data = not has_type(value, NAMED) and (not callable(value) or has_type(value, torch.nn.Module))
         if is_data and self._cursor.is_in_users_code:

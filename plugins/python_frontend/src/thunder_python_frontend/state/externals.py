@@ -81,14 +81,14 @@ class Externals:
         self._numbers_in_arguments = 0
         self._answers: dict[Hashable, Any] = {}
 
-    def find(self, value: Any) -> ExternalObject | None:
+    def find(self, value: object) -> ExternalObject | None:
         """Give the record of an object, or `None` if it was made during the call. No class or module ever is."""
         found = self._table.get(id(value))
         if found is None and has_type(value, (type, types.ModuleType)):
             return self.pin(value)
         return found
 
-    def pin(self, value: Any, path: str | None = None, finder: Finder | None = None) -> ExternalObject:
+    def pin(self, value: object, path: str | None = None, finder: Finder | None = None) -> ExternalObject:
         """Let generated code refer to this very object."""
         if id(value) not in self._table:
             path = path or name_of(value)
@@ -101,7 +101,7 @@ class Externals:
             self.pin(namespace, f"{namespace.get('__name__', 'globals')}.__dict__")
         return namespace
 
-    def register(self, value: Any, source: Variable, path: str) -> ExternalObject:
+    def register(self, value: object, source: Variable, path: str) -> ExternalObject:
         """Record an object whose type follows from what is guarded already."""
         source.kind = type(value)
         if id(value) in self._table:
@@ -160,12 +160,12 @@ class Externals:
         """Add a guard whose answer cannot change while its operands are the same objects."""
         return self.prologue.check(guard, reads=())
 
-    def _is_guarded_by_identity(self, value: Any, constant: bool) -> bool:
+    def _is_guarded_by_identity(self, value: object, constant: bool) -> bool:
         if type(value) is types.FunctionType and (constant or _is_module_level(value)):
             return True
         return has_type(value, libraries.handles()) or self._has_handler(value)
 
-    def _guard_atom(self, value: Any, variable: Variable, path: str) -> None:
+    def _guard_atom(self, value: object, variable: Variable, path: str) -> None:
         self.prologue.note(path, reprlib.repr(value))
         kind = type(value)
         self._note_data(kind, path)
@@ -181,7 +181,7 @@ class Externals:
             if kind in (str, bytes) or self._numbers_in_arguments > _MOST_NUMBERS_TO_SAVE:
                 self._cursor.keep_off_disk(f"it depends on the contents of {path}")
 
-    def _guard_instance(self, value: Any, variable: Variable, path: str) -> None:
+    def _guard_instance(self, value: object, variable: Variable, path: str) -> None:
         """Guard only the type, so that a fresh object with the same contents hits."""
         kind = type(value)
         self.prologue.note(path, f"a {kind.__name__}")
@@ -276,7 +276,7 @@ class Externals:
             self._answers[key] = self.read(answer, path, source)
         return self._answers[key]
 
-    def path_of(self, value: Any) -> str:
+    def path_of(self, value: object) -> str:
         """Give the path of an external object, or an ellipsis for any other."""
         external = self.find(value)
         return "..." if external is None else external.path
@@ -308,7 +308,7 @@ class Externals:
                 self.prologue.check(IsNot(*sources) if len(sources) == 2 else AreDistinct(sources))
 
 
-def _finder_of_definition(value: Any, source: Operand) -> Finder | None:
+def _finder_of_definition(value: object, source: Operand) -> Finder | None:
     """Say how to find a descriptor or a local function again in the class that holds it, as it has no import path."""
     is_local = type(value) is types.FunctionType and not _is_module_level(value)
     if (is_local or has_type(value, _DESCRIPTORS)) and type(source) is Item and type(source.container) is Pinned:
@@ -316,7 +316,7 @@ def _finder_of_definition(value: Any, source: Operand) -> Finder | None:
     return None
 
 
-def _signature(value: Any) -> Any:
+def _signature(value: object) -> Any:
     if type(value) is tuple:
         return tuple(map(_signature, value))
     return (type(value), repr(value)) if is_atom(value) else id(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -104,7 +104,7 @@ class Modes:
         """Whether the program is in inference mode."""
         return bool(self._outer_grad_modes) or torch.is_inference_mode_enabled()
 
-    def note_results(self, args: Any, result: Any) -> None:
+    def note_results(self, args: Sequence[Any], result: object) -> None:
         """Remember the memory that an operator has allocated in a block of inference mode."""
         if self._outer_grad_modes:
             self._inference_storages |= self._storages(result) - self._storages(args)

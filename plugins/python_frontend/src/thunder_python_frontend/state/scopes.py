@@ -33,12 +33,12 @@ class Scopes:
         if not self.locks_held:
             self.reads_under_lock = 0
 
-    def note_store(self, value: Any) -> None:
+    def note_store(self, value: object) -> None:
         """Fall back on a write under a lock, unless it is a library's one-time setup, which loses no update."""
         if self.locks_held and (type_of(value) in (int, float, torch.Tensor) or not self.is_a_librarys_lock):
             self._cursor.fall_back("it updates a value under a lock, which a replay would not hold")
 
-    def note_read(self, value: Any) -> None:
+    def note_read(self, value: object) -> None:
         """Fall back on a second read under a lock, since without it the two might see different updates."""
         if self.locks_held and not self.is_a_librarys_lock and has_type(value, (int, float, str, torch.Tensor)):
             self.reads_under_lock += 1

@@ -171,7 +171,7 @@ class MappingShadow(Shadow):
         if not self._is_subclass and not is_script_namespace(self.original):
             self._watched = (external,)
 
-    def _path(self, key: Any) -> str:
+    def _path(self, key: object) -> str:
         path = self.external.path
         if type(key) is str and path.endswith(_NAMESPACES):
             return f"{path.rpartition('.')[0]}.{key}".lstrip(".")
@@ -187,11 +187,11 @@ class MappingShadow(Shadow):
             return Constant(key, "key")
         return operand
 
-    def _key_in_copy(self, key: Any) -> Any:
+    def _key_in_copy(self, key: object) -> Any:
         """Guard an address as a number, since that is how the keys of the copy are guarded."""
         return self.externals.guard_address(key) if type(key) is Address else key
 
-    def has(self, key: Any) -> bool:
+    def has(self, key: object) -> bool:
         """Say whether it has the key, and guard only that."""
         if self.copy is not None:
             return self._key_in_copy(key) in self.copy
@@ -206,7 +206,7 @@ class MappingShadow(Shadow):
                 self._guard_presence(key, operand, present)
         return self._presence[key]
 
-    def _guard_presence(self, key: Any, operand: Any, present: bool) -> None:
+    def _guard_presence(self, key: object, operand: object, present: bool) -> None:
         if not present:
             self.externals.prologue.note(self._path(key), "absent")
         guard: Guard
@@ -225,7 +225,7 @@ class MappingShadow(Shadow):
             self.writes[key] if key in self.writes else self._read(key), self.external
         )
 
-    def _read(self, key: Any) -> Any:
+    def _read(self, key: object) -> Any:
         if key not in self.reads:
             operand = self._key_operand(key)
             value = self.base.get(self.original, key, ABSENT)
@@ -241,14 +241,14 @@ class MappingShadow(Shadow):
             self.reads[key] = value
         return self.reads[key]
 
-    def set(self, key: Any, value: Any) -> None:
+    def set(self, key: object, value: object) -> None:
         """Set the value for a key."""
         if not self.holds_definitions:  # a class that numbers its instances, such as the handles of hooks
             self.context.scopes.note_store(value)
         self.writes[key] = value
         self.write("__setitem__", key, value)
 
-    def delete(self, key: Any) -> None:
+    def delete(self, key: object) -> None:
         """Delete a key that it has."""
         self.writes[key] = ABSENT
         self.write("__delitem__", key)
@@ -306,7 +306,7 @@ class Shadows:
         self._slots: dict[str, dict[ExternalObject, Any]] = collections.defaultdict(dict)
         self._written_slots: set[str] = set()
 
-    def of(self, container: Any) -> Any:
+    def of(self, container: object) -> Any:
         """Give the shadow of a container, or `None` if it was made during the call."""
         shadow = self._containers.get(id(container))
         if shadow is None and (external := self.externals.find(container)) is not None:
@@ -322,12 +322,12 @@ class Shadows:
             self._classes[cls] = ClassShadow(self.context, cls)
         return self._classes[cls]
 
-    def contents(self, container: Any) -> Any:
+    def contents(self, container: object) -> Any:
         """Give a container that the program may read natively: a guarded copy of an external one, or itself."""
         shadow = self.of(container)
         return container if shadow is None else shadow.contents()
 
-    def read_slot(self, external: ExternalObject, name: str, value: Any, path: str, source: Operand = None) -> Any:
+    def read_slot(self, external: ExternalObject, name: str, value: object, path: str, source: Operand = None) -> Any:
         """Give what the program sees in a slot that really holds `value`. By default its source is the attribute."""
         slots = self._slots[name]
         if external not in slots:
@@ -342,7 +342,7 @@ class Shadows:
             slots[external] = value
         return self.context.backward.note_read(slots[external], external)
 
-    def write_slot(self, external: ExternalObject, name: str, value: Any, descriptor: Any = None) -> None:
+    def write_slot(self, external: ExternalObject, name: str, value: object, descriptor: Any = None) -> None:
         """Set a slot, or empty it if `value` is `ABSENT`. The epilogue goes through `descriptor`, if one is given."""
         self.context.scopes.note_store(value)
         self._slots[name][external] = value
