@@ -59,7 +59,7 @@ def prepare_call(
     if type(function) is not types.FunctionType:
         return functools.partial(_call_object, state, function, args, kwargs)
     compiler = compiler_of(function)
-    if compiler is not None and function.__globals__ is compiler_of.__globals__:
+    if compiler is not None and function.__globals__ is type(compiler).function.__globals__:  # and not a wrapper of it
         return prepare_call(state, _unjitted(state, function, compiler.data.fn), args, kwargs)
     return functions.prepare_twin(state, function, args, kwargs)
 
