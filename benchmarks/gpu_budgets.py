@@ -47,15 +47,16 @@ HELD_TERMS = 1 << 15  # in float32 they are half of a multiprocessor's registers
 
 # The passes over a tensor of the first argument's size, forward and then backward. Small tensors are left out.
 # Backward may not read an argument that eager does not save, because the caller may have overwritten it.
+# For the same reason it recomputes nothing from an argument, and reads a result that eager saves.
 LEAST_PASSES = {
     "kernel_bias_gelu": ("x, sum, out", "sum, grad, dx"),
-    "kernel_swiglu": ("gate, up, out", "gate, up, grad, dgate, dup"),
+    "kernel_swiglu": ("gate, up, silu, out", "gate, up, silu, grad, dgate, dup"),
     "kernel_rms_norm": ("x, residual, sum, out", "sum, grad, dx"),  # both inputs get the same gradient
     "kernel_layer_norm": ("x, residual, sum, out", "sum, grad, dx"),
     "kernel_masked_softmax": ("scores, out", "out, grad, dscores"),
     "kernel_cross_entropy": ("logits, copy", "copy, dlogits"),
     "kernel_rope": ("q, out", "grad, dq"),
-    "kernel_batch_norm_relu": ("x, x, out", "x, grad, x, grad, dx"),
+    "kernel_batch_norm_relu": ("x, x, out", "x, out, grad, x, out, grad, dx"),
     "kernel_group_norm_silu": ("x, x, out",),
     "kernel_column_standardize": ("x, x, out",),
 }

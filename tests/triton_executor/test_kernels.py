@@ -64,17 +64,20 @@ def test_a_single_row_needs_a_single_kernel():
 
 
 @pytest.mark.parametrize(
-    "norm", [lambda x, w: F.layer_norm(x, (768,), w, w * 2), lambda x, w: F.rms_norm(x, (768,), w)]
+    "norm", [lambda x, w, b: F.layer_norm(x, (768,), w, b), lambda x, w, b: F.rms_norm(x, (768,), w)]
 )
 def test_a_norm_of_16_bit_tensors_takes_three_launches_and_one_pass_each_way(norm):
     x = leaf(8192, 768, dtype=BF16)
-    forward, backward = fusions(norm, x, leaf(768, dtype=BF16))
+    forward, backward = fusions(norm, x, leaf(768, dtype=BF16), leaf(768, dtype=BF16))
     assert [round(size / x.nbytes) for size in traffic(forward) + traffic(backward)] == [2, 3, 0]
 
 
 def test_a_batch_norm_takes_six_launches_and_reads_no_saved_result():
+    def block(x, filters, w, b):  # the caller can overwrite neither the norm's input nor what relu saves
+        return F.batch_norm(F.conv2d(x, filters), None, None, w, b, training=True).relu() * 2
+
     x = randn(64, 64, 28, 28, dtype=BF16).to(memory_format=torch.channels_last).requires_grad_()
-    both = fusions(lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True).relu(), x, leaf(64), leaf(64))
+    both = fusions(block, x, randn(64, 64, 1, 1, dtype=BF16), leaf(64), leaf(64))
     assert [round(size / x.nbytes) for fusion in both for size in traffic(fusion)] == [1, 0, 2, 2, 0, 3]
 
 
