@@ -347,6 +347,17 @@ def test_ddp_follows_a_parameter_that_is_kept_in_a_list_or_written(world):
     assert_trains_like(reference, wrapped(model, "ddp"))
 
 
+@two_ranks
+def test_a_call_that_runs_as_python_refuses_a_parameter_from_a_list(world):
+    layer, stash = torch.nn.Linear(3, 3), []
+    layer.forward = lambda x: torch.nn.Linear.forward(layer, x) * sum(stash, start=1)
+    model = ddp(layer)
+    model(layer.bias * 2).sum().backward()  # a use before the call is the caller's own
+    stash.append(layer.bias)
+    with pytest.raises(RuntimeError, match="reaches bias other than through its module"):
+        model(torch.ones(3))
+
+
 @three_ranks
 @each_strategy
 @pytest.mark.parametrize("norm_type", [2, float("inf")])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -53,3 +53,20 @@ def will_accumulate(parameter: torch.Tensor) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its way of saying that `torch.autograd.grad` captures this gradient
         return False
+
+
+def leaves_used_since(first: Any, results: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+    """The leaves that `results` get their history from through nodes that this thread has made after node `first`."""
+    start = first._sequence_nr()
+    pending = [result.grad_fn for result in results]
+    seen = set()
+    leaves = set()
+    while pending:
+        node: Any = pending.pop()
+        if node is None or node in seen or node._sequence_nr() <= start:
+            continue
+        seen.add(node)
+        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            leaves.add(node.variable)
+        pending += (parent for parent, _ in node.next_functions)
+    return leaves

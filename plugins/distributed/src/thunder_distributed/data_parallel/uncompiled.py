@@ -108,11 +108,25 @@ def call_with_parameters(plan: Plan, syncs: bool, forward: Callable[..., Any], a
     for index, version in enumerate(versions):
         if plan.strategy and private.version_of(values[index]) != version:
             refuse_write(plan, index)
-    _swap_in_for_backward(call, held, result)
+    outputs = [leaf for leaf in private.all_leaves(result) if isinstance(leaf, torch.Tensor)]
+    _require_no_direct_use(plan, values, outputs)
+    _swap_in_for_backward(call, held, outputs)
     return result
 
 
-def _swap_in_for_backward(call: _Call, held: Sequence[torch.Tensor], result: Any) -> None:
+def _require_no_direct_use(plan: Plan, values: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    """Raise if `forward` has used a parameter itself in the place of its value here: that gradient is not reduced."""
+    node = next((value.grad_fn for value in values if value.grad_fn is not None), None)
+    used = set() if node is None else private.leaves_used_since(node, outputs)
+    for name, parameter in zip(plan.names, plan.parameters):
+        if parameter in used:
+            raise RuntimeError(
+                f"The forward pass reaches {name} other than through its module, so ddp and fsdp cannot reduce its"
+                " gradient. Read it as an attribute of its module, and not from a list or a closure"
+            )
+
+
+def _swap_in_for_backward(call: _Call, held: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
     """Put the whole parameters into the modules again during backward, where a checkpoint has to find them."""
 
     def swap_in(grad: torch.Tensor) -> None:
@@ -123,5 +137,4 @@ def _swap_in_for_backward(call: _Call, held: Sequence[torch.Tensor], result: Any
             for handle in handles:
                 handle.remove()
 
-    outputs = (leaf for leaf in private.all_leaves(result) if isinstance(leaf, torch.Tensor))
     handles = [output.register_hook(swap_in) for output in outputs if output.grad_fn is not None]
