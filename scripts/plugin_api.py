@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+COMPUTED = ("thunder_torch_ops.ops",)  # these have an `__all__` that only importing them shows
 
 HEADER = """\
 # Plugin API
@@ -35,6 +37,8 @@ def modules() -> dict[str, ast.Module]:
 
 def declared(module: str) -> list[str]:
     """The names in a module's `__all__`."""
+    if module in COMPUTED:
+        return list(importlib.import_module(module).__all__)
     for statement in modules()[module].body:
         if "__all__" in _names_set_by(statement):
             return list(ast.literal_eval(statement.value))
@@ -74,7 +78,8 @@ def undeclared_imports(tree: ast.Module, package: str) -> Iterator[str]:
     imported_modules = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (f"import {alias.name}" for alias in node.names if _is_foreign(alias.name, package))
+            foreign = (alias for alias in node.names if _is_foreign(alias.name, package))
+            imported_modules.update((alias.asname or alias.name, alias.name) for alias in foreign)
         elif isinstance(node, ast.ImportFrom) and node.module and _is_foreign(node.module, package):
             for alias in node.names:
                 path = f"{node.module}.{alias.name}"
@@ -85,7 +90,7 @@ def undeclared_imports(tree: ast.Module, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in imported_modules:
             module = imported_modules[node.value.id]
-            if node.attr not in declared(module):
+            if node.attr not in declared(module) and node.attr != "__file__":
                 yield f"{module}.{node.attr}"
 
 
@@ -95,19 +100,33 @@ def _is_foreign(module: str, package: str) -> bool:
 
 def page() -> Iterator[str]:
     yield HEADER
-    public = (module for module in modules() if module.startswith("thunder_") and declared(module))
-    for module in sorted(public, key=lambda module: (not module.startswith("thunder_core"), module)):
-        yield f"## `{module}`\n\n{_first_paragraph(ast.get_docstring(modules()[module]))}\n"
-        summaries = {name: summary(module, name) for name in sorted(declared(module), key=str.lower)}
-        rows = [f"| `{name}` | {_cell(text)} |" for name, text in summaries.items() if text]
-        if rows:
-            yield "\n".join(["| name | what it is |", "|---|---|", *rows, ""])
-        if plain := [f"`{name}`" for name, text in summaries.items() if not text]:
-            yield f"{'Also ' if rows else ''}{', '.join(plain)}.\n"
+    public = [module for module in modules() if module.startswith("thunder_") and declared(module)]
+    public.sort(key=lambda module: (not module.startswith("thunder_core"), module))
+    for package, members in itertools.groupby(public, key=lambda module: module.partition(".")[0]):
+        yield f"## `{package}`\n"
+        if package == "thunder_core":
+            yield from map(_section, members)
+        else:
+            yield _table_of_modules(members)
 
 
-def _cell(text: str) -> str:
-    return text.replace("|", "\\|")
+def _section(module: str) -> str:
+    """Each name of a module of the core, with its summary."""
+    rows = (f"| `{name}` | {_cell(summary(module, name))} |" for name in sorted(declared(module), key=str.lower))
+    return "\n".join([f"| `{module}` | |", "|---|---|", *rows, ""])
+
+
+def _table_of_modules(members: Iterable[str]) -> str:
+    rows = ["| module | job | names |", "|---|---|---|"]
+    for module in members:
+        job = _first_paragraph(ast.get_docstring(modules()[module]))
+        names = ", ".join(f"`{name}`" for name in sorted(declared(module), key=str.lower))
+        rows.append(f"| `{module}` | {_cell(job)} | {names} |")
+    return "\n".join([*rows, ""])
+
+
+def _cell(text: str | None) -> str:
+    return (text or "").replace("|", "\\|")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from thunder_core import BoundSymbol, CannotSave, Executor, GradRule, Symbol, ge
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 
+__all__ = ["register_augmented_forward", "register_backward", "register_grad"]
+
 Rule = Callable[..., Any]
 
 _registered: dict[Any, Rule] = {}

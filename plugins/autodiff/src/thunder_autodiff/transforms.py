@@ -26,6 +26,11 @@ from thunder_core.pipeline.eager import imperative_callable
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.runtime.jit import compiler_of, jit
 
+__all__ = [
+    "autocast", "clear_grads", "extract_grads", "get_saved_for_backward_tensors", "grad",
+    "make_aug_forward_and_backward", "populate_grads", "value_and_grad", "vjp",
+]  # fmt: skip
+
 
 def _is_differentiable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())

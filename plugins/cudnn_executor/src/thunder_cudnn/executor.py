@@ -16,6 +16,8 @@ from thunder_cudnn.problem import Layout, Problem, describe
 from thunder_prims import clang, prims
 from thunder_torch_ops.attention.calls import Attention, AttentionExecutor
 
+__all__ = ["cudnn_ex"]
+
 
 class CudnnExecutor(AttentionExecutor):
     """Runs attention through cuDNN's graph API."""

@@ -17,6 +17,8 @@ from thunder_distributed.data_parallel.wrappers import Module, plans_in
 from thunder_distributed.sharding import Sharding, gather_uneven, shardings_in
 from thunder_distributed.startup import distribute, unwrapped
 
+__all__ = ["column_parallel", "row_parallel"]
+
 
 def _keep(x: Tensor, sharding: Sharding) -> Tensor:
     return x.view_as(x)

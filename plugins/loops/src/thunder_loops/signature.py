@@ -18,6 +18,8 @@ from thunder_loops.ir.extents import Extent, Unknown, extent_of
 from thunder_loops.ir.loops import Access, Buffer
 from thunder_prims.tags import OperatorTag
 
+__all__ = ["Tensor"]
+
 
 @dataclass(frozen=True)
 class Number:

@@ -15,6 +15,8 @@ from thunder_nvfuser.library import why_unavailable
 from thunder_nvfuser.options import execution_options, option
 from thunder_nvfuser.translation import Translation
 
+__all__ = ["nvfuser_executor"]
+
 
 class NvFuserExecutor(FusionExecutor):
     """Compiles fusion regions on CUDA devices with nvFuser."""

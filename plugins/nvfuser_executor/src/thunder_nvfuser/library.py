@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["nvfuser_version"]
+
 _MODULE = "nvfuser_direct"
 _REMEDY = "on Python 3.12, pip install torch==2.10.0 nvfuser-cu128-torch210==0.2.36.dev20260301"
 

@@ -26,6 +26,8 @@ from thunder_prims import prims
 from thunder_prims.dtypes import can_skip_cast
 from thunder_prims.tags import OperatorTag
 
+__all__ = ["cse", "dce"]
+
 _UNIQUE = (UNDROPPABLE | {Tag.RANDOM, Tag.OPAQUE, Tag.RESTORES_ALIASING, Tag.LEAF}) - {Tag.MAY_RAISE}
 
 

@@ -25,6 +25,7 @@ from thunder_core import (
     get_compile_option,
     names_in,
     proxies_in,
+    swap_proxies,
     tensors_among,
     transform,
 )
@@ -126,6 +127,7 @@ class _Functionalizer:
         self.tracked = written | shared
         self.memories: dict[Storage, _Memory] = {}
         self.makers: dict[str, BoundSymbol] = {}  # for each view, the line that makes it
+        self.remade: dict[str, TensorProxy] = {}  # the results that a line of the tail gives again
         self.steps: dict[str, BoundSymbol] = {}  # and the primitive in that line
         self.shortcuts = Shortcuts()
         self.outside = written & storages_in(trace.args)
@@ -443,9 +445,7 @@ class _Functionalizer:
             m.root.name: m.root if storage in outside else m.values[m.root.name] for storage, m in self.memories.items()
         }
         final |= {result.name: self.tail_view(result, made) for result in results if result.storage in in_tail}
-        return tree_map(
-            lambda leaf: final.get(leaf.name, leaf) if isinstance(leaf, TensorProxy) else leaf, self.trace.output
-        )
+        return swap_proxies(swap_proxies(self.trace.output, final), self.remade)
 
     def tail_view(self, result: TensorProxy, made: dict[str, TensorProxy]) -> TensorProxy:
         for view in self.views_to_make(result, made):
@@ -454,8 +454,11 @@ class _Functionalizer:
                 arg.name: self.tail_view(arg, made) if arg.storage is view.storage else self.value(arg)
                 for arg in tensors_among(maker.flat_proxy_args)
             }
-            line, views = rebase(maker, bases)
-            self.emit(line.marked(Tag.RESTORES_ALIASING))
+            line, views = rebase(maker, swap_proxies(bases, self.remade))
+            # Its other results come from the same autograd node, so the caller gets those of this line too.
+            others = [out for out in tensors_among(maker.flat_proxy_outs) if out.name not in views]
+            self.remade.update((out.name, out.replace(name=self.trace.names.claim(out.name))) for out in others)
+            self.emit(line.swap({out.name: self.remade[out.name] for out in others}).marked(Tag.RESTORES_ALIASING))
             made.update(
                 (out.name, views[out.name])
                 for out in tensors_among(maker.flat_proxy_outs)

@@ -10,6 +10,8 @@ import torch
 from thunder_core import TensorProxy
 from thunder_core.ir.proxies import pytype
 
+__all__ = ["accumulation_dtype", "can_skip_cast", "is_inexact", "result_type", "to_dtype", "to_float"]
+
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from thunder_core import Language, Option, hookimpl
 from thunder_prims import clang, prims
 
+__all__ = ["operator_methods"]
+
 _OPERATORS = {
     "add": "add", "sub": "sub", "mul": "mul", "mod": "remainder", "pow": "pow", "matmul": "matmul",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",

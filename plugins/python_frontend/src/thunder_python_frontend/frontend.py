@@ -43,6 +43,13 @@ MAX_OUTCOMES = 8
 _LINES_THAT_COMPILE_QUICKLY = 200
 
 
+@attrs.frozen
+class _Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    journal: Journal | None
+
+
 class PythonFrontend(Frontend):
     """The frontend that traces any Python callable."""
 
@@ -83,6 +90,10 @@ class PythonTracer(Tracer):
 
     def acquire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """Trace a call, and give its program or a fallback."""
+        return self.acquire_again(None, args, kwargs)
+
+    def acquire_again(self, journal: Journal | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """Trace a call, with the random numbers that an earlier attempt at it has drawn."""
         mode = private.foreign_mode()
         if mode is not None:
             return self._plain_python(IsNot(Call(private.foreign_mode), None), f"it is called under {mode}")
@@ -92,10 +103,11 @@ class PythonTracer(Tracer):
         if self._programs >= self._settings.max_programs and self.data.cache_option is not CACHE_OPTIONS.NO_CACHING:
             reason = f"it has been compiled {self._programs} times, and something that it reads keeps changing"
             return self._fallback(Program(Prologue().trace()), FallbackCause(reason, None))
+        call = _Call(args, kwargs, journal)
         with contextlib.ExitStack() as cleanup:
-            attempt = self._best_attempt(args, kwargs, cleanup)
+            attempt = self._best_attempt(call, cleanup)
             if attempt.has_succeeded and (cause := self._unstable_line(attempt)) is not None:
-                attempt = self._best_attempt(args, kwargs, cleanup)  # it now stops at that line, and finds its callers
+                attempt = self._best_attempt(call, cleanup)  # it now stops at that line, and finds its callers
                 attempt.cursor.cause = attempt.cursor.cause or cause
             return self._program(attempt)
 
@@ -118,20 +130,20 @@ class PythonTracer(Tracer):
         self._report_sharp_edges(attempt.state.effects.sharp_edges)
         return attempt.program()
 
-    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], cleanup: contextlib.ExitStack) -> Attempt:
-        attempt = Attempt(self.name, self.data, self._history, self._settings.unstable_lines)
+    def _attempt(self, call: _Call, cleanup: contextlib.ExitStack) -> Attempt:
+        attempt = Attempt(self.name, self.data, self._history, self._settings.unstable_lines, call.journal)
         cleanup.callback(attempt.close)
-        attempt.run(None if isinstance(self.target, Callee) else self.target, args, kwargs)
+        attempt.run(None if isinstance(self.target, Callee) else self.target, call.args, call.kwargs)
         return attempt
 
-    def _best_attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], cleanup: contextlib.ExitStack) -> Attempt:
+    def _best_attempt(self, call: _Call, cleanup: contextlib.ExitStack) -> Attempt:
         """Trace the call, and again with constants if a symbolic number may have been what stopped it."""
-        attempt = self._attempt(args, kwargs, cleanup)
+        attempt = self._attempt(call, cleanup)
         is_unstable = attempt.cursor.cause is not None and attempt.cursor.cause.reason is UNSTABLE
         if attempt.has_succeeded or is_unstable or not attempt.state.inputs.has_symbols:
             return attempt
         with self._history.suspended():
-            constant = self._attempt(args, kwargs, cleanup)
+            constant = self._attempt(call, cleanup)
         return constant if constant.has_succeeded else attempt
 
     def _unstable_line(self, attempt: Attempt) -> FallbackCause | None:

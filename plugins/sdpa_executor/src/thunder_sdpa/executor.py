@@ -16,6 +16,8 @@ from thunder_torch_ops.attention.calls import Attention, AttentionExecutor
 from thunder_torch_ops.attention.choice import Kernel
 from thunder_torch_ops.attention.layouts import ALIGNMENT, heads_inside_positions
 
+__all__ = ["sdpa_ex", "sdpea_bwd", "sdpea_gradfwd", "sdpfa_bwd", "sdpfa_gradfwd"]
+
 # What eager gives cuDNN for an excluded key. It decides the result of a row that attends to nothing.
 _EXCLUDED_FOR_CUDNN = -65504.0 if torch.__version__ < "2.12" else -math.inf
 

@@ -12,6 +12,8 @@ from thunder_core import BoundSymbol, OperatorExecutor, Symbol, Tag
 from thunder_core.executors.base import Implementation
 from thunder_torch.primitives import IMPLEMENTATIONS
 
+__all__ = ["python_executor", "torch_executor"]
+
 _NAMESPACES = ("torch", "torch.Tensor", "torch.nn.functional", "torch.special", "torch.linalg", "torch.fft")
 
 

@@ -15,6 +15,8 @@ from thunder_core.pipeline.compilation import AUTOCAST_DEVICE_TYPES
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops.definition import language
 
+__all__ = ["autocast_state", "cast_arguments"]
+
 AutocastState = tuple[tuple[str, torch.dtype], ...]
 
 _LOW = {

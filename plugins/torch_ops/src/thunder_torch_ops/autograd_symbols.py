@@ -18,6 +18,11 @@ from thunder_prims.prims.views import view_of
 from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
 
+__all__ = [
+    "REENTRANT", "WHOLE_GRAPH", "Checkpoint", "are_plain_leaves", "autograd_grad", "has_no_hooks", "new_leaf",
+    "only_fill_grad", "register_hook", "require_grad", "with_backward",
+]  # fmt: skip
+
 
 @attrs.frozen(eq=False)
 class Checkpoint:

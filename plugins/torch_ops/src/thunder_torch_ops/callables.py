@@ -10,6 +10,8 @@ import torch
 from thunder_torch_ops import private
 from thunder_torch_ops.definition import language, resolve
 
+__all__ = ["is_torch_operator"]
+
 # These only call other operators, some of which the caller passes in.
 _TRACED = (
     "torch.nn.functional.multi_head_attention_forward",

@@ -18,6 +18,8 @@ from thunder_prims import clang, prims
 from thunder_prims.dtypes import accumulation_dtype, result_type, to_float
 from thunder_prims.tags import OperatorTag
 
+__all__ = ["Undecomposed", "language", "opaque_if", "path_of", "resolve", "spellings", "widened", "with_out"]
+
 language = Language("torch", is_default=True)
 
 MaybeTensor = TensorProxy | None

@@ -9,6 +9,8 @@ import attrs
 from thunder_core import BoundSymbol
 from thunder_torch_ops.definition import Undecomposed
 
+__all__ = ["gap_of", "note_gap"]
+
 logger = logging.getLogger("thunder.decompositions")
 
 

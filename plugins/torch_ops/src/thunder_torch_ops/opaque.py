@@ -19,6 +19,8 @@ from thunder_torch_ops.definition import path_of
 from thunder_torch_ops.dispatch.draws import Draws
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 
+__all__ = ["OpaqueCall", "for_proxies", "name_of", "opaque_symbol"]
+
 Positions = tuple[tuple[int, ...], ...]
 
 

@@ -10,6 +10,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+__all__ = [
+    "ATTENTION_GETTERS", "ATTENTION_SETTERS", "AtenWatcher", "attention_order", "enable_attention_kernels",
+    "enabled_attention_kernels", "set_attention_order", "storage_identity",
+]  # fmt: skip
+
 TensorBase = torch._C.TensorBase
 
 choose_attention_kernel = torch._fused_sdp_choice

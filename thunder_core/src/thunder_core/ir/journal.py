@@ -10,13 +10,12 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 __all__ = [
-    "Journal", "current_journal",
+    "Journal",
 ]  # fmt: skip
 
 
@@ -66,10 +65,6 @@ class Journal(abc.ABC):
     @abc.abstractmethod
     def note_error(self, error: Exception) -> None:
         """Record that the last write raised, and may have been made in part."""
-
-
-current_journal: ContextVar[Journal | None] = ContextVar("thunder_journal", default=None)
-"""That of the call which is being traced."""
 
 
 def recording(journal: Journal | None) -> contextlib.AbstractContextManager[Any]:

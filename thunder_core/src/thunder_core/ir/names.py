@@ -7,6 +7,8 @@ import keyword
 import re
 from collections.abc import Iterable
 
+__all__ = ["Names"]
+
 # Generated code refers to these without binding them.
 _RESERVED = {"torch", "journal", "slice", "repr", "float", "complex", "min", "max", "_", "__debug__"}
 

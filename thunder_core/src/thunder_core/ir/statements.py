@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from thunder_core.ir.printing import Printer
 
 __all__ = [
-    "STATEMENTS", "assign", "check", "compute_number", "python_del", "python_return", "set_grad_mode", "unpack",
+    "STATEMENTS", "assign", "check", "compute_number", "integer", "number", "python_del", "python_return",
+    "set_grad_mode", "unpack",
 ]  # fmt: skip
 
 
@@ -95,6 +96,8 @@ def _print_number(line: BoundSymbol, printer: Printer) -> str:
 
 
 number = Symbol("number", _number_meta, "core.number", is_prim=True, python_printer=_print_number)
+"""Arithmetic on numbers that are known only at run time."""
+
 fallible_number = Symbol(
     "fallible_number",
     _number_meta,
@@ -107,6 +110,7 @@ fallible_number = Symbol(
 integer = Symbol(
     "integer", _number_meta, "core.integer", is_prim=True, tags={Tag.BARRIER}, python_printer=_print_number
 )
+"""As `number`, for a result that is a new variable of symbolic sizes."""
 
 
 def compute_number(name: str, *operands: Any) -> Any:

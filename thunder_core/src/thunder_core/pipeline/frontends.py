@@ -65,6 +65,10 @@ class Tracer(abc.ABC):
     def acquire(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """Trace a call, and leave no sign of having done so."""
 
+    def acquire_again(self, journal: Journal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """Trace a call that has begun once, and show it the random numbers that the journal records."""
+        return self.acquire(args, kwargs)
+
     @abc.abstractmethod
     def give_up(self, program: Program, reason: str, location: SourceLocation | None) -> Program:
         """A fallback under the guards of `program`, which a later stage could not compile."""

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
-from thunder_core.ir.journal import Journal, current_journal
+from thunder_core.ir.journal import Journal
 from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline.compilation import Compilation
@@ -238,10 +238,8 @@ class Compiler:
             self.stats.cache_misses += 1
             # In a context of its own, so that no interrupt can leave the caller tracing.
             context = contextvars.copy_context()
-            context.run(current_journal.set, journal)
-            entry = self.stats.last_entry = context.run(self._load, args, kwargs) or context.run(
-                self._compile, args, kwargs
-            )
+            entry = context.run(self._load, args, kwargs) or context.run(self._compile, journal, args, kwargs)
+            self.stats.last_entry = entry
             return entry, True
 
     def _discard(self, entry: Entry) -> None:
@@ -275,10 +273,12 @@ class Compiler:
         self._keep(entry)
         return entry
 
-    def _compile(self, args: Any, kwargs: Any) -> Entry:
+    def _compile(self, journal: Journal | None, args: Any, kwargs: Any) -> Entry:
         started = time.perf_counter()
         with compiling(self.data), progress(self.name):
-            entry = self._entry(self.tracer.acquire(args, kwargs))
+            tracer = self.tracer
+            program = tracer.acquire(args, kwargs) if journal is None else tracer.acquire_again(journal, args, kwargs)
+            entry = self._entry(program)
         seconds = time.perf_counter() - started
         self.stats.compile_seconds += seconds
         if self._budget is not None:

@@ -18,6 +18,8 @@ from thunder_distributed.checkpoints.state_dicts import (
 )
 from thunder_distributed.sharding import shardings_in
 
+__all__ = ["load_checkpoint", "save_checkpoint"]
+
 Path = str | os.PathLike[str]
 
 

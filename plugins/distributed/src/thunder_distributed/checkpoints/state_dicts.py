@@ -10,6 +10,8 @@ import torch
 from thunder_core.ir.layout import contiguous_strides
 from thunder_distributed.sharding import Sharding, shardings_in
 
+__all__ = ["full_state_dict", "load_full_state_dict", "load_sharded_state_dict", "sharded_state_dict"]
+
 
 def _entries(module: torch.nn.Module) -> list[tuple[str, Any, Sharding | None]]:
     shardings = shardings_in(module)

@@ -14,6 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thunder_distributed.data_parallel.plan import Plan
 
+__all__ = ["get_skip_data_parallel_grad_sync"]
+
 _unsynced: ContextVar[tuple[Plan, ...]] = ContextVar("thunder_unsynced", default=())
 _accumulating: list[weakref.ref[Plan]] = []
 

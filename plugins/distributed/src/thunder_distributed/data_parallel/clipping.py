@@ -11,6 +11,8 @@ from thunder_distributed.data_parallel.accumulation import reduce_now
 from thunder_distributed.data_parallel.wrappers import plans_in
 from thunder_distributed.sharding import shardings_in
 
+__all__ = ["clip_grad_norm_"]
+
 
 @torch.no_grad()
 def clip_grad_norm_(module: torch.nn.Module, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:

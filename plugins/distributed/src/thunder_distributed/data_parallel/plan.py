@@ -22,6 +22,8 @@ from thunder_distributed.data_parallel import local_gradients
 from thunder_distributed.data_parallel.buckets import Bucket, Grads, ShardedBucket, fill_buckets
 from thunder_distributed.sharding import shardings_in
 
+__all__ = ["FSDPType"]
+
 
 class FSDPType(enum.Enum):
     """Whether `fsdp` keeps whole parameters from forward until backward."""

@@ -15,6 +15,8 @@ from thunder_distributed.data_parallel.plan import FSDPType, Plan
 from thunder_distributed.sharding import Sharding, shardings_in
 from thunder_distributed.startup import Initializer, distribute, unwrapped
 
+__all__ = ["ddp", "fsdp"]
+
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 _PLAN = "_thunder_plan"

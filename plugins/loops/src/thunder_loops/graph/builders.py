@@ -25,6 +25,11 @@ from thunder_loops.ir.extents import Extent, contiguous_strides, estimate, numel
 from thunder_loops.ir.indices import reshaped_strides
 from thunder_loops.ir.loops import POSITIONS, Access, identity_of
 
+__all__ = [
+    "PAIRWISE", "Shape", "apply", "broadcast", "cast", "constant", "filled", "joined", "narrowed", "padded",
+    "rearranged", "reduced", "reshaped", "resized", "row_major", "widened",
+]  # fmt: skip
+
 Shape = tuple[Extent, ...]
 
 MAX_MULTIPLIED_POWER = 12  # each multiplication adds half an ulp of error

@@ -21,6 +21,8 @@ from thunder_loops.graph.values import Pointwise, Rearranged, Reduced, Stored, V
 from thunder_loops.ir.extents import estimate, numel
 from thunder_loops.target import Target
 
+__all__ = ["combined_exp_sums", "combined_moments"]
+
 
 def mean_and_squared_deviations(x: Value, dims: Sequence[int], target: Target) -> tuple[Value, Value]:
     """The mean, and the sum of the squared distances from it.

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from thunder_loops.ir.extents import Extent, estimate, exact_quotient
 from thunder_loops.ir.loops import POSITIONS, Access, Body, Loop, Store
 
+__all__ = ["coalesced", "in_memory_order", "reordered", "split_to", "unrolled"]
+
 
 def reordered(loop: Loop, order: Sequence[int]) -> Loop:
     """Keep the axes in `order`. One that is left out is fixed at index 0."""

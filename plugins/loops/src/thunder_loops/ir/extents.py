@@ -14,6 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from thunder_core.ir import layout
 
+__all__ = [
+    "Extent", "contiguous_strides", "dense_strides", "estimate", "exact_quotient", "extent_of", "known_at_most",
+    "numel", "terms_of",
+]  # fmt: skip
+
 
 class Unknown(NamedTuple):
     """An integer that a kernel receives at run time."""

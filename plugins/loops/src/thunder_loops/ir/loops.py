@@ -16,6 +16,8 @@ import torch
 
 from thunder_loops.ir.extents import Extent, estimate
 
+__all__ = ["ONLINE", "POSITIONS", "Access", "Body", "Buffer", "Loop", "copy_loop", "fill_loop", "identity_of"]
+
 
 @dataclass(eq=False)
 class Buffer:

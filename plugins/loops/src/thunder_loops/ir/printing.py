@@ -9,6 +9,8 @@ import torch
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Access, Instruction, Matmul, Step
 
+__all__ = ["format_dtype", "format_tuple"]
+
 
 def format_tuple(items: Iterable[object]) -> str:
     """The items as a Python tuple."""

@@ -42,6 +42,8 @@ from thunder_loops.scheduling.checks import unreached_checks
 from thunder_loops.scheduling.storing import choose_stored, dimension_order, estimated_numel, natural_strides
 from thunder_loops.target import Target
 
+__all__ = ["lower"]
+
 MAX_PIECES = 27  # that a loop is cut into to read through `cat` and `pad`; past that, they are stored
 MAX_INSTRUCTIONS = 1000  # in all the pieces
 

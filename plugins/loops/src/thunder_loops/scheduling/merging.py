@@ -12,6 +12,8 @@ from thunder_loops.ir.loops import Body, Loop
 from thunder_loops.scheduling.clustering import Item, cluster, conflicts
 from thunder_loops.target import Target
 
+__all__ = ["merge_loops"]
+
 
 def merge_loops(steps: Sequence[Item], target: Target) -> list[Item]:
     """Merge the loops that can share their iterations. Other steps only keep their order."""

@@ -15,6 +15,8 @@ from thunder_loops.ir.loops import Access, Loop, Matmul
 from thunder_loops.scheduling.clustering import TouchesMemory, cluster, conflicts
 from thunder_loops.target import Target
 
+__all__ = ["LoopGroup", "group_into_nests"]
+
 MAX_LOOPS = 24
 
 

@@ -14,6 +14,8 @@ from thunder_core.ir.sizes import Int, known_at_least, known_equal, known_same_s
 from thunder_prims import prims
 from thunder_prims.prims.reductions import broadcast_shapes
 
+__all__ = ["for_each_axis"]
+
 
 def canonical_dim(dim: Any, ndim: int) -> int:
     """A 0-d tensor counts as having one axis, as in eager."""

@@ -10,6 +10,8 @@ from thunder_core.ir import layout
 from thunder_core.ir.sizes import Int, example
 from thunder_prims.prims.definition import declare, fresh, primitive, require, same_shape
 
+__all__ = ["suggested_order"]
+
 
 @primitive(Tag.SHAPE)
 def restride(a: TensorProxy, strides: Sequence[Int]) -> TensorProxy:

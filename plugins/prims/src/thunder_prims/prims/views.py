@@ -10,6 +10,8 @@ from thunder_core.ir import layout
 from thunder_core.ir.sizes import Int, example, known_equal
 from thunder_prims.prims.definition import fresh, primitive, require
 
+__all__ = ["view_of", "view_strides"]
+
 
 def view_of(a: TensorProxy, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> TensorProxy:
     return TensorProxy(like=a, shape=shape, strides=strides, storage=a.storage, offset=a.offset + offset)

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from thunder_core import CannotCompile, CompileData, Program, SourceLocation, Tag, Trace, tensors_among
+from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS
 from thunder_python_frontend import private
 from thunder_python_frontend.codegen.operands import Variable
@@ -34,12 +35,17 @@ class Attempt:
     """One run of a function on the arguments of a call. It ends in a program, a `cause` to fall back, or an `error`."""
 
     def __init__(
-        self, name: str, data: CompileData, history: History, unstable_lines: Container[SourceLocation | None]
+        self,
+        name: str,
+        data: CompileData,
+        history: History,
+        unstable_lines: Container[SourceLocation | None],
+        journal: Journal | None,
     ) -> None:
         self.name = name
         self.data = data
         self.cursor = Cursor(unstable_lines, logs_every_step=data.flag("record_history"))
-        self.state = new_state(name, history, self.cursor)
+        self.state = new_state(name, history, self.cursor, journal)
         if data.flag("record_history") or data.choice("sharp_edges", SHARP_EDGES_OPTIONS) is SHARP_EDGES_OPTIONS.WARN:
             self.cursor.keep_off_disk("its options ask for a report on its tracing")
         self.error: Exception | None = None

@@ -6,6 +6,7 @@ import functools
 import types
 from typing import Any
 
+from thunder_core.ir.journal import Journal
 from thunder_python_frontend import stack
 from thunder_python_frontend.bytecode import twins
 from thunder_python_frontend.bytecode.sites import Site
@@ -29,7 +30,7 @@ from thunder_python_frontend.state.shadows import ShadowContext, Shadows
 from thunder_python_frontend.state.tracing import TracingState
 
 
-def new_state(name: str, history: History, cursor: Cursor) -> TracingState:
+def new_state(name: str, history: History, cursor: Cursor, journal: Journal | None) -> TracingState:
     """Make the state for one run of the function `name`."""
 
     def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,7 +39,7 @@ def new_state(name: str, history: History, cursor: Cursor) -> TracingState:
     def as_key(key: object) -> Any:
         return mappings.as_key(state, key)
 
-    recorder = Recorder(name)
+    recorder = Recorder(name, journal)
     prologue = Prologue()
     scopes = Scopes(cursor)
     effects = Effects(cursor, scopes)

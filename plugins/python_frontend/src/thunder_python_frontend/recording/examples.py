@@ -10,7 +10,7 @@ import torch
 
 from thunder_core import AnyProxy, CannotCompile, NumberProxy, Size, Storage, TensorProxy
 from thunder_core.ir import layout
-from thunder_core.ir.journal import current_journal
+from thunder_core.ir.journal import Journal
 from thunder_core.ir.sizes import example
 from thunder_core.private import is_hooked_view
 from thunder_prims.dtypes import is_inexact
@@ -63,13 +63,12 @@ class Examples:
     changes that memory, and the tensors that operators give hold no values: see `LazyMemory`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal | None) -> None:
         self._proxies: dict[int, tuple[Any, TensorProxy]] = {}
         self._aliases: dict[int, torch.Tensor] = {}
         self._arguments: dict[int, TensorProxy] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self._outer_watchers = private.count_watchers()
-        journal = current_journal.get()
         self.journal = journal if isinstance(journal, AtenJournal) else AtenJournal()
         self.journal.start(())
         self.memory = LazyMemory(self._held, self.journal.draws)

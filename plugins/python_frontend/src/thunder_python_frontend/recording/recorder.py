@@ -28,6 +28,7 @@ from thunder_core import (
     tensors_among,
     tracectx,
 )
+from thunder_core.ir.journal import Journal
 from thunder_core.ir.proxies import number_proxy, proxy_like
 from thunder_core.ir.sizes import Int
 from thunder_core.pipeline.eager import call_eagerly
@@ -84,10 +85,10 @@ class Recorder:
     written, and no generator advances.
     """
 
-    def __init__(self, name: str = "computation") -> None:
+    def __init__(self, name: str = "computation", journal: Journal | None = None) -> None:
         self.trace = Trace(name)
         self.builder = Builder(self.trace, self.trace.bound_symbols, language="torch")
-        self.examples = Examples()
+        self.examples = Examples(journal)
         self.autograd = AutogradNotes()
         self._named: set[str] = set()
         self._reshaped: dict[int, TensorProxy] = {}

@@ -15,6 +15,8 @@ from thunder_core.executors.base import Implementation
 from thunder_prims import clang, prims
 from thunder_torch_ops.attention.choice import ATTENTION, Choice, choice_of
 
+__all__ = ["Attention", "AttentionExecutor", "implementation_for"]
+
 
 @attrs.frozen(eq=False)
 class Attention:

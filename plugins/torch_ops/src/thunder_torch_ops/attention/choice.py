@@ -17,6 +17,8 @@ from thunder_core import BoundSymbol
 from thunder_core.locks import ForkSafeLock
 from thunder_torch_ops import private
 
+__all__ = ["ATTENTION", "ATTENTION_FUNCTIONS", "Kernel", "Switches", "eager_choice", "under_switches"]
+
 ATTENTION = "torch.nn.functional.scaled_dot_product_attention"
 """The id of the symbol."""
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from thunder_core.ir import layout
 
+__all__ = ["ALIGNMENT", "aligned", "heads_inside_positions", "with_adjacent_features", "with_strides"]
+
 ALIGNMENT = 16  # bytes
 
 

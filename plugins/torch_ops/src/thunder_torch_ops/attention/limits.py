@@ -11,6 +11,8 @@ import torch
 from thunder_torch_ops.attention.calls import Attention
 from thunder_torch_ops.attention.choice import Kernel
 
+__all__ = ["why_no_fused_kernel", "why_not_cpu_flash", "why_not_cudnn", "why_not_efficient", "why_not_flash"]
+
 HALVES = (torch.float16, torch.bfloat16)
 
 _MAX_FLASH_HEAD = 256

@@ -12,6 +12,8 @@ import torch
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops import private
 
+__all__ = ["AtenCall", "Selection", "has_plain_memory"]
+
 Selection = Callable[[torch.Tensor], torch.Tensor]
 """Picks some elements from any tensor that has the shape of a certain argument."""
 

@@ -13,6 +13,8 @@ from thunder_core.pytree import tree_map
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.calls import AtenCall, schema_of, tensors_in
 
+__all__ = ["Draws", "dropout_in_steps"]
+
 MAX_KEPT = 1 << 22
 """How many numbers of one call are kept as they were drawn. A draw beyond that is kept as a seed."""
 

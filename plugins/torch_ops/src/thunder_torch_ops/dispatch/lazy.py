@@ -21,6 +21,8 @@ from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
 from thunder_torch_ops.dispatch.trials import Argument, Fresh, Outcome, Trials, outcome_of
 from thunder_torch_ops.dispatch.zeros import Zeros
 
+__all__ = ["LazyMemory"]
+
 _SPARE_BYTES = 16 << 20  # of values that nothing holds any more, and that are kept in case they are asked for again
 _SMALL_BYTES = 1 << 16
 

@@ -10,6 +10,8 @@ import torch
 from thunder_torch_ops import private
 from thunder_torch_ops.dispatch.calls import Selection
 
+__all__ = ["Geometry", "Overlay"]
+
 BLOCK = 4096  # bytes that are copied together
 _COPIED_AT_ONCE = 16 * BLOCK  # for a storage up to this size, finding the blocks takes longer than copying all
 _BLOCKS_IN_A_STEP = 1024

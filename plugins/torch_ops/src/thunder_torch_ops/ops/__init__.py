@@ -15,6 +15,7 @@ OPERATORS: dict[str, Any] = {symbol.name: symbol for symbol in language.symbols.
 OPERATORS |= {"view": views.view, "type_as": creation.type_as, "max": reductions.max, "min": reductions.min}
 
 globals().update(OPERATORS)
+__all__ = ["OPERATORS", *OPERATORS]
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,8 @@ from thunder_prims.dtypes import is_inexact, to_dtype
 from thunder_prims.prims.copies import suggested_order
 from thunder_torch_ops.definition import adapt, adapter, opaque_if, shape_argument, torch_symbol
 
+__all__ = ["strides_for"]
+
 _NEUTRAL_OPTIONS = {
     "layout": (None, torch.strided),
     "requires_grad": (False,),

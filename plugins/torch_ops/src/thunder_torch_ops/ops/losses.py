@@ -14,6 +14,8 @@ from thunder_torch_ops.ops.activations import logsigmoid, softplus
 from thunder_torch_ops.ops.binary import clamp, xlogy
 from thunder_torch_ops.ops.softmaxes import log_softmax, row_maximum
 
+__all__ = ["class_axis", "target_weights"]
+
 
 def reduced(losses: TensorProxy, reduction: str, *deprecated: Any) -> TensorProxy:
     """Apply a loss's `reduction`. The call is left to PyTorch if one of the `deprecated` arguments is given."""

@@ -23,6 +23,8 @@ from thunder_torch_ops.definition import (
 )
 from thunder_torch_ops.ops.reductions import vector_norm
 
+__all__ = ["group_norm_backward", "group_norm_with_statistics"]
+
 aten = torch.ops.aten
 
 

@@ -23,6 +23,8 @@ from thunder_torch_ops.definition import (
 )
 from thunder_torch_ops.ops.binary import maximum, minimum
 
+__all__ = ["variance_options"]
+
 
 def _axes(dim: Any, keepdim: bool, aliases: dict[str, Any]) -> tuple[Any, bool]:
     """NumPy's names are accepted too."""
