@@ -104,6 +104,7 @@ class PythonTracer(Tracer):
             reason = f"it has been compiled {self._programs} times, and something that it reads keeps changing"
             return self._fallback(Program(Prologue().trace()), FallbackCause(reason, None))
         call = _Call(args, kwargs, journal)
+        self._history.begin_call()
         with contextlib.ExitStack() as cleanup:
             attempt = self._best_attempt(call, cleanup)
             if attempt.has_succeeded and (cause := self._unstable_line(attempt)) is not None:

@@ -32,6 +32,11 @@ class History:
         self._is_suspended = False
         self._last: dict[Hashable, object] = {}
         self._changed: set[Hashable] = set()
+        self._former_lengths: set[object] = set()  # of the token ids whose length this call has changed
+
+    def begin_call(self) -> None:
+        """Forget what was noted for the call before."""
+        self._former_lengths.clear()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -64,12 +69,19 @@ class History:
         is_data = path.startswith(_ARGUMENTS) and not isinstance(tensor, torch.nn.Parameter)
         keys = [(path, tensor.ndim, dim) for dim in range(tensor.ndim)]
         labels = [(self._last.get(key), size) for key, size in zip(keys, tensor.shape)]
+        if is_data:  # a new tensor with the length of the last call's tokens is their cache, which is about to grow
+            self._changed.update(key for key, (last, size) in zip(keys, labels) if self._is_cache_length(last, size))
         symbolic = [self._observe(key, size, is_data) for key, size in zip(keys, tensor.shape)]
         if any(symbolic) and tensor.ndim == 2 and not tensor.is_floating_point():
             # Token ids and masks: once the batch or the length has changed, the other is about to.
             self._changed.update(keys)
             symbolic = [True, True]
+            if labels[1][0] != labels[1][1]:
+                self._former_lengths.add(labels[1][0])
         return {dim: labels[dim] for dim, size in enumerate(tensor.shape) if symbolic[dim] and size > 1}
+
+    def _is_cache_length(self, last: object, size: int) -> bool:
+        return last is None and size > 1 and size in self._former_lengths
 
     def has_changed(self, path: str, what: str, value: Hashable) -> bool:
         """Record a property of the value at `path`, and say whether it has ever changed."""
