@@ -1,3 +1,5 @@
+"""Runs the `thunder` command, as `python -m thunder`."""
+
 import sys
 
 from thunder.cli import main

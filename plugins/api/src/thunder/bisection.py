@@ -44,7 +44,10 @@ print("The fusion matches PyTorch on these inputs.")
 
 @attrs.frozen
 class Culprit:
-    """`number` counts an executor's fusions from 1, forward and then backward. `script` reproduces it alone."""
+    """The first fusion that differs from eager.
+
+    `number` counts an executor's fusions from 1, forward and then backward. `script` reproduces it alone.
+    """
 
     executor: str
     number: int
@@ -130,7 +133,9 @@ def bisect(
             executor.set_fuel(FUEL_LEVEL.UNLIMITED)
 
 
-def _write_script(path: Path, trace: Trace, fusion: BoundSymbol, inputs: Any, rtol: Any, atol: Any) -> None:
+def _write_script(
+    path: Path, trace: Trace, fusion: BoundSymbol, inputs: Any, rtol: float | None, atol: float | None
+) -> None:
     region = make_region(fusion.subsymbols, fusion.output)
     alone = trace.with_body(region.primitives, fusion.output, name="fusion", args=fusion.args, provenance="")
     printer = Printer(alone, comments=True)

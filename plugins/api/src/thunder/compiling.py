@@ -1,4 +1,4 @@
-"""The ways into the compiler."""
+"""`jit`, `compile` and `trace`: the functions that start a compilation."""
 
 from __future__ import annotations
 
@@ -56,20 +56,20 @@ def jit(target: Any = None, /, **options: Any) -> Any:
 
 
 def compile(
-    fn: Any,
+    fn: Target,
     *,
     langctx: Any = None,
-    executors_list: Any = None,
-    cache_mode: Any = None,
+    executors_list: Sequence[Executor | str | None] | None = None,
+    cache_mode: Cache | None = None,
     use_cudagraphs: bool = False,
     disable_torch_autograd_support: bool = False,
     use_rematerialization: bool | None = None,
     only_execute_prims: bool = False,
     disable_preprocessing: bool = False,
     **options: Any,
-) -> Any:
-    """The older spelling of `jit`."""
-    renamed = {
+) -> Target:
+    """Compile a function or a module, with the older names for the options of `jit`."""
+    renamed: dict[str, Any] = {
         "langctx": langctx,
         "executors": executors_list,
         "cache": cache_mode,

@@ -34,6 +34,7 @@ def examine(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, str]:
 
 
 def get_fusion_symbols(trace: Trace) -> list[BoundSymbol]:
+    """The lines of a finished trace that call a fusion."""
     return [line for line in trace.bound_symbols if line.sym.is_fusion]
 
 

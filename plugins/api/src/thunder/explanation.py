@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ class Operation:
 
 @attrs.frozen(repr=False)
 class Explanation:
+    """What `explain` found about a jitted function's last call, and about all its compilations."""
+
     name: str
     hits: int
     misses: int
@@ -45,9 +48,11 @@ class Explanation:
 
     @property
     def backward_traces(self) -> tuple[Trace, ...]:
+        """Every stage of every backward pass."""
         return tuple(stage for stages in self.backward_stages for stage in stages)
 
     def summary(self) -> list[str]:
+        """The first lines of the report: the counts of calls, and the executors."""
         counts = f"{self.hits + self.misses} calls, {self.misses} compiled in {self.compile_seconds:.2f} s"
         lines = [f"{self.name}: {counts}", f"Executors: {', '.join(self.executors)}"]
         return lines + [f"  not {name}: {reason}" for name, reason in self.absent.items()]
@@ -55,9 +60,11 @@ class Explanation:
     def __str__(self) -> str:
         lines = self.summary()
         for title, problems in (("Runs as Python", self.fallbacks), ("Compiled again", self.recompilations)):
-            lines += ["", f"{title}:", *("  " + text.replace("\n", "\n  ") for text in problems)] if problems else []
+            if problems:
+                lines += ["", f"{title}:", *("  " + text.replace("\n", "\n  ") for text in problems)]
         for title, operations in (("Forward", self.forward), ("Backward", self.backward)):
-            lines += ["", *_listing(title, operations)] if operations else []
+            if operations:
+                lines += ["", *_listing(title, operations)]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -71,22 +78,27 @@ class Explanation:
 
 
 def _listing(title: str, operations: tuple[Operation, ...]) -> list[str]:
-    """Repeated layers share their source lines, so equal rows are counted rather than repeated."""
+    """The report's lines for one direction. Equal rows, as from a model's repeated layers, are listed once."""
     totals = collections.Counter(operation.executor for operation in operations)
     rows: collections.Counter[tuple[str, ...]] = collections.Counter()
     for operation in operations:
-        inside = f" ({', '.join(dict.fromkeys(operation.operators))})" if operation.code is not None else ""
-        name = "fusion" if inside else operation.name + " (opaque)" * operation.is_opaque
+        if operation.code is not None:
+            name = f"fusion ({', '.join(dict.fromkeys(operation.operators))})"
+        elif operation.is_opaque:
+            name = f"{operation.name} (opaque)"
+        else:
+            name = operation.name
         place = operation.location.place if operation.location else ""
         reasons = (f"{'':12}not {executor}: {reason}" for executor, reason in operation.declined.items())
-        rows[f"  {operation.executor:<8}  {name}{inside}  {place}".rstrip(), *reasons] += 1
+        rows[f"  {operation.executor:<8}  {name}  {place}".rstrip(), *reasons] += 1
     lines = [f"{title}: " + ", ".join(f"{count} by {executor}" for executor, count in totals.most_common())]
     for (first, *reasons), count in rows.items():  # type: ignore[assignment]
-        lines += [first + f"  x{count}" * (count > 1), *reasons]
+        lines.append(f"{first}  x{count}" if count > 1 else first)
+        lines += reasons
     return lines
 
 
-def _operations(trace: Trace, declines: Any) -> tuple[Operation, ...]:
+def _operations(trace: Trace, declines: Mapping[str, dict[str, str]]) -> tuple[Operation, ...]:
     def describe(line: BoundSymbol) -> Operation:
         assert line.sym.executor is not None
         declined = declines.get(line.flat_proxy_outs[0].name, {}) if line.flat_proxy_outs else {}
@@ -106,7 +118,10 @@ def _operations(trace: Trace, declines: Any) -> tuple[Operation, ...]:
 
 
 def explain(fn: Any) -> Explanation:
-    """What happened to a jitted function. Print the result, or `save` it as a page."""
+    """Say who runs each line of a jitted function, what runs as Python, and why it was compiled again.
+
+    Print the result, or `save` it as a page.
+    """
     compiler = inspection.compiler(fn, called=True)
     stats = compiler.stats
     data = compiler.data

@@ -28,6 +28,7 @@ def compile_stats(fn: Any) -> CompileStats | None:
 
 
 def compiler(fn: Any, *, called: bool = False) -> Compiler:
+    """The compiler behind a jitted function. With `called`, the function must have been called."""
     found = compiler_of(fn)
     name = getattr(fn, "__name__", type(fn).__name__)
     if found is None:
@@ -48,10 +49,12 @@ def last_backward_traces(fn: Any) -> list[Trace]:
 
 
 def last_prologue_traces(fn: Any) -> list[Trace]:
+    """Each stage of the last call's prologue, which checks the guards and fetches the tensors."""
     return compiler(fn, called=True).stats.last_prologue_traces or []
 
 
 def last_epilogue_traces(fn: Any) -> list[Trace]:
+    """Each stage of the last call's epilogue, which replays Python's side effects and builds the result."""
     return compiler(fn, called=True).stats.last_epilogue_traces or []
 
 
@@ -64,14 +67,17 @@ def last_lowered(fn: Any) -> Lowered:
 
 
 def cache_option(fn: Any) -> CACHE_OPTIONS:
+    """The `cache` option of a jitted function."""
     return compiler(fn).data.cache_option
 
 
 def cache_hits(fn: Any) -> int:
+    """How many calls found an entry in the function's cache."""
     return compiler(fn).stats.cache_hits
 
 
 def cache_misses(fn: Any) -> int:
+    """How many calls found no entry in the function's cache."""
     return compiler(fn).stats.cache_misses
 
 
@@ -110,6 +116,7 @@ def last_interpreter_log(fn: Any) -> list[Any]:
 
 
 def last_interpreted_instructions(fn: Any) -> list[dis.Instruction]:
+    """The bytecode instructions that the frontend went through."""
     return list(_log(fn).instructions)
 
 
@@ -130,7 +137,9 @@ def print_last_interpreter_log(
             continue
         location = step.location
         is_internal = "site-packages" in location.filename or location.filename.startswith(sys.base_prefix)
-        start, end = ("\x1b[36m", "\x1b[0m") if use_colors and (color_internals or not is_internal) else ("", "")
+        is_coloured = use_colors and (color_internals or not is_internal)
+        start = "\x1b[36m" if is_coloured else ""
+        end = "\x1b[0m" if is_coloured else ""
         margin = "  " * step.depth if indent else ""
         if previous is None or (step.code is not previous.code and step.depth >= previous.depth):
             print_fn(f"{margin}{start}call {location.function}{end}")

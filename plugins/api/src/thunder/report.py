@@ -32,10 +32,12 @@ _GAP = 22
 
 
 def page(explanation: Explanation) -> str:
+    """The HTML of an explanation."""
     colours = dict(zip(explanation.executors, itertools.cycle(_COLOURS))) | {"torch": "#e4e4e4"}
     parts = [f"<h1>{escape(explanation.name)}</h1>", _pre("\n".join(explanation.summary()))]
     for title, problems in (("Runs as Python", explanation.fallbacks), ("Compiled again", explanation.recompilations)):
-        parts += [f"<h2>{title}</h2>", *map(_pre, problems)] if problems else []
+        if problems:
+            parts += [f"<h2>{title}</h2>", *map(_pre, problems)]
     directions = (
         ("Forward", [explanation.traces] if explanation.traces else [], explanation.forward),
         ("Backward", explanation.backward_stages, explanation.backward),
@@ -92,7 +94,7 @@ def _stage(before: Trace | None, after: Trace) -> str:
 
 
 def _graph(lines: list[BoundSymbol], operations: tuple[Operation, ...], colours: dict[str, str]) -> str:
-    """Each call is a box, one row below the lowest that feeds it."""
+    """The dataflow graph as SVG. Each call is a box, one row below the lowest that feeds it."""
     makers: dict[str, tuple[int, int]] = {}
     widths: dict[int, int] = {}
     edges = []

@@ -1,7 +1,7 @@
 """PyTorch's functions as symbols. Any other operator of `torch` is an opaque symbol, and any other name is itself."""
 
 import functools as _functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch as _torch
 import torch.utils.checkpoint as _checkpointing
@@ -11,13 +11,16 @@ from thunder_torch_ops.callables import is_torch_operator as _is_operator
 from thunder_torch_ops.opaque import for_proxies as _opaque
 from thunder_torch_ops.ops import OPERATORS as _OPERATORS
 
+if TYPE_CHECKING:  # for editors
+    from thunder._torch_symbols import *  # noqa: F403
+
 __all__ = ["checkpoint", "to_torch_dtype", *_OPERATORS]
 
 globals().update(_OPERATORS)
 
 
 def _for_tensors_too(name: str, on_tensors: Any) -> Any:
-    """Some names choose among several symbols, and so are functions of proxies alone."""
+    """Let a name that chooses among several symbols, and so takes only proxies, take real tensors too."""
     on_proxies = _OPERATORS[name]
 
     @_functools.wraps(on_proxies)

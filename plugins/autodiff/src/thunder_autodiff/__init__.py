@@ -1,1 +1,5 @@
-"""Compiled backward passes for Thunder."""
+"""Thunder's reverse-mode automatic differentiation."""
+
+from thunder_autodiff.rulebook import Derivative
+
+__all__ = ["Derivative"]

@@ -43,7 +43,7 @@ _MAX_VARIANTS = 16
 
 
 class BackwardPass:
-    """Each pattern of cotangents gets a trace of its own.
+    """The backward pass of one autograd node, with a trace for each pattern of cotangents that occurs.
 
     A missing cotangent must not become zeros: that costs time, and gives NaN behind `sqrt(0)`.
     """
@@ -74,6 +74,7 @@ class BackwardPass:
     def _sweep(
         self, cotangents: Sequence[TensorProxy | None], only: frozenset[Step] | None = None
     ) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
+        """The backward lines for these cotangents, and the inputs' gradients. `only` limits the steps."""
         seeds = {out.name: grad for out, grad in zip(self.node.outputs, cotangents) if grad is not None}
         lines, grads = self.tape.backward((step for step in self.node.steps if only is None or step in only), seeds)
         unfilled = {line.output.name: line.args[0] for line in lines if line.sym is or_zeros}
@@ -85,6 +86,7 @@ class BackwardPass:
 
     @property
     def needs(self) -> list[Proxy]:
+        """The values of the forward pass that the backward lines read."""
         return free_values(self.lines, self.grads, self.cotangents)
 
     def transform_jointly(self, forward: list[BoundSymbol], results: Sequence[Proxy]) -> list[BoundSymbol] | None:
@@ -92,7 +94,8 @@ class BackwardPass:
         args = (*self.trace.args, *self.cotangents)
         joint = self.trace.with_body([*forward, *self.lines], (tuple(results), self.grads), name="joint", args=args)
         original = joint
-        joint = [joint, *self.tape.compilation.run_stage("joint", joint)][-1]
+        if stages := self.tape.compilation.run_stage("joint", joint):
+            joint = stages[-1]
         if joint.body == original.body and str(joint.output) == str(original.output):
             return None
         if [value.name for value in joint.output[0]] != [value.name for value in results]:
@@ -101,14 +104,17 @@ class BackwardPass:
         forward = []
         self.lines = []
         for line in joint.body:
-            is_backward = not late.isdisjoint(names_in(tensors_among(line.flat_proxy_args)))
-            (self.lines if is_backward else forward).append(line)
-            late.update(out.name for out in line.flat_proxy_outs if is_backward)
+            if late.isdisjoint(names_in(tensors_among(line.flat_proxy_args))):
+                forward.append(line)
+            else:
+                self.lines.append(line)
+                late.update(out.name for out in line.flat_proxy_outs)
         self.grads = joint.output[1]
         self.is_transformed = True
         return forward
 
-    def settle(self, rematerializer: Rematerializer, chosen: set[str]) -> None:
+    def plan_saved_values(self, rematerializer: Rematerializer, chosen: set[str]) -> None:
+        """Decide what this node saves, given the values that the minimum cut has `chosen` for all nodes."""
         self.rematerializer = rematerializer
         self.chosen = chosen
         self.complete = rematerializer.with_recomputation(self.lines, self.grads, self.chosen)
@@ -120,7 +126,10 @@ class BackwardPass:
         self.saved_tensor_count = len(tensors_among(self.saved))
 
     def function_for(self, pattern: Pattern, wanted: Wanted = None) -> Callable[..., Any]:
-        """It takes a list of what was saved and a list of the cotangents that there are, and empties both."""
+        """The backward function for a pattern of cotangents, compiled on first use.
+
+        It takes a list of what was saved and a list of the cotangents that there are, and empties both.
+        """
         with self.tape.lock.held:
             if (pattern, wanted) not in self.compiled:
                 if len(self.compiled) >= _MAX_LAYOUTS and any(pattern):
@@ -157,7 +166,7 @@ class BackwardPass:
 
     @functools.cached_property
     def deciding_inputs(self) -> tuple[int, ...] | None:
-        """If these inputs are wanted, a backward pass for only some may as well be one for all."""
+        """The positions of inputs that, if wanted, make a pass for only some inputs equal to one for all."""
         has_effects = any(line.sym is call_hook for line in self.lines)
         return None if has_effects else deciding_inputs(self.node, self.tape.saving)
 
@@ -186,6 +195,7 @@ class BackwardPass:
         return None
 
     def usual_pattern(self) -> Pattern:
+        """The pattern in which every output has a cotangent with its proxy's strides."""
         return tuple(() if self.is_symbolic else grad.strides for grad in self.cotangents)  # type: ignore[misc]
 
     def _trace_for(self, pattern: Pattern, wanted: Wanted) -> Trace:
@@ -202,7 +212,7 @@ class BackwardPass:
                     for grad, strides in zip(cotangents, pattern)
                 ]
                 steps = self.walk_for(tuple(grad is not None for grad in given), wanted).steps
-                (lines, grads) = self._sweep(given, None if wanted is None else steps)
+                lines, grads = self._sweep(given, None if wanted is None else steps)
                 cotangents = tensors_among(given)
             if wanted is not None:
                 grads = tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted))
@@ -215,7 +225,10 @@ class BackwardPass:
         return trace
 
     def _without_cotangents(self, missing: Sequence[bool]) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
-        """For lines that a transform has changed. They are linear, so those that read only missing gradients go."""
+        """The lines and the gradients when some cotangents are missing, after a joint transform has changed the lines.
+
+        They are linear in the cotangents, so those that read only missing ones are dropped.
+        """
         absent = names_in(list(itertools.compress(self.cotangents, missing)))
         present = names_in(self.cotangents) - absent
         with self.trace.recording() as lines:
@@ -231,7 +244,7 @@ class BackwardPass:
 
     @functools.cached_property
     def replay_function(self) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
-        """It takes the inputs with the replay's constants, and what was saved."""
+        """The function that replays the node's forward pass. It takes the replay's arguments, and what was saved."""
         with self.tape.lock.held:
             return self.tape.compilation.resume("replay", self._compile_replay)
 

@@ -41,13 +41,15 @@ class ForwardFunction(DeferredTraces):
     passes: Sequence[BackwardPass]
 
     def stages(self) -> list[list[Trace]]:
-        """The largest backward pass comes last."""
+        """The stages of each backward pass, with the largest pass last."""
         return [each.latest_stages() for each in sorted(self.passes, key=lambda each: len(each.lines))]
 
     def compiled(self) -> list[Trace]:
+        """Every backward trace that has been compiled so far."""
         return [stage for each in self.passes for stages in each.stages.values() for stage in stages]
 
     def are_compiled(self) -> bool:
+        """Whether each node has a compiled backward pass."""
         return all(each.stages for each in self.passes)
 
 
@@ -76,7 +78,7 @@ with_history = Symbol("with_history", _with_history, "autodiff.with_history", py
 
 
 def grad_mode_frame(enabled: bool, compilation: Compilation) -> Frame:
-    """Runs a trace with grad mode on or off, whatever the caller's is."""
+    """A frame that runs a trace with grad mode on or off, whatever the caller's is."""
     if enabled == compilation.grad_enabled:
         return Frame()
     return Frame(setup=(_set_grad_mode(enabled),), cleanup=(_set_grad_mode(compilation.grad_enabled),))
@@ -105,6 +107,7 @@ class Tail:
         self._lines.append(BoundSymbol(with_history, (self.copies[argument.name], argument), {}, stand_in))
 
     def attach(self, backward: BackwardPass) -> None:
+        """Add the line that gives a node's outputs their `grad_fn`."""
         count = backward.saved_tensor_count
         saved = swap_proxies(tuple(backward.saved), self.copies)
         arguments = {

@@ -34,7 +34,9 @@ def saved_but_unread(line: BoundSymbol) -> list[TensorProxy]:
     """The tensors that eager saves for a line and that our rules do not read. Autograd still checks their versions."""
     operands = tensors_among(line.flat_proxy_args)
     results = tensors_among(line.flat_proxy_outs)
-    if line.sym in _CHECK_THEIR_INPUT or (line.sym is ops.pad and {"reflect", "replicate"} & set(_words(line))):
+    if line.sym in _CHECK_THEIR_INPUT or (
+        line.sym is ops.pad and {"reflect", "replicate"} & set(_string_arguments(line))
+    ):
         return operands[:1]
     if line.sym in (ops.index_add, ops.index_copy):
         return [source for source in operands[2:] if source.requires_grad]
@@ -45,5 +47,5 @@ def saved_but_unread(line: BoundSymbol) -> list[TensorProxy]:
     return []
 
 
-def _words(line: BoundSymbol) -> list[str]:
+def _string_arguments(line: BoundSymbol) -> list[str]:
     return [arg for arg in line.flat_args if isinstance(arg, str)]

@@ -25,10 +25,11 @@ class _Remainder:
 
 
 class CompiledBackward(torch.autograd.Function):
-    """A node whose outputs are computed already."""
+    """An autograd node whose outputs are computed already, and whose backward runs a `BackwardPass`."""
 
     @staticmethod
     def forward(ctx: Any, state: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Save what `state` holds for backward, and return its outputs."""
         ctx.backward_pass, outputs, tensors, ctx.others, arguments = state
         ctx.remainder = None
         ctx.set_materialize_grads(False)
@@ -41,20 +42,22 @@ class CompiledBackward(torch.autograd.Function):
                     positions[id(tensor)] = len(tensors)
                     tensors.append(tensor)
             arguments = [_Packed(positions[id(value)]) if id(value) in positions else value for value in arguments]
-        ctx.replay_arguments, ctx.versions = arguments, private.versions(arguments)
+        ctx.replay_arguments = arguments
+        ctx.versions = private.versions(arguments)
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
 
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        """Run the compiled backward pass, or a replay where only PyTorch can give the answer."""
         backward_pass: BackwardPass = ctx.backward_pass
         remainder: _Remainder | None = ctx.remainder
         tensors = ctx.saved_tensors if remainder is None else remainder.tensors
         if ctx.replay_arguments is None:
             raise RuntimeError(_SECOND_TIME)
         if backward_pass.freed_steps or backward_pass.reentrant_steps:
-            _require_a_way_through(ctx, cotangents)
+            _require_runnable_steps(ctx, cotangents)
         given = [grad for grad in cotangents if grad is not None]
         if torch.is_grad_enabled() or not all(map(private.has_storage, given)):
             return None, *_replayed_backward(ctx, tensors, cotangents)
@@ -65,7 +68,10 @@ class CompiledBackward(torch.autograd.Function):
         is_whole = wanted is None and remainder is None and len(given) == len(cotangents)
         if (is_whole or not _keeps_a_remainder(ctx, tensors, cotangents, wanted)) and not private.graph_is_retained():
             private.release_saved_tensors(ctx)
-            ctx.others, ctx.remainder, ctx.replay_arguments = (), None, None if saved else ctx.replay_arguments
+            ctx.others = ()
+            ctx.remainder = None
+            if saved:  # as in eager, a node that saves nothing can run again
+                ctx.replay_arguments = None
         del tensors, remainder  # so that the function can free each at its last use
         if backward_pass.is_symbolic:
             pattern = tuple([None if grad is None else () for grad in cotangents])
@@ -97,14 +103,15 @@ def _is_worth_packing(tensor: torch.Tensor) -> bool:
 
 
 def _wanted(ctx: Any) -> Wanted:
-    deciding = ctx.backward_pass.deciding_inputs if ctx.remainder is None else None  # each question is slow
+    """For each input, whether the running backward pass needs its gradient. `None` means all of them."""
+    deciding = ctx.backward_pass.deciding_inputs if ctx.remainder is None else None  # `is_wanted` is slow
     if deciding is not None and all(private.is_wanted(ctx.next_functions[position][0]) for position in deciding):
         return None
     wanted = tuple([private.is_wanted(node) for node, _ in ctx.next_functions])
     return None if all(wanted) else wanted
 
 
-def _require_a_way_through(ctx: Any, cotangents: Sequence[Any]) -> None:
+def _require_runnable_steps(ctx: Any, cotangents: Sequence[Any]) -> None:
     """Raise eager's error if this backward pass meets a step that refuses it."""
     backward_pass: BackwardPass = ctx.backward_pass
     wanted = None if private.runs_whole_graph() else tuple(private.is_wanted(node) for node, _ in ctx.next_functions)
@@ -129,7 +136,8 @@ def _keeps_a_remainder(ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Se
     if private.graph_is_retained():
         return True
     freed = walk.freed if remainder is None else walk.freed | remainder.freed
-    if not walk.leaves_a_way or freed >= ctx.backward_pass.saving_steps > frozenset():
+    saving_steps = ctx.backward_pass.saving_steps
+    if not walk.leaves_a_path or (saving_steps and freed >= saving_steps):
         return False
     # Detached, since a saved output would hold this node, which would hold it.
     kept = [tensor.detach() if tensor.grad_fn is ctx else tensor for tensor in tensors]
@@ -138,13 +146,14 @@ def _keeps_a_remainder(ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Se
 
 
 def _is_unwritten(ctx: Any) -> bool:
+    """Whether no argument of the replay has been written to since forward."""
     return bool(ctx.versions == private.versions(ctx.replay_arguments))
 
 
 def _replayed_backward(
     ctx: Any, saved: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
 ) -> Sequence[torch.Tensor | None]:
-    """Have PyTorch do the whole again.
+    """Run the node's forward pass again under PyTorch's autograd, and differentiate that.
 
     A compiled backward knows nothing of how what it saved depends on the inputs, which `create_graph` needs, and its
     kernels cannot read the batched cotangents of `vmap`.
@@ -173,6 +182,8 @@ def _replayed_backward(
 
 
 class DeadEnd(torch.autograd.Function):
+    """An autograd node whose outputs require grad, and that passes no gradient on."""
+
     @staticmethod
     def forward(ctx: Any, state: tuple[Any, ...], anchor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(state[1])

@@ -24,6 +24,7 @@ from thunder_torch_ops.autograd_symbols import REENTRANT, WHOLE_GRAPH, autograd_
 
 
 def expand_gradients(trace: Trace, compilation: Compilation) -> Trace:
+    """Replace each call of `torch.autograd.grad` in a trace by the lines that compute its gradients."""
     if not any(line.sym is autograd_grad for line in trace.body):
         return trace
     trace = with_own_proxies(trace)
@@ -64,11 +65,14 @@ def _expand(trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], 
             accumulate(seeds, output, clang.full_like(output, 1) if cotangent is None else cotangent)
         backward, grads = tape.backward(tape.steps, seeds)
         lines += backward
-        results = []
+        results: list[TensorProxy | None] = []
         for input, result in zip(inputs, call.output):
-            grad = None if result is None else grads[input.name] if input.name in grads else clang.zeros_like(input)
+            if result is None:
+                results.append(None)
+                continue
+            grad = grads[input.name] if input.name in grads else clang.zeros_like(input)
             # A copy, because the program may write to it, and it may be a cotangent or another input's gradient.
-            results.append(None if grad is None else prims.restride(grad, result.strides))
+            results.append(prims.restride(grad, result.strides))
     lines = needed_by(redirect(lines, results, call), call.output)
     for line in lines:
         propagate_requires_grad(line)

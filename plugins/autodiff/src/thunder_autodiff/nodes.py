@@ -19,12 +19,15 @@ from thunder_core import TensorProxy, tensors_among
 
 @attrs.define(eq=False)
 class Node:
+    """The steps that one node of PyTorch's autograd differentiates."""
+
     steps: list[Step] = attrs.Factory(list)  # in forward order
     outputs: list[TensorProxy] = attrs.Factory(list)
     is_visible: bool = False  # whether the caller gets one of its outputs
 
     @property
     def inputs(self) -> list[TensorProxy]:
+        """The tensors from outside the node that may get a gradient."""
         own = {out.name for step in self.steps for out in step.line.flat_proxy_outs}
         args = (arg for step in self.steps if step.backward for arg in step.inputs or _declared(step))
         return list({arg.name: arg for arg in args if arg.name not in own}.values())
@@ -36,16 +39,18 @@ def _declared(step: Step) -> list[TensorProxy]:
 
 
 def plan_nodes(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[Node]:
-    """The nodes, each after those that feed it."""
+    """Divide the steps into nodes, each after those that feed it."""
     exact = _cut(steps, {result.name for result in results})
-    return _in_order(_joined(exact, steps)) or exact
+    return _topologically_sorted(_joined(exact, steps)) or exact
 
 
 def single_node(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[Node]:
+    """One node for all the steps, or none if no result needs a gradient."""
     return [Node(list(steps), list(results), True)] if results else []
 
 
 def _cut(steps: Sequence[Step], results: set[str]) -> list[Node]:
+    """Start a node at each result, and at each value that several nodes read."""
     readers: dict[str, set[Node]] = collections.defaultdict(set)
     nodes: list[Node] = []
     for step in reversed(steps):
@@ -59,8 +64,9 @@ def _cut(steps: Sequence[Step], results: set[str]) -> list[Node]:
             nodes += owners
         (node,) = owners
         node.steps.append(step)
-        for arg in step.inputs if step.backward else ():
-            readers[arg.name].add(node)
+        if step.backward:
+            for arg in step.inputs:
+                readers[arg.name].add(node)
     for node in nodes:
         node.steps.reverse()
     return nodes[::-1]
@@ -94,7 +100,7 @@ def _joined(nodes: list[Node], steps: Sequence[Step]) -> list[Node]:
     return joined
 
 
-def _in_order(nodes: list[Node]) -> list[Node] | None:
+def _topologically_sorted(nodes: list[Node]) -> list[Node] | None:
     try:
         return list(graphlib.TopologicalSorter(_feeders(nodes)).static_order())
     except graphlib.CycleError:

@@ -43,7 +43,7 @@ def ends_of(graph: _Graph) -> list[Any]:
 
 
 def end_proxies(line: BoundSymbol) -> list[Any]:
-    """What stands for `ends_of` the line's graph in the trace."""
+    """The proxies that stand in the trace for the `ends_of` a line's graph."""
     return [*_call_of(line)[1], *line.flat_outs]
 
 
@@ -80,7 +80,7 @@ add_gradients = Symbol(
     calls_pytorch=True,
     python_impl=_add_gradients,
 )
-"""The sum of two of PyTorch's gradients as they are, so that of two sparse ones is sparse."""
+"""Adds two of PyTorch's gradients as they are, so that the sum of two sparse ones is sparse."""
 
 or_zeros = Symbol(
     "or_zeros",
@@ -90,15 +90,15 @@ or_zeros = Symbol(
     calls_pytorch=True,
     python_impl=_or_zeros,
 )
-"""PyTorch may give `None` or a sparse tensor for a gradient. Only the caller of a backward can take those."""
+"""Makes a dense tensor of one of PyTorch's gradients, which may be `None` or sparse."""
 
 
 def _leaf(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_()
 
 
-def _unheld_variable(tensor: torch.Tensor) -> Any:
-    """A graph holds on to its leaves. No gradient goes on to this one's, which is empty."""
+def _variable_not_held_by_graph(tensor: torch.Tensor) -> Any:
+    """An alias to differentiate by. A graph keeps its leaves alive, so a scalar is the leaf in its place."""
     return WithHistory.apply(tensor.detach(), tensor.new_zeros(()).requires_grad_())
 
 
@@ -112,6 +112,7 @@ class _Call:
     def record(
         self, args: Any, kwargs: Any, connected: bool, new_variable: Callable[..., Any] = _leaf
     ) -> tuple[Any, _Graph]:
+        """Call the function under autograd. With `connected`, its graph leads on to the arguments' histories."""
         leaves = tree_leaves((args, kwargs))
         with torch.enable_grad():
             inputs = {}
@@ -132,14 +133,16 @@ class _Call:
         return result, _Graph([inputs[id(leaves[position])] for position in self.positions], results)
 
     def with_graph(self, *args: Any, **kwargs: Any) -> tuple[Any, _Graph]:
+        """Call the function, and give its detached result with its graph."""
         if private.has_saved_tensor_hooks():  # they are there to free memory, so the graph holds only what they pack
-            result, graph = self.record(args, kwargs, False, _unheld_variable)
+            result, graph = self.record(args, kwargs, False, _variable_not_held_by_graph)
             graph = _Graph(*([_edge(end) for end in ends] for ends in (graph.inputs, graph.results)))
         else:
             result, graph = self.record(args, kwargs, connected=False)
         return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, result), graph
 
     def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the function again, and give the gradients of its differentiated arguments."""
         tracked = torch.is_grad_enabled()
         graph = self.record(args, kwargs, connected=tracked)[1]
         grads = graph.backward(cotangents, create_graph=tracked)
@@ -182,8 +185,8 @@ def _put_grads(symbol: Symbol, inputs: list[TensorProxy], *args: Any, **kwargs: 
         put_grad(input, or_zeros(grad, input.shape, input.dtype, input.device) if may_be_none else grad)
 
 
-def keeping_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]], None]]:
-    """The line changed to keep PyTorch's graph, and what records the backward through that graph."""
+def keep_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]], None]]:
+    """The line changed to keep PyTorch's graph, and a function that records the backward through that graph."""
     call, inputs = _call_of(line)
     graph = AnyProxy(name="graph")
     forward = _symbol(f"{line.sym.name}_with_graph", call.with_graph, line.tags - line.marks)
@@ -193,7 +196,7 @@ def keeping_graph(line: BoundSymbol) -> tuple[BoundSymbol, Callable[[list[Any]],
 
 
 def recomputing(line: BoundSymbol) -> Callable[[list[Any]], None]:
-    """What records a backward that runs the operator again. It is a pure function, so it has a gradient in turn."""
+    """A function that records a backward which runs the operator again, and so can be differentiated in turn."""
     if not line.tags.isdisjoint({Tag.RANDOM, Tag.EFFECT}):
         raise CannotCompile(f"it takes a gradient through {line.sym.name}, which cannot run twice", line.location)
     call, inputs = _call_of(line)

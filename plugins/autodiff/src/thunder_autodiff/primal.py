@@ -1,4 +1,4 @@
-"""Finds one node's part of a forward pass. There may be as many nodes as lines, so it looks at that part only."""
+"""Finds the lines of a forward pass that belong to one autograd node."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from thunder_torch_ops.autograd_symbols import register_hook
 
 
 class Primal:
+    """An index of a forward pass's lines. There may be as many nodes as lines, so a look-up must not scan them all."""
+
     def __init__(self, lines: Sequence[BoundSymbol]) -> None:
         self.lines = lines
         self.makers: dict[str, int] = {}

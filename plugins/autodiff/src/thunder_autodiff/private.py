@@ -51,11 +51,12 @@ def versions(values: Sequence[Any]) -> list[int]:
 
 
 def without_base(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd forbids writes to a view that a custom node returns, even where no one else holds the base."""
+    """The tensor as a non-view, because autograd forbids writes to a view that a custom node returns."""
     return tensor if tensor._base is None else tensor.detach()
 
 
 def release_saved_tensors(context: Any) -> None:
+    """Drop a node's references to its saved tensors, unless the graph is retained."""
     context.maybe_clear_saved_tensors()
 
 
@@ -63,6 +64,7 @@ runs_whole_graph = torch.autograd._is_checkpoint_valid  # no `inputs=` leaves ou
 
 
 def has_saved_tensor_hooks() -> bool:
+    """Whether `saved_tensors_hooks` is in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -75,5 +77,5 @@ def is_wanted(node: Any) -> bool:
 
 
 def copy_all(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Of floats. On a GPU it takes one launch for all."""
+    """Copy floating-point tensors, in one launch on a GPU."""
     return list(torch._foreach_mul(tensors, 1))

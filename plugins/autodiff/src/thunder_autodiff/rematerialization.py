@@ -51,6 +51,7 @@ wait_for = Symbol(
 
 
 def checkpoint_of(line: BoundSymbol) -> Checkpoint | None:
+    """The mark of the activation checkpoint that a line is in, if any."""
     return next((mark for mark in line.marks if isinstance(mark, Checkpoint)), None)
 
 
@@ -69,10 +70,10 @@ def is_small(tensor: TensorProxy) -> bool:
 
 
 class Rematerializer:
-    """A forward pass in fine grain: each line that can fuse is taken apart into its primitives.
+    """Chooses the values that forward saves, and adds the lines that recompute the rest to backward.
 
-    `needed` are the values that backward reads, `unread` those that eager saves besides, and `cuts` those that
-    pass from one node to another.
+    It takes each line that can fuse apart into its primitives. `needed` are the values that backward reads, `unread`
+    those that eager saves besides, and `cuts` those that pass from one node to another.
     """
 
     def __init__(
@@ -94,8 +95,10 @@ class Rematerializer:
             if all(Tag.MATMUL not in leaf.tags for leaf in leaves) and any(can_fuse(ex, line) for ex in fusers):
                 self.fused.update(leaves)
                 self.lines += leaves
+            elif Tag.RANDOM in line.tags and checkpoint_of(line):
+                self.lines += leaves
             else:
-                self.lines += leaves if Tag.RANDOM in line.tags and checkpoint_of(line) else [line]
+                self.lines.append(line)
         self.originals: dict[str, TensorProxy] = {}  # what each copy is a copy of, by its name
         self.written = {tensor.storage for line in trace.body for tensor in line.written}
         self.needed = needed
@@ -140,44 +143,44 @@ class Rematerializer:
         After a write through `.data`, eager reads the new values of a tensor that it saved, and the old values of what
         it computed from that tensor. The cut weighs each copy against saving such a value.
         """
-        twins: dict[str, Any] = {}
+        copies: dict[str, Any] = {}
 
-        def add_twin(value: TensorProxy) -> None:
+        def add_copy(value: TensorProxy) -> None:
             is_saved = value.storage in self.eager_saves and value.storage in self.exposed
             is_weight = value.name in argument_facts(trace).weights or (
                 value.name in trace.parameters and is_small(value)
             )
             if (is_saved or is_weight) and value.storage not in self.written:
-                twins[value.name] = TensorProxy(f"{value.name}_copy", like=value)
-                self.originals[twins[value.name].name] = value
+                copies[value.name] = TensorProxy(f"{value.name}_copy", like=value)
+                self.originals[copies[value.name].name] = value
 
         for arg in tensors_among(trace.args):
-            add_twin(arg)
+            add_copy(arg)
         lines = []
         for line in self.lines:
-            reads_one = any(arg.name in twins for arg in line.flat_proxy_args) and checkpoint_of(line) is None
+            reads_one = any(arg.name in copies for arg in line.flat_proxy_args) and checkpoint_of(line) is None
             is_view = line.is_view and all(leaf.sym.module == "prims" for leaf in line.leaves())
             if reads_one and (is_view or self._is_inner_cast(line)):
-                lines += self._on_twins(trace, line, twins)
+                lines += self._repeat_on_copies(trace, line, copies)
             elif reads_one and not line.is_view and (line in self.fused or line.sym is prims.convert_element_type):
                 is_fused = line in self.fused
-                line = line.swap(twins)
+                line = line.swap(copies)
                 if is_fused:
                     self.fused.add(line)
             lines.append(line)
             for out in tensors_among(line.flat_proxy_outs):
-                if not line.is_view and out.name not in twins:
-                    add_twin(out)
+                if not line.is_view and out.name not in copies:
+                    add_copy(out)
         self.lines = lines
 
-    def _on_twins(self, trace: Trace, line: BoundSymbol, twins: dict[str, Any]) -> list[BoundSymbol]:
-        """A view or a cast once more, of the copy. Its results join `twins`."""
+    def _repeat_on_copies(self, trace: Trace, line: BoundSymbol, copies: dict[str, Any]) -> list[BoundSymbol]:
+        """Repeat a view or a cast on the copy of its operand, and add its results to `copies`."""
         with trace.recording(like=line) as lines:
             for leaf in line.leaves():
-                args = swap_proxies(leaf.args, twins)
+                args = swap_proxies(leaf.args, copies)
                 if leaf.sym is prims.as_strided and args[0].strides != leaf.args[0].strides:
                     args = (prims.restride(args[0], leaf.args[0].strides), *args[1:])
-                twins[leaf.output.name] = leaf.sym(*args, **leaf.kwargs)
+                copies[leaf.output.name] = leaf.sym(*args, **leaf.kwargs)
         self.derived_from_copies |= names_in([new.flat_proxy_outs for new in lines])
         if line in self.fused:
             self.fused.update(lines)
@@ -206,7 +209,7 @@ class Rematerializer:
         if (region := checkpoint_of(line)) is not None:
             # What leaves a checkpoint is where the next one starts from. A graph of PyTorch's must not be kept, though.
             outs = line.flat_proxy_outs
-            return not all(self._leaves(out, region) for out in outs) or self.results.issuperset(names_in(outs))
+            return not all(self._escapes(out, region) for out in outs) or self.results.issuperset(names_in(outs))
         if not self.cuts.isdisjoint(out.name for out in line.flat_proxy_outs):
             return False  # every later node would repeat it, and all that it comes from
         if line not in self.fused:  # the float32 copies within an operator on half types are not eager's to keep
@@ -221,10 +224,11 @@ class Rematerializer:
         return not depth or all(self.depths[reader] == depth for reader in readers)
 
     def _cost(self, value: Proxy) -> float:
+        """What the minimum cut pays for saving a value, in bytes."""
         maker = self.makers.get(value.name)
         if maker is not None and self._can_recompute(maker):
             region = checkpoint_of(maker)
-            is_inner = region is not None and not self._leaves(value, region)
+            is_inner = region is not None and not self._escapes(value, region)
             if maker.is_view or is_inner or value.name in self.derived_from_copies:
                 return math.inf
             if region is not None and value.name not in self.results:
@@ -235,7 +239,7 @@ class Rematerializer:
             return 1 + size_in_bytes(value) // 64  # forward writes it anyway, but backward would have to read it
         return 1 if isinstance(value, TensorProxy) and value.storage in self.parameters else size_in_bytes(value) + 1
 
-    def _leaves(self, value: Proxy, region: Checkpoint) -> bool:
+    def _escapes(self, value: Proxy, region: Checkpoint) -> bool:
         """Whether a value, or a view of it, is read outside its checkpoint."""
         pending = [value]
         while pending:
@@ -245,8 +249,8 @@ class Rematerializer:
             pending += (out for reader in self.readers[name] if reader.is_view for out in reader.flat_proxy_outs)
         return False
 
-    def _operands_of_products(self, backward: Sequence[BoundSymbol]) -> set[str]:
-        """On a GPU these are saved, as in eager: no kernel of backward has them, so each would need its own."""
+    def _matmul_operands(self, backward: Sequence[BoundSymbol]) -> set[str]:
+        """The operands of backward's matmuls on a GPU. They are saved, since recomputing each would take a launch."""
         leaves = [leaf for line in backward for leaf in line.leaves()]
         makers = self.makers | {out.name: leaf for leaf in leaves for out in leaf.flat_proxy_outs}
         operands = set()
@@ -259,7 +263,7 @@ class Rematerializer:
 
     def choose(self, backward: Sequence[BoundSymbol]) -> list[Proxy]:
         """The values to save for the backward lines."""
-        kept = self._operands_of_products(backward)
+        kept = self._matmul_operands(backward)
         kept |= {  # a result that eager saves is read as it is by then
             out.name
             for line in self.lines
@@ -303,5 +307,6 @@ class Rematerializer:
             for maker in sorted(missing, key=self.positions.__getitem__):
                 recomputed.update(out.name for out in maker.flat_proxy_outs)
                 lines.append(maker)
-            lines += [] if line is None else [line]
+            if line is not None:
+                lines.append(line)
         return lines

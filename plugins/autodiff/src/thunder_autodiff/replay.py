@@ -80,6 +80,7 @@ class _OldValues:
             tensor.data.copy_(old.data)
 
     def read(self, name: str) -> torch.Tensor:
+        """The value that the forward pass had under this name."""
         old: torch.Tensor = self._values[name]
         return old.detach()
 

@@ -1,8 +1,8 @@
-"""Finds the grad rule for a line."""
+"""Registers grad rules, and finds the one for a line."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -15,24 +15,25 @@ __all__ = ["register_augmented_forward", "register_backward", "register_grad"]
 
 Rule = Callable[..., Any]
 
-_registered: dict[Any, Rule] = {}
-_augmented_forwards: dict[Any, Rule] = {}
-_backwards: dict[Any, Rule] = {}
+_registered: dict[Hashable, Rule] = {}
+_augmented_forwards: dict[Hashable, Rule] = {}
+_backwards: dict[Hashable, Rule] = {}
 
 
 class UseDecomposition(Exception):
-    """Raised by a rule that does not cover these arguments."""
+    """Raised by a rule that does not cover these arguments, to have the decomposition differentiated."""
 
 
 class UsePyTorch(Exception):
-    """Raised by a rule: PyTorch's own backward is better here than the decomposition's."""
+    """Raised by a rule to have PyTorch's own backward differentiate the line."""
 
 
 @attrs.frozen
 class Derivative:
-    """The usual kind of rule, whose forward is the symbol itself.
+    """A grad rule that is given by its backward half alone. Its forward is the symbol itself.
 
-    `backward(grad, out, *args, **kwargs)` calls `put_grad`. Knowing that, autodiff need not trace the forward again.
+    `backward(grad, out, *args, **kwargs)` calls `put_grad`. For a symbol with several results, `grad` has the structure
+    of `out`, with `None` for a result that has no gradient.
     """
 
     symbol: Symbol
@@ -44,6 +45,8 @@ class Derivative:
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if contributed_rule(self.symbol.id) != self:
+            raise CannotSave(f"the derivative of {self.symbol.name} is not a plugin's grad rule")
         return contributed_rule, (self.symbol.id,)
 
 
@@ -57,11 +60,11 @@ class NeedsCompilation:
         return self.rule(*args, **kwargs)
 
 
-def _id(symbol: Any) -> Any:
+def _id(symbol: Symbol | Hashable) -> Any:
     return symbol.id if isinstance(symbol, Symbol) else symbol
 
 
-def register_grad(symbol: Any, rule: Rule) -> None:
+def register_grad(symbol: Symbol | Hashable, rule: Rule) -> None:
     """Differentiate a symbol, or the symbol with this id, by `rule` from now on."""
     _registered[_id(symbol)] = rule
 
@@ -72,24 +75,24 @@ def require_only_installed_rules() -> None:
         raise CannotSave("a grad rule has been registered outside any plugin")
 
 
-def register_augmented_forward(symbol: Any) -> Callable[[Rule], Rule]:
-    """The first half of a rule: it takes the symbol's arguments and returns `(result, saved)`."""
+def register_augmented_forward(symbol: Symbol | Hashable) -> Callable[[Rule], Rule]:
+    """Decorate the first half of a rule, which takes the symbol's arguments and returns `(result, saved)`."""
     return lambda half: _register_half(_augmented_forwards, _id(symbol), half)
 
 
-def register_backward(symbol: Any) -> Callable[[Rule], Rule]:
-    """The second half: it takes `(*saved, *cotangents)` and returns a gradient for each argument."""
+def register_backward(symbol: Symbol | Hashable) -> Callable[[Rule], Rule]:
+    """Decorate the second half of a rule, which takes `(*saved, *cotangents)` and returns the arguments' gradients."""
     return lambda half: _register_half(_backwards, _id(symbol), half)
 
 
-def _register_half(table: dict[Any, Rule], id: Any, half: Rule) -> Rule:
+def _register_half(table: dict[Hashable, Rule], id: Hashable, half: Rule) -> Rule:
     table[id] = half
     if id in _augmented_forwards and id in _backwards:
         register_grad(id, _joined(id, _augmented_forwards[id], _backwards[id]))
     return half
 
 
-def _joined(id: Any, forward: Rule, backward: Rule) -> Rule:
+def _joined(id: Hashable, forward: Rule, backward: Rule) -> Rule:
     def rule(*args: Any, **kwargs: Any) -> Any:
         result, saved = forward(*args, **kwargs)
         grads = backward(*saved, *map(get_grad, tree_leaves(result)))
@@ -107,6 +110,7 @@ def _joined(id: Any, forward: Rule, backward: Rule) -> Rule:
 
 
 def executor_rule(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
+    """The `grad_transform` of the first executor that has one for the line and accepts it."""
     for executor in executors:
         implementation = executor.implementation(line) if line.sym.id in executor.implementations else None
         if implementation is not None and implementation.grad_transform and implementation.accepts(line):
@@ -115,19 +119,23 @@ def executor_rule(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | No
 
 
 def rule_for(line: BoundSymbol, executors: Sequence[Executor]) -> Rule | None:
-    """`None` if the line is to be differentiated through its decomposition, or else by PyTorch."""
+    """The grad rule for a line: an executor's, a registered one or a plugin's, in that order.
+
+    `None` means that the line is differentiated through its decomposition, or else by PyTorch.
+    """
     rule = executor_rule(line, executors) or _registered.get(line.sym.id)
     if rule is not None or _has_override_inside(line, executors):
         return rule
     return contributed_rule(line.sym.id)
 
 
-def contributed_rule(id: Any) -> Rule | None:
+def contributed_rule(id: Hashable) -> Rule | None:
+    """The grad rule that a plugin has for the symbol with this id."""
     return registry().rule(GradRule, id)
 
 
 def _has_override_inside(line: BoundSymbol, executors: Sequence[Executor]) -> bool:
-    """A user's rule for a primitive also holds in a composite that is only another name for it."""
+    """Whether the line only wraps one other, for which a user or an executor has a rule."""
     if len(line.subsymbols) != 1:
         return False
     (inner,) = line.subsymbols

@@ -60,18 +60,18 @@ def autodiff(trace: Trace, compilation: Compilation) -> Trace:
 
 
 def _split(trace: Trace, compilation: Compilation) -> Trace:
-    executors_list = compilation.executors
+    """Differentiate a trace, choose what to save, and give its forward pass."""
     has_joint_transforms = bool(compilation.transforms["joint"])
-    core, tail = _core_and_tail(trace, has_joint_transforms)
+    body, tail = _body_and_tail(trace, has_joint_transforms)
     results = free_values(tail, trace.output)
     arguments = names_in(trace.args)
     differentiable = [value for value in tensors_among(results) if value.requires_grad and value.name not in arguments]
 
     tape = Tape(trace, compilation, exposed={tensor.storage for tensor in tensors_among((*trace.args, *results))})
-    relevant = set(prune(core, differentiable, keep=lambda line: not line.flat_proxy_outs))
-    steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in core}
+    relevant = set(prune(body, differentiable, keep=lambda line: not line.flat_proxy_outs))
+    steps = {line: tape.add(line) if line in relevant else [Step(line, [line])] for line in body}
     forward = [new for some in steps.values() for step in some for new in step.forward]
-    primal = Primal(core)
+    primal = Primal(body)
     passes = []
     if has_joint_transforms and differentiable:
         whole = BackwardPass(trace, tape, single_node(tape.steps, differentiable)[0], primal)
@@ -80,7 +80,8 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
             steps = {}
             passes = [whole]
     if not passes:
-        nodes = (single_node if _is_one_node(core) else plan_nodes)(tape.steps, differentiable)
+        divide = single_node if _is_one_node(body) else plan_nodes
+        nodes = divide(tape.steps, differentiable)
         passes = [BackwardPass(trace, tape, node, primal) for node in nodes]
     outputs = [each.node.outputs for each in passes]
     inputs = [each.inputs for each in passes]
@@ -89,27 +90,27 @@ def _split(trace: Trace, compilation: Compilation) -> Trace:
     needed = proxies_in([each.needs for each in passes])
     unread = [value for values in tape.unread.values() for value in values]
     cuts = names_in(inputs) & names_in(outputs)
-    rematerializer = Rematerializer(trace, forward, results, needed, unread, cuts, executors_list)
+    rematerializer = Rematerializer(trace, forward, results, needed, unread, cuts, compilation.executors)
     backward = [line for each in passes for line in each.lines]
     chosen = names_in(rematerializer.choose(backward))
     for each in passes:
-        each.settle(rematerializer, chosen)
+        each.plan_saved_values(rematerializer, chosen)
     saved = proxies_in([each.saved for each in passes])
-    written = {tensor.storage for line in core for tensor in line.written}
+    written = {tensor.storage for line in body for tensor in line.written}
     overwritten = [value for value in tensors_among(proxies_in(inputs)) if value.storage in written]
     held = proxies_in([[each.replay_constants for each in passes], overwritten])
     checks = [line for each in passes for line in each.checks]
-    lines = _regrouped(steps, forward, names_in([saved, held, results, free_values(checks, ())]))
+    lines = _forward_lines(steps, forward, names_in([saved, held, results, free_values(checks, ())]))
 
     # What backward or a replay reads is copied, if its memory may be overwritten before then.
     with trace.recording() as copying:
         originals = {v.name: v for v in tensors_among(saved) if v.storage in rematerializer.must_copy}
         originals |= {v.name: v for v in tensors_among(held) if v.storage in written}
         copies = {name: clang.clone(value) for name, value in originals.items()}
-        twins = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
-        weights = {name: value for name, value in twins.items() if value.name in trace.parameters and is_small(value)}
+        copied = {v.name: rematerializer.originals[v.name] for v in saved if v.name in rematerializer.originals}
+        weights = {name: value for name, value in copied.items() if value.name in trace.parameters and is_small(value)}
         copies |= _copied_together(weights)
-        copies |= {name: clang.clone(value) for name, value in twins.items() if name not in weights}
+        copies |= {name: clang.clone(value) for name, value in copied.items() if name not in weights}
     lines = _before_stores(lines, [*checks, *copying])
 
     output = tuple(results), swap_proxies(saved, copies), swap_proxies(held, copies)
@@ -143,37 +144,42 @@ _copy_all = Symbol(
 
 
 def _copied_together(weights: dict[str, TensorProxy]) -> dict[str, TensorProxy]:
-    """A model has hundreds of small ones, each of which would be a loop of its own in a fusion."""
+    """Copy small weights in one call. A model has hundreds, each of which would be a loop of its own in a fusion."""
     floats = {name: weight for name, weight in weights.items() if weight.is_floating_point() and len(weights) > 2}
     copies = dict(zip(floats, _copy_all(list(floats.values())))) if floats else {}
     return copies | {name: clang.clone(weight) for name, weight in weights.items() if name not in floats}
 
 
 def _is_one_node(lines: Sequence[BoundSymbol]) -> bool:
-    """Each node would run such a line again, and how often a collective runs must not depend on the cut."""
+    """Whether backward must be one node: each would repeat a `RECOMPUTE` line, which may be a collective."""
     return any(AutogradTag.RECOMPUTE in line.tags for line in lines)
 
 
-def _core_and_tail(trace: Trace, has_joint_transforms: bool) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
-    """A hook on a result goes to the tail: autograd runs it, also for a gradient with respect to that result."""
+def _body_and_tail(trace: Trace, has_joint_transforms: bool) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+    """Divide the lines into those that autodiff handles, and those that run last, under PyTorch's autograd.
+
+    A hook on a result goes to the tail, so that it also runs for a gradient with respect to that result.
+    """
     has_many_nodes = not has_joint_transforms and not _is_one_node(trace.body)
     results = names_in(trace.output) if has_many_nodes else set()
-    core: list[BoundSymbol] = []
+    body: list[BoundSymbol] = []
     tail: list[BoundSymbol] = []
     for line in trace.body:
         is_late = Tag.RESTORES_ALIASING in line.marks or (line.sym is register_hook and line.args[0].name in results)
-        (tail if is_late else core).append(line)
-    return core, tail
+        (tail if is_late else body).append(line)
+    return body, tail
 
 
 def _without_leaves(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Autodiff has dealt with these lines, and PyTorch's autograd need not see them."""
+    """Replace the lines that only mark a history by `detach`, so that PyTorch's autograd does not see them."""
     idle = (new_leaf, prims.with_history, prims.overwriting)
     return [line.replace(sym=prims.detach, args=line.args[:1]) if line.sym in idle else line for line in lines]
 
 
-def _regrouped(steps: dict[BoundSymbol, list[Step]], forward: list[BoundSymbol], wanted: set[str]) -> list[BoundSymbol]:
-    """The forward lines, each as whole as it can be while it shows the `wanted` values that are inside it."""
+def _forward_lines(
+    steps: dict[BoundSymbol, list[Step]], forward: list[BoundSymbol], wanted: set[str]
+) -> list[BoundSymbol]:
+    """The forward lines, decomposed only as far as it takes to expose the `wanted` values."""
 
     def opened(line: BoundSymbol) -> list[BoundSymbol]:
         inside = {out.name for leaf in line.leaves() for out in leaf.flat_proxy_outs} - names_in(line.flat_proxy_outs)
@@ -183,8 +189,10 @@ def _regrouped(steps: dict[BoundSymbol, list[Step]], forward: list[BoundSymbol],
         return [new for line in forward for new in opened(line)]
     lines = []
     for line, some in steps.items():
-        unchanged = all(step.forward == [step.line] for step in some)
-        lines += [line] if unchanged else [new for step in some for new in step.forward]
+        if all(step.forward == [step.line] for step in some):
+            lines.append(line)
+        else:
+            lines += [new for step in some for new in step.forward]
     return [new for line in lines for new in opened(line)]
 
 

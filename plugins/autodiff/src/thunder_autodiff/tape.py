@@ -154,6 +154,7 @@ class Tape:
         self._arguments = names_in(trace.args)
 
     def add(self, line: BoundSymbol) -> list[Step]:
+        """Add a line of the forward pass, and give the steps that it becomes."""
         if line.sym is autograd_symbols.register_hook:
             self.hooks.setdefault(line.args[0].name, []).append(line.args[1])
             return [Step(line, [line] if self.nested else [])]
@@ -196,7 +197,7 @@ class Tape:
             return [step for part in line.subsymbols for step in self._steps(part)]
         if self.nested:
             return [Step(line, [line], opaque.recomputing(line))]
-        forward, backward = opaque.keeping_graph(line)
+        forward, backward = opaque.keep_graph(line)
         self.graphs[forward.output[1].name] = opaque.end_proxies(line)
         return [Step(line, [forward], backward)]
 
@@ -252,13 +253,12 @@ class Tape:
             if step.backward is None or grads.keys().isdisjoint(names_in(step.line.flat_proxy_outs)):
                 continue
             with trace.recording(like=step.line) as recorded:
-                current_builder().grad_enabled, current_builder().marks = (
-                    tracked,
-                    step.line.marks & {OperatorTag.HALF_PRECISION},
-                )
+                current_builder().grad_enabled = tracked
+                current_builder().marks = step.line.marks & {OperatorTag.HALF_PRECISION}
                 for out in tensors_among(step.line.flat_proxy_outs):
-                    for hook in self.hooks.get(out.name, ()) if out.name in grads else ():
-                        grads[out.name] = call_hook(hook, grads[out.name])
+                    if out.name in grads:
+                        for hook in self.hooks.get(out.name, ()):
+                            grads[out.name] = call_hook(hook, grads[out.name])
                 with trace.recording() as raw:
                     step.backward([grads.get(out.name) if isinstance(out, TensorProxy) else None for out in outs])
                 for new in raw:
@@ -274,10 +274,9 @@ class Tape:
         return lines, grads
 
     def _accumulate(self, grads: Grads, unfilled: Grads, value: Any, grad: Any) -> None:
-        terms = (
-            [grads.get(value.name), grad] if isinstance(value, TensorProxy) and value.name in self._arguments else []
-        )
-        if terms and all(isinstance(term, TensorProxy) and term.name in unfilled for term in terms):
+        is_argument = isinstance(value, TensorProxy) and value.name in self._arguments
+        terms = [grads.get(value.name), grad] if is_argument else []
+        if is_argument and all(isinstance(term, TensorProxy) and term.name in unfilled for term in terms):
             total = opaque.add_gradients(*(unfilled[term.name] for term in tensors_among(terms)))
             grads[value.name] = opaque.or_zeros(total, value.shape, value.dtype, value.device)
             unfilled[grads[value.name].name] = total
@@ -291,6 +290,7 @@ def _put_zeros(values: Sequence[TensorProxy], grads: list[Any]) -> None:
 
 
 def _reads_forward(step: Step, backward: Sequence[BoundSymbol]) -> bool:
+    """Whether a step's backward lines read a tensor of its forward."""
     touched = (proxy for line in (step.line, *step.forward) for proxy in (*line.flat_proxy_args, *line.flat_proxy_outs))
     forward = {proxy.name for proxy in touched if not isinstance(proxy, NumberProxy)}
     leaves = (leaf for line in backward if line.sym is not put_grad for leaf in line.leaves())
@@ -298,18 +298,25 @@ def _reads_forward(step: Step, backward: Sequence[BoundSymbol]) -> bool:
 
 
 def accumulate(grads: Grads, value: Any, grad: Any) -> None:
-    """Add to a gradient. As in PyTorch's engine, a broadcast and a promotion are undone here, for every rule."""
+    """Add to a value's gradient. As in PyTorch's engine, a broadcast and a promotion are undone here."""
     if not isinstance(value, TensorProxy) or not isinstance(grad, TensorProxy):
         return
     if not (value.dtype.is_floating_point or value.dtype.is_complex):
         return
     if grad.dtype.is_complex and not value.dtype.is_complex:
         grad = prims.real(grad)
-    grad = clang.convert(clang.sum_to(grad, value.shape) if grad.ndim >= value.ndim else grad, value.dtype)
-    grad = clang.expand(grad if grad.device == value.device else prims.device_put(grad, value.device), value.shape)
+    if grad.ndim >= value.ndim:
+        grad = clang.sum_to(grad, value.shape)
+    grad = clang.convert(grad, value.dtype)
+    if grad.device != value.device:
+        grad = prims.device_put(grad, value.device)
+    grad = clang.expand(grad, value.shape)
     grads[value.name] = ops.add(grads[value.name], grad) if value.name in grads else grad
 
 
 def needed_by(lines: Iterable[BoundSymbol], output: Any) -> list[BoundSymbol]:
-    """A backward line that can raise repeats an index that forward has checked, so it may be dropped like any other."""
+    """The backward lines that `output` or an effect needs.
+
+    One that can raise may be dropped, since it repeats an index that forward has checked.
+    """
     return prune(lines, output, keep=lambda line: not line.tags.isdisjoint({Tag.EFFECT, Tag.COLLECTIVE, Tag.CHECK}))

@@ -68,7 +68,10 @@ def _pull_back(
 
 
 def vjp(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """`vjp(fn)(primals, cotangents)` gives the outputs and a gradient for each primal. A cotangent may be `None`."""
+    """Make a function `(primals, cotangents)` that gives `fn`'s outputs and a gradient for each primal.
+
+    A cotangent may be `None`.
+    """
 
     def pull_back(primals: Any, cotangents: Any, **kwargs: Any) -> tuple[Any, Any]:
         primals = tuple(primals) if isinstance(primals, (tuple, list)) else (primals,)
@@ -78,7 +81,7 @@ def vjp(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
 
 
 def value_and_grad(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """The outputs, and a gradient for each argument, for cotangents of ones."""
+    """Make a function that gives `fn`'s outputs and a gradient for each argument, for cotangents of ones."""
 
     def ones(results: list[Any]) -> list[Any]:
         return [torch.ones_like(result) if _is_differentiable(result) else None for result in results]
@@ -93,7 +96,10 @@ def _trainable(owner: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 
 def grad(jitted: Any) -> Callable[..., list[torch.Tensor]]:
-    """The gradients of the arguments, and then of the parameters, that require grad, for cotangents of ones."""
+    """Make a function that gives a jitted one's gradients, for cotangents of ones.
+
+    They are those of the arguments, and then of the parameters, that require grad.
+    """
     compiler = compiler_of(jitted)
     if compiler is None:
         raise TypeError("grad takes a jitted function or module. Pass what thunder.jit returned")
@@ -118,16 +124,18 @@ def populate_grads(grads: Iterable[torch.Tensor], module: Any = None, args: Any 
 
 
 def extract_grads(module: torch.nn.Module) -> tuple[torch.Tensor, ...]:
+    """The `grad` of each of a module's parameters that has one."""
     return tuple(parameter.grad for parameter in module.parameters() if parameter.grad is not None)
 
 
 def clear_grads(module: Any) -> None:
+    """Set the `grad` of each of a module's parameters to `None`."""
     if isinstance(module, torch.nn.Module):
         module.zero_grad(set_to_none=True)
 
 
 def autocast(fn: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
-    """`fn` under autocast, on the CPU and on CUDA devices."""
+    """Wrap `fn` to run under autocast, on the CPU and on CUDA devices."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"autocast takes float16 or bfloat16, not {dtype}")
     has_cuda = torch.cuda.is_available()

@@ -19,12 +19,15 @@ from thunder_core import names_in
 
 @attrs.frozen
 class Walk:
+    """The steps that one backward pass runs, and those of them whose saved tensors it frees."""
+
     steps: frozenset[Step]
     freed: frozenset[Step]
-    leaves_a_way: bool  # from some output to some input, that this pass has neither taken nor freed
+    leaves_a_path: bool  # from some output to some input, that this pass has neither taken nor freed
 
 
 def walk(node: Node, saving: set[Step], outputs: set[str], inputs: set[str]) -> Walk:
+    """The backward pass from some `outputs` of a node to some of its `inputs`. The `saving` steps hold tensors."""
     steps = _between(node.steps, outputs, inputs)
     freed = steps & saving
     rest = _between([step for step in node.steps if step not in freed], names_in(node.outputs), names_in(node.inputs))

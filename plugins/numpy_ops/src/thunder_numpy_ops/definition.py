@@ -9,9 +9,11 @@ from thunder_core import Language, Symbol
 
 language = Language("numpy")
 FUNCTIONS: dict[str, Symbol] = {}
+"""The symbol for each of NumPy's names."""
 
 
 def define(name: str, meta: Callable[..., Any], *aliases: str, method: bool = False) -> Symbol:
+    """Add a function to the language, under its name and its aliases. With `method`, it is an array's method too."""
     symbol = Symbol(name, meta, f"numpy.{name}", language="clang")
     language.symbols[symbol.id] = symbol
     FUNCTIONS.update(dict.fromkeys((name, *aliases), symbol))
@@ -21,5 +23,5 @@ def define(name: str, meta: Callable[..., Any], *aliases: str, method: bool = Fa
 
 
 def numpy_symbol(*aliases: str, method: bool = False) -> Callable[[Callable[..., Any]], Symbol]:
-    """With `method`, an array has it as a method too."""
+    """Decorate a decomposition to `define` the function of its name."""
     return lambda meta: define(meta.__name__, meta, *aliases, method=method)

@@ -9,7 +9,7 @@ from thunder_numpy_ops.definition import language
 
 
 def _load(name_or_function: Any) -> Callable[..., Any] | None:
-    """The tables are filled when a program first needs a method."""
+    """Look up a method, importing the functions, and so NumPy, when a program first needs one."""
     if not isinstance(name_or_function, str):
         return None
     importlib.import_module("thunder_numpy_ops.functions")

@@ -16,11 +16,12 @@ _TO_NUMPY = {value: key for key, value in _TO_TORCH.items()}
 
 
 def to_torch(dtype: Any) -> torch.dtype:
+    """The torch dtype for anything that NumPy takes as a dtype."""
     return dtype if isinstance(dtype, torch.dtype) else _TO_TORCH[np.dtype(dtype)]
 
 
 def _described(operand: Any) -> Any:
-    """A tensor's dtype. A Python number is weak, and NumPy knows it by its type."""
+    """An operand as NumPy's promotion takes it: a tensor's dtype, or a Python number's type."""
     if not isinstance(operand, TensorProxy):
         return np.dtype(bool) if pytype(operand) is bool else pytype(operand)
     if operand.dtype not in _TO_NUMPY:
@@ -34,5 +35,6 @@ def loop_dtypes(ufunc: np.ufunc, operands: tuple[Any, ...]) -> list[torch.dtype]
 
 
 def result_type(*operands: Any) -> torch.dtype:
+    """The dtype that NumPy promotes these operands to."""
     described = map(_described, operands)
     return to_torch(np.result_type(*(kind() if isinstance(kind, type) else kind for kind in described)))

@@ -28,7 +28,9 @@ def _total(reduce: Callable[..., TensorProxy], a: TensorProxy, axis: Any, dtype:
 
 
 def _inexact(a: TensorProxy, dtype: Any) -> TensorProxy:
-    return clang.convert(a, to_torch(dtype) if dtype is not None else a.dtype if is_inexact(a.dtype) else torch.float64)
+    if dtype is not None:
+        return clang.convert(a, to_torch(dtype))
+    return a if is_inexact(a.dtype) else clang.convert(a, torch.float64)
 
 
 @numpy_symbol(method=True)

@@ -74,7 +74,10 @@ def stack(arrays: Sequence[TensorProxy], axis: int = 0) -> TensorProxy:
 
 @numpy_symbol(method=True)
 def take(a: TensorProxy, indices: TensorProxy, axis: int | None = None) -> TensorProxy:
-    a, axis = (ravel(a), 0) if axis is None else (a, clang.canonical_dim(axis, a.ndim))
+    if axis is None:
+        a = ravel(a)
+        axis = 0
+    axis = clang.canonical_dim(axis, a.ndim)
     return prims.take(a, clang.where(indices < 0, indices + a.shape[axis], indices), axis)
 
 

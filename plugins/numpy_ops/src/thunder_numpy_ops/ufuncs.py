@@ -18,7 +18,7 @@ from thunder_prims.plugin import operator_methods
 
 
 def _or_zero(divide: Callable[..., TensorProxy]) -> Callable[..., TensorProxy]:
-    """NumPy gives 0 for an integer divided by zero, where PyTorch raises."""
+    """Make a division give 0 for an integer divided by zero, as NumPy does where PyTorch raises."""
 
     def formula(a: TensorProxy, b: TensorProxy) -> TensorProxy:
         if is_inexact(a.dtype):
@@ -80,6 +80,7 @@ _ALIASES = {
 
 
 def as_arrays(operands: tuple[Any, ...], dtypes: list[torch.dtype]) -> list[TensorProxy]:
+    """Each operand as a tensor of its dtype. A number goes to the device of the first tensor."""
     device = next((x.device for x in operands if isinstance(x, TensorProxy)), torch.device("cpu"))
     return [
         clang.convert(x, dtype)
@@ -110,7 +111,10 @@ for _name, _formula in _FORMULAS.items():
 
 @numpy_symbol()
 def where(condition: TensorProxy, x: Any, y: Any) -> TensorProxy:
-    return clang.where(condition != 0, *as_arrays((condition, x, y), [condition.dtype, *[result_type(x, y)] * 2])[1:])
+    holds = condition != 0
+    dtype = result_type(x, y)
+    _, x, y = as_arrays((condition, x, y), [condition.dtype, dtype, dtype])  # numbers go to the condition's device
+    return clang.where(holds, x, y)
 
 
 @numpy_symbol(method=True)

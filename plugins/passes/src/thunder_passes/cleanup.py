@@ -42,6 +42,7 @@ def dce(trace: Trace) -> Trace:
 
 
 def _key(value: Any) -> Any:
+    """A hashable form of an argument, equal only for arguments that give the same result."""
     if isinstance(value, Proxy):
         return value.name
     if isinstance(value, (tuple, list)):
@@ -56,6 +57,7 @@ def _key(value: Any) -> Any:
 
 
 def _is_idle_view(line: BoundSymbol) -> bool:
+    """Whether a line makes a view with the same shape and layout as its base."""
     if len(line.flat_proxy_args) != 1 or not isinstance(line.output, TensorProxy) or not line.is_view:
         return False
     base = line.flat_proxy_args[0]
@@ -93,16 +95,16 @@ def cse(trace: Trace) -> Trace:
             if observable.isdisjoint(storages_in(line.flat_proxy_outs)):
                 outs = [(out.dtype, _key(out.strides)) for out in tensors_among(line.flat_proxy_outs)]
                 operator = line.sym, OperatorTag.HALF_PRECISION in line.marks  # which may change its last bits
-                twin = first_seen.setdefault((operator, _key((swapped.args, swapped.kwargs)), *outs), line)
-                if twin is not line:
-                    pairs = zip(line.flat_proxy_outs, twin.flat_proxy_outs)
+                earlier = first_seen.setdefault((operator, _key((swapped.args, swapped.kwargs)), *outs), line)
+                if earlier is not line:
+                    pairs = zip(line.flat_proxy_outs, earlier.flat_proxy_outs)
                     replacements.update((out.name, replacements.get(same.name, same)) for out, same in pairs)
                     continue
-        lines.append(_on(line, replacements))
+        lines.append(_with_replacements(line, replacements))
     return trace.with_body(lines) if replacements else trace
 
 
-def _on(line: BoundSymbol, replacements: dict[str, Any]) -> BoundSymbol:
+def _with_replacements(line: BoundSymbol, replacements: dict[str, Any]) -> BoundSymbol:
     """The line with its arguments replaced. Its results keep their names, and views follow their new base."""
     if not any(arg.name in replacements for arg in line.flat_proxy_args):
         return line
@@ -120,7 +122,7 @@ def remove_casts(trace: Trace) -> Trace:
     replacements: dict[str, Any] = {}
     lines = []
     changed = False
-    for line in (_on(line, replacements) for line in trace.body):
+    for line in (_with_replacements(line, replacements) for line in trace.body):
         leaves = list(line.leaves()) if len(line.subsymbols) <= 1 else []
         if len(leaves) == 1 and leaves[0].sym is prims.convert_element_type and Tag.RESTORES_ALIASING not in line.marks:
             middle = leaves[0].args[0]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from thunder_core import (
     BoundSymbol,
-    Executor,
+    Compilation,
     FusionExecutor,
+    Storage,
     Tag,
     TensorProxy,
     Trace,
@@ -30,9 +30,9 @@ _FEW_NUMBERS = 4096
 
 
 @transform(stage="passes", after=["dce"])
-def check_unread_indexes(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
+def check_unread_indexes(trace: Trace, compilation: Compilation) -> Trace:
     """Check the indexes or the divisors of a line that is read only in part: a fusion computes only that part."""
-    has_fusers = any(isinstance(executor, FusionExecutor) for executor in executors_list)
+    has_fusers = any(isinstance(executor, FusionExecutor) for executor in compilation.executors)
     if not has_fusers or is_backward(trace):
         return trace
     read_whole = names_in(trace.output)
@@ -56,16 +56,16 @@ def _divides_integers(leaf: BoundSymbol) -> bool:
     return is_division and not (leaf.output.is_floating_point() or leaf.output.is_complex())
 
 
-def _checks_for(trace: Trace, line: BoundSymbol, gather: BoundSymbol) -> list[BoundSymbol]:
-    """The index may be a value inside the line, so the primitives that give it are repeated."""
+def _checks_for(trace: Trace, line: BoundSymbol, leaf: BoundSymbol) -> list[BoundSymbol]:
+    """The lines that check a primitive's index or divisor. That may be a value inside `line`, so it is made again."""
     values: dict[str, Any] = {}
-    with trace.recording(like=gather) as lines:
-        for leaf in prune(line.leaves(), gather.args[1], keep=lambda leaf: False):
-            args, kwargs = swap_proxies((leaf.args, leaf.kwargs), values)
-            values[leaf.output.name] = leaf.sym(*args, **kwargs)
-        operands = swap_proxies(gather.args, values)
-        if gather.sym in _GATHERS:
-            require_valid_indexes(gather.replace(args=operands))
+    with trace.recording(like=leaf) as lines:
+        for part in prune(line.leaves(), leaf.args[1], keep=lambda part: False):
+            args, kwargs = swap_proxies((part.args, part.kwargs), values)
+            values[part.output.name] = part.sym(*args, **kwargs)
+        operands = swap_proxies(leaf.args, values)
+        if leaf.sym in _GATHERS:
+            require_valid_indexes(leaf.replace(args=operands))
         elif isinstance(operands[1], TensorProxy) and operands[1].device.type == "cpu":  # an integer divisor
             prims.require_in_range(prims.eq(operands[1], 0), 0, 1)
     return lines
@@ -85,11 +85,9 @@ def journal_effects(trace: Trace) -> Trace:
     first_costly = next((index for index in draws if is_costly_draw(body[index])), len(body))
     last_explicit = max((index for index in draws if Tag.EFFECT in body[index].tags), default=-1)
     chosen = {i for i in draws if i < last_check or (i < last_error and (i < first_costly or i <= last_explicit))}
-    outside = (
-        storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad])
-        if trace.is_imperative
-        else set()
-    )
+    outside: set[Storage] = set()
+    if trace.is_imperative:
+        outside = storages_in([arg for arg in tensors_among(trace.args) if not arg.requires_grad])
     for index, line in enumerate(body[: last_error + 1]):
         is_custom_effect = Tag.EFFECT in line.tags and Tag.OPAQUE in line.tags and not line.flat_proxy_outs
         is_write = not outside.isdisjoint(storages_in(line.written))
@@ -102,7 +100,7 @@ def journal_effects(trace: Trace) -> Trace:
 
 
 def is_costly_draw(line: BoundSymbol) -> bool:
-    """Whether the journal keeps its numbers only for a check, since they are many, or come from a seed in a fusion."""
+    """Whether a line draws random numbers that cost much to journal: many of them, or a seed for a fusion."""
     if Tag.RANDOM not in line.tags:
         return False
     count = sum(example(out.numel()) for out in tensors_among(line.flat_proxy_outs))

@@ -14,11 +14,11 @@ from typing import Any
 
 from thunder_core import (
     BoundSymbol,
+    Compilation,
     Storage,
     Tag,
     TensorProxy,
     Trace,
-    get_compile_data,
     names_in,
     prune,
     swap_proxies,
@@ -33,11 +33,12 @@ from thunder_prims import prims
 LARGE_BYTES = 1 << 20
 
 
-def hoist_stores(trace: Trace) -> Trace:
+def hoist_stores(trace: Trace, compilation: Compilation) -> Trace:
+    """Move each store up to where the program made it, if that is safe."""
     body = trace.body
     if not any(line.sym is after_store or store_of(line) for line in body):
         return trace
-    plan = _Plan(trace)
+    plan = _Plan(trace, compilation)
     lines = _rewritten(trace, plan)
     return trace.with_body(lines[:-1], lines[-1].args[0])
 
@@ -45,7 +46,8 @@ def hoist_stores(trace: Trace) -> Trace:
 class _Plan:
     """Which stores move. For each argument they are the first few, since its stores keep their order."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, compilation: Compilation) -> None:
+        self.may_run_as_python = compilation.data.may_skip_compiling
         self.body = body = trace.body
         self.lines: dict[Store, list[BoundSymbol]] = collections.defaultdict(list)
         for line in body:
@@ -84,6 +86,7 @@ class _Plan:
         self.moved = self._choose()
 
     def position(self, store: Store) -> int:
+        """The position in the trace that a store would move to."""
         return self.positions[self.markers[store][-1]]
 
     def _choose(self) -> set[Store]:
@@ -99,7 +102,10 @@ class _Plan:
         return moved
 
     def _can_move(self, store: Store, values: dict[Storage, Storage]) -> bool:
-        """`values` gives, for each argument whose stores have all moved so far, the value that it stands for."""
+        """Whether a store can move.
+
+        `values` gives, for each argument whose stores have all moved so far, the value that it stands for.
+        """
         markers = self.markers[store]
         if not store.can_move or len(markers) != len(store.roots) or any(r.storage not in values for r in store.roots):
             return False
@@ -115,14 +121,13 @@ class _Plan:
         return all(self.last_reads.get(values[root.storage], -1) <= position for root in store.roots)
 
     def _saves_a_large_copy(self, store: Store) -> bool:
-        data = get_compile_data()
-        if data is None or not data.may_skip_compiling or sum(map(size_in_bytes, store.roots)) < LARGE_BYTES:
+        if not self.may_run_as_python or sum(map(size_in_bytes, store.roots)) < LARGE_BYTES:
             return False
         return any(store.number <= self.last_copied.get(root.storage, -1) for root in store.roots)
 
 
 def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
-    """The lines, with the `return`."""
+    """The trace's lines with the stores moved, followed by the `return`."""
     replacements: dict[str, Any] = {}
     superseded = {plan.pure_lines[store] for store in plan.moved if store.opaque is not None}
     skipped = {line for store in plan.moved for line in plan.lines[store]}
@@ -142,7 +147,8 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
             continue  # a repeatable store may as well find a bad index itself
         new = on_present_values(line)
         if line.sym is not after_store:
-            lines += [] if line in superseded else [new]
+            if line not in superseded:
+                lines.append(new)
             continue
         store = plan.stores.get(line.args[1])
         replacements[line.output.name] = store.roots[line.args[2]] if store and store in plan.moved else new.args[0]
@@ -153,7 +159,7 @@ def _rewritten(trace: Trace, plan: _Plan) -> list[BoundSymbol]:
                 views = []
                 write = _in_place(store.opaque, rebased[plan.pure_lines[store]])
                 write = write.replace(marks=plan.lines[store][-1].marks)
-            lines += [*views, *_recorded(trace, store, write, plan)]
+            lines += [*views, *_restartable(trace, store, write, plan)]
     output = swap_proxies(trace.output, replacements)
     idle = {rebased[line] for line in plan.idle}
     lines = prune(lines, output, keep=lambda line: line.has_effect and line not in idle)
@@ -169,7 +175,7 @@ def _in_place(original: BoundSymbol, pure: BoundSymbol) -> BoundSymbol:
     return line.replace(location=pure.location, output=pure.output[0] if original.flat_proxy_outs else None)
 
 
-def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> list[BoundSymbol]:
+def _restartable(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> list[BoundSymbol]:
     """A store that has moved, with what it takes for the call to start again after it."""
     if store.is_repeatable:
         return [write.marked(Tag.REPEATABLE)]
@@ -180,9 +186,11 @@ def _recorded(trace: Trace, store: Store, write: BoundSymbol, plan: _Plan) -> li
     is_watched = is_seen and write.sym is not prims.copy_
     targets = tensors_among(write.written)
     with trace.recording(like=write) as before:
-        for target in () if is_watched else targets:
-            note_writes(target, 1, is_seen)
+        if not is_watched:
+            for target in targets:
+                note_writes(target, 1, is_seen)
     with trace.recording(like=write) as after:
-        for target in targets if store.idle_writes else ():
-            note_writes(target, store.idle_writes, False)
+        if store.idle_writes:
+            for target in targets:
+                note_writes(target, store.idle_writes, False)
     return [*before, write.marked(Tag.JOURNALED if is_watched else Tag.REPEATABLE), *after]

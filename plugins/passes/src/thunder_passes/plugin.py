@@ -2,11 +2,11 @@
 
 from thunder_core import Option, Transform, hookimpl
 from thunder_passes.cleanup import cse, dce, decompose, free_dead_tensors, remove_casts
+from thunder_passes.data_writes import keep_versions
 from thunder_passes.errors import check_unread_indexes, journal_effects
 from thunder_passes.functionalize import functionalize
 from thunder_passes.randomness import seed_random_numbers
 from thunder_passes.reinplace import reinplace
-from thunder_passes.uncounted import keep_versions
 
 
 @hookimpl

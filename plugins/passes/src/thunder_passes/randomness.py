@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Executor, FusionExecutor, Tag, TensorProxy, Trace, names_in, transform
+from thunder_core import BoundSymbol, Compilation, FusionExecutor, Tag, TensorProxy, Trace, names_in, transform
 from thunder_core.ir.sizes import example
 from thunder_core.pipeline.claiming import can_fuse
 from thunder_prims import clang, prims
@@ -20,7 +19,7 @@ def _uniform(shape: Any, low: Any, high: Any, *, device: torch.device, dtype: to
 
 
 def _normal(shape: Any, *, device: torch.device, dtype: torch.dtype) -> TensorProxy:
-    """By the Box-Muller transform."""
+    """Draw from the normal distribution, by the Box-Muller transform."""
     first, second = (_uniform(shape, 0.0, 1.0, device=device, dtype=dtype) for _ in range(2))
     radius = clang.sqrt(clang.mul(clang.log(clang.sub(1.0, first)), -2.0))
     return clang.mul(radius, clang.cos(clang.mul(second, 2 * math.pi)))
@@ -30,11 +29,12 @@ _COUNTER_BASED: dict[Any, Any] = {prims.uniform: _uniform, prims.randn: _normal}
 
 
 @transform(stage="functionalize", after=["functionalize"])
-def seed_random_numbers(trace: Trace, executors_list: Sequence[Executor]) -> Trace:
+def seed_random_numbers(trace: Trace, compilation: Compilation) -> Trace:
+    """Compute random numbers from a seed, where a fusion reads them or a checkpoint repeats them."""
     body = trace.body
     if trace.is_imperative or not any(Tag.RANDOM in line.tags for line in body):
         return trace
-    fusers = [executor for executor in executors_list if isinstance(executor, FusionExecutor)]
+    fusers = [executor for executor in compilation.executors if isinstance(executor, FusionExecutor)]
 
     # Numbers that no fusion reads gain nothing, and may as well be eager's.
     leaves = [leaf for line in body for leaf in line.leaves()]

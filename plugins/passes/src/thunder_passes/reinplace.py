@@ -6,6 +6,7 @@ from typing import Any
 
 from thunder_core import (
     BoundSymbol,
+    Compilation,
     Storage,
     Tag,
     TensorProxy,
@@ -23,12 +24,13 @@ from thunder_prims import prims
 
 
 @transform(stage="passes", after=["cse", "remove_casts"], before=["dce"])
-def reinplace(trace: Trace) -> Trace:
+def reinplace(trace: Trace, compilation: Compilation) -> Trace:
     """Turn a changed copy into a write to the original, where nothing reads the original's old values any more."""
-    return _update_temporaries(hoist_stores(trace))
+    return _update_temporaries(hoist_stores(trace, compilation))
 
 
 def _update_temporaries(trace: Trace) -> Trace:
+    """Do each indexed update in place if its operand is a temporary that nothing reads afterwards."""
     if not any(_update_in(line) for line in trace.body):
         return trace
     body = prune(trace.body, trace.output, keep=lambda line: line.has_effect)
@@ -50,7 +52,7 @@ def _update_in(line: BoundSymbol) -> BoundSymbol | None:
     last = line
     while last.subsymbols:
         last = last.subsymbols[-1]
-    if last.sym not in prims.IN_PLACE_TWINS or last.output is not line.output or Tag.RESTORES_ALIASING in line.marks:
+    if last.sym not in prims.IN_PLACE_FORMS or last.output is not line.output or Tag.RESTORES_ALIASING in line.marks:
         return None
     return last if any(last.args[0] is arg for arg in line.flat_proxy_args) else None
 
@@ -74,10 +76,11 @@ def _choose(trace: Trace, body: list[BoundSymbol]) -> set[int]:
 
 
 def _write(trace: Trace, line: BoundSymbol) -> TensorProxy:
+    """Record the in-place form of an update, and give the tensor that it changes."""
     *preparations, update = line.leaves()
     current_builder().extend(preparations)
     with trace.recording(like=update) as lines:
-        prims.IN_PLACE_TWINS[update.sym](*update.args)
+        prims.IN_PLACE_FORMS[update.sym](*update.args)
     current_builder().extend([line.marked(Tag.REPEATABLE) for line in lines])
     destination: TensorProxy = update.args[0]
     return destination

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from thunder_core import BoundSymbol, Symbol, Tag, TensorProxy
 from thunder_core.ir.journal import Journal
@@ -34,6 +35,7 @@ class Store:
 
 
 def store_of(line: BoundSymbol) -> Store | None:
+    """The store that a line is part of, if any."""
     return next((mark for mark in line.marks if isinstance(mark, Store)), None)
 
 
@@ -45,10 +47,10 @@ after_store = Symbol(
     tags={Tag.VIEW, Tag.SHAPE},
     python_impl=lambda value, store, position: value,
 )
-"""(value, store, position): `value`, which that root of the store with that number holds once the store is made."""
+"""Marks `value` as what an argument holds after a store. It takes the store's number and the position of that root."""
 
 
-def _note_writes(tensor: Any, count: int, is_seen: bool, journal: Journal | None = None) -> None:
+def _note_writes(tensor: torch.Tensor, count: int, is_seen: bool, journal: Journal | None = None) -> None:
     if journal is not None:
         journal.note_writes(tensor, count, [tensor] if is_seen else None)
 
@@ -61,7 +63,7 @@ note_writes = Symbol(
     tags={Tag.JOURNALED},
     python_impl=_note_writes,
 )
-"""(tensor, count, is_seen): tell the journal of writes. It keeps the old values if the program has seen them."""
+"""Tells the journal of `count` writes to a tensor. With `is_seen`, the journal keeps the old values."""
 
 
 def record_in_place(line: BoundSymbol, targets: Sequence[TensorProxy], args: Any, kwargs: Any) -> BoundSymbol:
@@ -90,6 +92,7 @@ def _after_targets(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def accumulates(update: BoundSymbol) -> bool:
+    """Whether an indexed update adds to the old values."""
     return update.sym in (prims.index_add, prims.scatter_add) or (update.sym is prims.index_put and update.args[3])
 
 

@@ -22,7 +22,9 @@ def rebase(
     """
     swaps = {arg.name: replacements[arg.name] for arg in line.flat_proxy_args if arg.name in replacements}
     views: dict[str, Any] = {}
-    for leaf in line.leaves() if swaps else ():
+    if not swaps:
+        return line.swap(swaps), views
+    for leaf in line.leaves():
         for view in tensors_among(leaf.flat_proxy_outs):
             base = base_of(view, leaf)
             if base is not None and base.name in swaps:
@@ -34,4 +36,5 @@ def rebase(
 
 
 def storages_in(tree: Any) -> set[Storage]:
+    """The storage of each tensor in a nested structure."""
     return {tensor.storage for tensor in tensors_among(proxies_in(tree))}

@@ -16,6 +16,7 @@ _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.com
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether a dtype is floating point or complex."""
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -25,6 +26,7 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_float(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which an operator such as `sin` computes: the default one for integers and booleans."""
     return dtype if is_inexact(dtype) else torch.get_default_dtype()
 
 
@@ -45,11 +47,19 @@ def to_dtype(value: Any) -> torch.dtype:
 
 
 def _category(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+    """The rank of a dtype's kind in promotion: bool, integer, floating point, complex."""
+    if dtype.is_complex:
+        return 3
+    if dtype.is_floating_point:
+        return 2
+    return 0 if dtype is torch.bool else 1
 
 
 def result_type(*operands: Any) -> torch.dtype:
-    """Numbers yield to 0-d tensors, and those to other tensors, unless they are of a higher category."""
+    """The dtype that PyTorch promotes these operands to.
+
+    Numbers yield to 0-d tensors, and those to other tensors, unless they are of a higher category.
+    """
     ranks: tuple[list[torch.dtype], ...] = [], [], []
     for operand in operands:
         rank = (0 if operand.ndim else 1) if isinstance(operand, TensorProxy) else 2
@@ -64,6 +74,7 @@ def result_type(*operands: Any) -> torch.dtype:
 
 
 def holds_every_value(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether a cast from `narrow` to `wide` is exact."""
     if narrow is torch.bool or wide == narrow:
         return True
     if wide is torch.bool or wide.itemsize <= narrow.itemsize or _category(wide) != _category(narrow):

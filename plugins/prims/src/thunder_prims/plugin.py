@@ -21,7 +21,7 @@ _OPERATORS = {
 
 
 def operator_methods(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-    """`__add__` and `__radd__` for `"add"`, and so on."""
+    """The special methods for a table of operators: `__add__` and `__radd__` for `"add"`, and so on."""
     methods = {f"__{name}__": function for name, function in functions.items()}
     return methods | {f"__r{name}__": lambda a, b, f=function: f(b, a) for name, function in functions.items()}
 

@@ -10,6 +10,7 @@ from thunder_core.plugins import registry
 
 
 def evaluate(symbol: Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a symbol on real tensors."""
     if symbol.python_impl and (symbol.language is None or _is_pytorchs(symbol)):
         return symbol.python_impl(*args, **kwargs)
     return call_eagerly(symbol, args, kwargs)

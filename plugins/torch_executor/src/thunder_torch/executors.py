@@ -1,4 +1,4 @@
-"""`torch` runs whatever PyTorch has a function for. `python` runs other people's primitives."""
+"""The executors that are always on. `torch` calls PyTorch, and `python` calls any other symbol's `python_impl`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 
 from thunder_core import BoundSymbol, OperatorExecutor, Symbol, Tag
 from thunder_core.executors.base import Implementation
+from thunder_core.ir.printing import Printer
 from thunder_torch.primitives import IMPLEMENTATIONS
 
 __all__ = ["python_executor", "torch_executor"]
@@ -33,6 +34,7 @@ class _CallingExecutor(OperatorExecutor):
         self._shared: dict[tuple[Any, int], Implementation] = {}
 
     def function_for(self, line: BoundSymbol) -> Callable[..., Any] | None:
+        """The function that runs a line, or `None` to decline it."""
         return line.sym.python_impl
 
     def implementation(self, line: BoundSymbol) -> Implementation | None:
@@ -52,34 +54,41 @@ class _CallingExecutor(OperatorExecutor):
         module = _public_module(function)
         name = function.__name__ if module else symbol.name
         operator = Symbol(name, symbol.meta, symbol.id, executor=self, module=module, python_impl=function)
-        operator.tags, operator.writes = symbol.tags, symbol.writes
+        operator.tags = symbol.tags
+        operator.writes = symbol.writes
         operator.python_printer = symbol.python_printer or _PRINTERS.get(name if module else "")
         return Implementation(operator)
 
 
 class TorchExecutor(_CallingExecutor):
+    """Runs each primitive, and each symbol that stands for a function of PyTorch, by calling PyTorch."""
+
     def function_for(self, line: BoundSymbol) -> Callable[..., Any] | None:
         if line.sym.module == "prims":
             return IMPLEMENTATIONS.get(line.sym.name) if line.sym.is_prim else None
         return (line.spelling or line.sym.python_impl) if line.sym.calls_pytorch else None
 
 
-def _print_subscript(line: BoundSymbol, printer: Any) -> str:
+def _print_subscript(line: BoundSymbol, printer: Printer) -> str:
     def part(index: Any) -> str:
         if not isinstance(index, slice):
-            return str(printer.value(index))
+            return printer.value(index)
         start, stop, step = (
             "" if bound is None else printer.value(bound) for bound in (index.start, index.stop, index.step)
         )
         return f"{start}:{stop}:{step}" if step else f"{start}:{stop}"
 
     tensor, index = line.args
-    several = type(index) is tuple and len(index) > 1
-    return str(printer.assignment(line, f"{tensor.name}[{', '.join(map(part, index)) if several else part(index)}]"))
+    indexes = index if type(index) is tuple and len(index) > 1 else (index,)
+    return printer.assignment(line, f"{tensor.name}[{', '.join(map(part, indexes))}]")
 
 
 _PRINTERS = {"__getitem__": _print_subscript}
 
 torch_executor = TorchExecutor("torch", torch.__version__, priority=10)
+"""The executor that runs lines by calling PyTorch."""
+
 python_executor = _CallingExecutor("python", "3", priority=0)
+"""The executor of last resort, which calls a symbol's `python_impl`."""
+
 python_executor.is_capturable = False

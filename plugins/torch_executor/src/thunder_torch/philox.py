@@ -17,7 +17,10 @@ def _halves(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def first_word(counter: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
-    """Words are held in int64, whose product wraps around to the bits of the unsigned one."""
+    """The first of Philox's four outputs, for each counter.
+
+    Words are held in int64, whose multiplication wraps around to the bits of the unsigned result.
+    """
     c0, c1 = _halves(counter)
     c2 = c3 = torch.zeros_like(counter)
     k0, k1 = _halves(seed)
@@ -34,5 +37,6 @@ def first_word(counter: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
 
 
 def uniform_philox(shape: Sequence[int], seed: torch.Tensor) -> torch.Tensor:
+    """Run the primitive `uniform_philox`."""
     words = first_word(torch.arange(math.prod(shape), device=seed.device), seed)
     return ((words >> 8).float() * 2.0**-24).reshape(shape)

@@ -1,4 +1,4 @@
-"""Each primitive as a call of PyTorch.
+"""Each primitive as a call of PyTorch. A function here does what the primitive of its name is documented to do.
 
 Views are taken with `reshape`, never `view`, so that a tensor whose strides are not its proxy's still works.
 """
@@ -28,7 +28,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def _on_tensors(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Any, Any], Tensor]:
-    """For a function that takes no numbers."""
+    """Let a function of two tensors take a number for either."""
 
     def run(a: Any, b: Any) -> Tensor:
         a = a if isinstance(a, Tensor) else b.new_full((), a)
@@ -48,7 +48,7 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[[Tensor, Sequence[in
     return lambda a, dims: function(a, dims).to(a.dtype) if dims else a.clone(memory_format=torch.contiguous_format)
 
 
-def _product(a: Tensor, dims: Sequence[int]) -> Tensor:
+def _prod(a: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in sorted(dims, reverse=True):
         a = a.prod(dim)
     return a
@@ -151,7 +151,10 @@ def require_writable(tensors: Sequence[Tensor]) -> None:
 
 def require_in_range(index: Tensor, low: int, high: int) -> None:
     count = index.numel()
-    for value in (index.item(),) if count == 1 else map(Tensor.item, index.aminmax()) if count else ():
+    if count == 0:
+        return
+    extremes = (index.item(),) if count == 1 else map(Tensor.item, index.aminmax())
+    for value in extremes:
         if not low <= value < high:
             raise IndexError(f"index {value} is out of bounds for a dimension with size {high}")
 
@@ -201,7 +204,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "index_put_": torch.ops.aten.index_put_.default,
     "copy_": lambda source, destination: destination.copy_(source),
     "sum": _reduction(torch.sum),
-    "prod": _reduction(_product),
+    "prod": _reduction(_prod),
     "amax": _reduction(torch.amax),
     "amin": _reduction(torch.amin),
     "linear": torch.nn.functional.linear,

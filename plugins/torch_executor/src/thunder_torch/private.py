@@ -6,7 +6,7 @@ import torch
 
 
 def takes_new_history(tensor: torch.Tensor) -> bool:
-    """Whether autograd allows a write to it that it must track."""
+    """Whether autograd allows a write to this tensor while it tracks gradients."""
     base = tensor if tensor._base is None else tensor._base
     if base.is_leaf and base.requires_grad:
         return False

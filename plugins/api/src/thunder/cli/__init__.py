@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--model", help="a Hugging Face model's name or folder, instead of the built-in GPT")
     command("plugins", "status.plugins", "list the plugins and executors, and why each is on or off", table=True)
     command("config", "status.config", "show the settings in force, and where each comes from", table=True)
-    cache = command("cache", "status.cache", "show or empty the kernel cache", table=True)
+    cache = command("cache", "status.cache", "show or empty the disk cache", table=True)
     cache.add_argument("action", choices=["info", "clear"])
     bench = command("bench", "bench.run", "time a program in eager PyTorch and compiled", table=True)
     bench.add_argument("target", metavar="FILE:FUNCTION", help="a function that returns (program, arguments)")
@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
     arguments = _parser().parse_args(argv)
     module, _, function = arguments.handler.partition(".")
     try:

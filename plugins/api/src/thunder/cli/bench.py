@@ -59,6 +59,7 @@ def _step(workload: tuple[Any, Any], compile: Callable[[Any], Any]) -> Callable[
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Time a workload in eager and compiled, and print the table."""
     workload = _workload(arguments.target)
     steps = {"eager": _step(workload, lambda program: program), "thunder": _step(workload, jit)}
     results: dict[str, list[torch.Tensor]] = {}

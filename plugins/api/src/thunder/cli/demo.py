@@ -78,6 +78,7 @@ def _show_trace(console: Console, compiled: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the demo. The exit status is 1 if a result differs from eager's."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, steps = _pretrained(arguments.model, device) if arguments.model else _built_in(device)
@@ -98,7 +99,8 @@ def run(arguments: argparse.Namespace) -> int:
         all_match &= error < _TOLERANCE
         console.print(f"{title}, on the {'GPU' if device == 'cuda' else 'CPU'}", style="bold")
         commonest = ", ".join(name for name, _ in fused.most_common(10))
-        console.print(f"  {fused.total()} operators in {len(fusions)} fusion{'s' * (len(fusions) != 1)}: {commonest}")
+        noun = "fusion" if len(fusions) == 1 else "fusions"
+        console.print(f"  {fused.total()} operators in {len(fusions)} {noun}: {commonest}")
         console.print(
             f"  {'matches' if error < _TOLERANCE else 'DIFFERS FROM'} eager, with a relative error of {error:.1e}"
         )

@@ -69,6 +69,7 @@ def test_softsign_matches_eager():
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Write the plugin's files into a new folder."""
     name = arguments.name.lower().removeprefix("thunder-").removeprefix("thunder_")
     if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
         raise UsageError(

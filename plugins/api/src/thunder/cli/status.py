@@ -19,19 +19,24 @@ from thunder_core.plugins import registry
 
 
 def show(tables: dict[str, list[dict[str, Any]]], as_json: bool) -> None:
+    """Print tables by their titles, or as JSON."""
     if as_json:
         print(json.dumps(tables, indent=2, default=str))
         return
     for title, rows in tables.items():
-        table = Table(title=title if rows else f"{title}: none", title_justify="left", box=None, min_width=30)
-        for column in rows[0] if rows else ():
+        if not rows:
+            Console().print(f"{title}: none", "")
+            continue
+        table = Table(title=title, title_justify="left", box=None, min_width=30)
+        for column in rows[0]:
             table.add_column(column, overflow="fold")
         for row in rows:
             table.add_row(*(Text("" if value is None else str(value)) for value in row.values()))
-        Console().print(table if rows else f"{title}: none", "")
+        Console().print(table, "")
 
 
 def plugins(arguments: argparse.Namespace) -> None:
+    """Print the installed plugins and executors, and why each is on or off."""
     config = load_config()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # the table says the same
@@ -54,7 +59,12 @@ def plugins(arguments: argparse.Namespace) -> None:
     for name, executor in executors.items():
         reason = why_off(executor, config)
         setting = config.enabled.get(name.lower())
-        enabled_by = "always on" if executor.always else f"enabled by {setting.origin}" if setting else "on by default"
+        if executor.always:
+            enabled_by = "always on"
+        elif setting:
+            enabled_by = f"enabled by {setting.origin}"
+        else:
+            enabled_by = "on by default"
         row = {"executor": name, "version": executor.version, "priority": priority_of(executor, config)}
         rows.append(row | {"enabled": reason is None, "why": reason or enabled_by})
     show(
@@ -64,6 +74,7 @@ def plugins(arguments: argparse.Namespace) -> None:
 
 
 def config(arguments: argparse.Namespace) -> None:
+    """Print the settings in force, and where each comes from."""
     data = CompileData(None)  # it checks the options, as `jit` would
     found = data.config
     get_default_executors(found)  # and this warns about names
@@ -79,6 +90,7 @@ def config(arguments: argparse.Namespace) -> None:
 
 
 def cache(arguments: argparse.Namespace) -> None:
+    """Print the size of the disk cache, or empty it."""
     files = store.files()
     row = {
         "directory": str(cache_directory()),

@@ -12,6 +12,7 @@ _SECONDS_PER_TURN = 0.05
 
 
 def seconds(step: Callable[[], object], repeats: int = 1) -> float:
+    """The mean time of one call of `step`, including the GPU's work."""
     started = time.perf_counter()
     for _ in range(repeats):
         step()
@@ -21,13 +22,14 @@ def seconds(step: Callable[[], object], repeats: int = 1) -> float:
 
 
 def median_seconds(steps: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+    """Each step's median time over several rounds."""
     repeats = {name: max(1, int(_SECONDS_PER_TURN / seconds(step, 2))) for name, step in steps.items()}
     turns = [{name: seconds(step, repeats[name]) for name, step in steps.items()} for _ in range(rounds)]
     return {name: statistics.median(times[name] for times in turns) for name in steps}
 
 
 def largest_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """Relative to the largest value, since some gradients are zero but for rounding."""
+    """The largest difference, relative to the largest expected value: some gradients are zero but for rounding."""
     pairs = [
         (got.detach().double(), want.detach().double())
         for got, want in zip(actual, expected, strict=True)

@@ -2,7 +2,24 @@
 
 import importlib
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # what `__getattr__` loads, for editors
+    # ruff: noqa: F401
+    from thunder.core import (
+        compile_data,
+        devices,
+        dtypes,
+        options,
+        prims,
+        proxies,
+        pytree,
+        symbol,
+        trace,
+        transform_common,
+        transforms,
+        vjp_utils,
+    )
 
 
 def __getattr__(name: str) -> Any:

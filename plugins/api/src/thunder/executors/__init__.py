@@ -2,7 +2,11 @@
 
 import importlib
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # what `__getattr__` loads, for editors
+    # ruff: noqa: F401
+    from thunder.executors import cudnnex, nvfuserex, pythonex, sdpaex, torchex
 
 
 def __getattr__(name: str) -> Any:

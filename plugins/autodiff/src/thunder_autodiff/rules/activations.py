@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
-from thunder_autodiff.rules.definition import derivative, grad_rule, wants
+from thunder_autodiff.rules.definition import derivative, grad_rule, needs_grad
 from thunder_autodiff.rules.pointwise import power_gradients
 from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_prims import clang
@@ -22,7 +22,7 @@ _BOUNDS_ARE_OUTSIDE = torch.__version__ >= "2.14"  # of `clamp`. This compares a
 
 @grad_rule(ops.add)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> T:
-    """Through the casts within a 16-bit sum, each operand would get its own copy of the gradient."""
+    """Pass the gradient of a 16-bit sum on as it is. The casts of its decomposition would copy it for each operand."""
     are_narrow = all(isinstance(x, T) and x.dtype.itemsize == 2 and x.dtype == input.dtype for x in (input, other))
     if not are_narrow or not isinstance(alpha, int) or alpha != 1:
         raise UseDecomposition
@@ -55,7 +55,7 @@ def hardtanh(grad: T, out: T, input: T, min_val: float = -1.0, max_val: float = 
 
 @derivative(ops.softshrink)
 def softshrink(grad: T, out: T, input: T, lambd: float = 0.5) -> None:
-    """Unlike forward, it rounds the bound to the tensor's dtype."""
+    """Pass the gradient outside the bound, which is rounded to the tensor's dtype here, unlike in forward."""
     put_grad(input, clang.where(input.abs() <= lambd, 0, grad))
 
 
@@ -86,7 +86,7 @@ def softplus(grad: T, out: T, input: T, beta: float = 1.0, threshold: float = 20
 
 @grad_rule(ops.logsigmoid)
 def logsigmoid(input: T) -> T:
-    """On the CPU eager saves a function of the magnitude in forward, and takes only the sign from the input."""
+    """Differentiate `logsigmoid`. On the CPU, as in eager, only the sign comes from the input as it is by then."""
     out: T = ops.logsigmoid(input)
     if input.device.type != "cpu":
         put_grad(input, get_grad(out) * ops.sigmoid(-input))
@@ -99,7 +99,7 @@ def logsigmoid(input: T) -> T:
 
 @derivative(ops.logit)
 def logit(grad: T, out: T, input: T, eps: float | None = None) -> None:
-    """Outside the unit interval the gradient is NaN, as the result is."""
+    """Differentiate `logit`. Outside the unit interval the gradient is NaN, as the result is."""
     x = widened(input)
     low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
     put_grad(input, clang.where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x))))
@@ -107,7 +107,7 @@ def logit(grad: T, out: T, input: T, eps: float | None = None) -> None:
 
 @grad_rule(ops.float_power)
 def float_power(input: Any, exponent: Any) -> T:
-    """Eager saves the float64 copies of the operands, so the caller may overwrite the operands."""
+    """Differentiate at float64 copies of the operands, as eager does, so that the caller may overwrite them."""
 
     def promoted(operand: Any) -> Any:
         is_converted = isinstance(operand, T) and operand.dtype is not torch.float64
@@ -148,9 +148,9 @@ def _clamp_backward(grad: T, input: T, min: Any, max: Any) -> None:
     above: Any = True if min is None else is_inside(input, min)
     below: Any = True if max is None else is_inside(max, input)
     put_grad(input, clang.where(above & below, grad, 0))
-    if wants(min):
+    if needs_grad(min):
         put_grad(min, clang.where((input < min) & (True if max is None else min < max), grad, 0))
-    if wants(max):
+    if needs_grad(max):
         put_grad(max, clang.where((input > max) | (False if min is None else max < min), grad, 0))
 
 
@@ -172,7 +172,7 @@ def constant_power(grad: T, out: T, input: T, exponent: float) -> None:
 
 @grad_rule(ops.pow)
 def power_of_a_number(input: Any, exponent: Any) -> T:
-    """Forward rounds the base to a 16-bit exponent's dtype, and the logarithm here is of the base as it was given."""
+    """Differentiate a number to a 16-bit power, with the logarithm of the base as given, though forward rounds it."""
     if isinstance(input, (T, complex)) or not exponent.dtype.is_floating_point or exponent.dtype.itemsize != 2:
         raise UseDecomposition
     out = ops.pow(input, exponent)
@@ -190,7 +190,7 @@ def hardsigmoid(grad: T, out: T, input: T) -> None:
 
 @derivative(ops.fmod)
 def fmod(grad: T, out: T, input: T, other: Any) -> None:
-    """Eager rounds the quotient to the operands' dtype before it truncates, which a half type shows."""
+    """Differentiate `fmod`. As in eager, the quotient is rounded to the operands' dtype before it is truncated."""
     put_grad(input, grad)
-    if wants(other):
+    if needs_grad(other):
         put_grad(other, -grad * ops.div(input, other, rounding_mode="trunc"))

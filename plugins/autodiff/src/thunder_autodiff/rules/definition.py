@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 
 def grad_rule(*symbols: Symbol) -> Callable[[Function], Function]:
-    """A rule with a forward of its own, which calls `get_grad` and `put_grad`."""
+    """Declare a rule that records a forward of its own, and then calls `get_grad` and `put_grad`."""
 
     def declare(rule: Function) -> Function:
         RULES.extend(GradRule(symbol, rule) for symbol in symbols)
@@ -26,7 +26,7 @@ def grad_rule(*symbols: Symbol) -> Callable[[Function], Function]:
 
 
 def derivative(*symbols: Symbol) -> Callable[[Function], Function]:
-    """The backward half of a rule whose forward is the symbol. It takes `(grad, out, *args, **kwargs)`."""
+    """Declare a rule by its backward half, which takes `(grad, out, *args, **kwargs)`. Most rules are of this kind."""
 
     def declare(backward: Function) -> Function:
         RULES.extend(GradRule(symbol, Derivative(symbol, backward)) for symbol in symbols)
@@ -35,7 +35,8 @@ def derivative(*symbols: Symbol) -> Callable[[Function], Function]:
     return declare
 
 
-def wants(value: Any) -> bool:
+def needs_grad(value: Any) -> bool:
+    """Whether an operand is a tensor that requires grad."""
     return isinstance(value, TensorProxy) and value.requires_grad
 
 
@@ -50,5 +51,5 @@ def slopes(symbol: Symbol, *formulas: Function | None) -> None:
     @derivative(symbol)
     def backward(grad: TensorProxy, out: TensorProxy, *operands: Any) -> None:
         for operand, formula in zip(operands, formulas):
-            if wants(operand) and formula is not None:
+            if needs_grad(operand) and formula is not None:
                 put_grad(operand, grad * clang.conj(formula(*operands, out)))

@@ -35,6 +35,7 @@ def custom_function(
     captured: Any,
     once: bool = False,
 ) -> Any:
+    """Record the traced backward of an `autograd.Function`, on this call's values."""
     trace = current_trace()
     results = tuple(map(prims.detach, outputs))
     cotangents = [get_grad(result) for result in results]
@@ -47,7 +48,8 @@ def custom_function(
     grads = backward.output
     block = trace.with_body([*copying, *body], swap_proxies(grads, bindings), args=(*captured, *cotangents))
     if any(Tag.WRITE in line.tags for line in body):
-        block = [block, *compilation.run_stage("functionalize", block)][-1]
+        stages = compilation.run_stage("functionalize", block)
+        block = stages[-1] if stages else block
     if block.is_imperative:
         raise CannotCompile("the backward of an autograd.Function writes in a way that has no pure form")
     for line in block.body:

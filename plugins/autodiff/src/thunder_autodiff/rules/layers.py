@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch
-from thunder_autodiff.rules.definition import derivative, grad_rule, last_line_fuses, wants
+from thunder_autodiff.rules.definition import derivative, grad_rule, last_line_fuses, needs_grad
 from thunder_autodiff.tape import replay_from
 from thunder_core import TensorProxy, current_builder, get_grad, put_grad
 from thunder_prims import clang, prims
@@ -49,7 +49,7 @@ def layer_norm(
     x, scale, shift = map(widened, (input, weight, bias))
     result, mean, rstd = ops.layer_norm_with_statistics(x, normalized_shape, scale, shift, eps)
     out = clang.convert(result, input.dtype)
-    wanted = [wants(value) for value in (input, weight, bias)]
+    wanted = [needs_grad(value) for value in (input, weight, bias)]
     grads = ops.layer_norm_backward(widened(get_grad(out)), x, normalized_shape, mean, rstd, scale, shift, wanted)
     _put_all((input, weight, bias), grads)
     return out
@@ -79,10 +79,10 @@ def instance_norm(
 
 @derivative(ops.batch_norm_with_statistics)
 def batch_norm(grads: Any, out: Any, input: T, weight: Any, bias: Any, eps: float) -> None:
-    (grad, for_mean, for_rstd, _) = grads
-    (_, mean, rstd, _) = out
+    grad, for_mean, for_rstd, _ = grads
+    _, mean, rstd, _ = out
     if grad is not None:
-        wanted = [wants(value) for value in (input, weight, bias)]
+        wanted = [needs_grad(value) for value in (input, weight, bias)]
         _put_all((input, weight, bias), ops.batch_norm_backward(grad, input, weight, mean, rstd, wanted))
     # The statistics have gradients only in a second derivative.
     shape = (input.shape[1], *[1] * (input.ndim - 2))
@@ -140,18 +140,18 @@ def _picked(input: T, index: T, scales: T) -> T:
 @derivative(ops.probability_loss)
 def probability_loss(grad: T, out: T, input: T, target: T) -> None:
     put_grad(input, grad * (input - target) / ((1 - input) * input).clamp(min=1e-12))
-    if wants(target):
+    if needs_grad(target):
         put_grad(target, -grad * input.logit())
 
 
 @derivative(ops.convolution)
 def convolution(grad: T, out: T, input: T, weight: T, bias: Any, *options: Any) -> None:
-    wanted = [wants(value) for value in (input, weight, bias)]
+    wanted = [needs_grad(value) for value in (input, weight, bias)]
     bias_sizes = None if bias is None else bias.shape
     _put_all((input, weight, bias), ops.convolution_backward(grad, input, weight, bias_sizes, *options, wanted))
 
 
 @grad_rule(ops.scaled_dot_product_attention)
 def attention(*args: Any, **kwargs: Any) -> None:
-    """The decomposition would save the scores. An attention executor has a rule of its own."""
+    """Leave attention to PyTorch, since the decomposition would save the scores. An executor may have its own rule."""
     raise UsePyTorch

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from thunder_autodiff.rules.definition import derivative, slopes, wants
-from thunder_core import TensorProxy, put_grad
+from thunder_autodiff.rules.definition import derivative, needs_grad, slopes
+from thunder_core import Symbol, TensorProxy, put_grad
 from thunder_prims import clang, prims
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -33,19 +33,21 @@ slopes(prims.lgamma, lambda x, y: x.digamma())
 slopes(prims.digamma, lambda x, y: prims.polygamma(1, x))
 slopes(prims.polygamma, None, lambda n, x, y: prims.polygamma(n + 1, x))
 slopes(prims.mul, lambda a, b, y: b, lambda a, b, y: a)
-slopes(prims.atan2, lambda a, b, y: _over(b, a * a + b * b), lambda a, b, y: _over(-a, a * a + b * b))
+slopes(
+    prims.atan2, lambda a, b, y: _divide_or_zero(b, a * a + b * b), lambda a, b, y: _divide_or_zero(-a, a * a + b * b)
+)
 slopes(prims.fmod, lambda a, b, y: 1, lambda a, b, y: -clang.trunc_divide(a, b))
 slopes(prims.remainder, lambda a, b, y: 1, lambda a, b, y: -clang.floor_divide(a, b))
-slopes(prims.copysign, lambda a, b, y: _over(y, a), lambda a, b, y: 0)
+slopes(prims.copysign, lambda a, b, y: _divide_or_zero(y, a), lambda a, b, y: 0)
 slopes(prims.nextafter, lambda a, b, y: clang.convert(a != b, a.dtype), lambda a, b, y: 0)
 
 
-def _over(numerator: Any, denominator: TensorProxy) -> TensorProxy:
+def _divide_or_zero(numerator: Any, denominator: TensorProxy) -> TensorProxy:
     return clang.where(denominator == 0, 0, numerator / denominator)
 
 
-def _quotient(symbol: Any, denominator: Any) -> None:
-    """A slope that is a reciprocal. Dividing rounds once, and overflows later."""
+def _quotient(symbol: Symbol, denominator: Any) -> None:
+    """Declare a derivative of `1 / denominator(x, y)`. Dividing by it rounds once, and overflows later."""
     derivative(symbol)(lambda grad, out, x: put_grad(x, grad / clang.conj(denominator(x, out))))
 
 
@@ -85,7 +87,7 @@ def neg(grad: TensorProxy, out: TensorProxy, a: TensorProxy) -> None:
 
 @derivative(prims.abs)
 def absolute(grad: TensorProxy, out: TensorProxy, a: TensorProxy) -> None:
-    put_grad(a, grad * (_over(a, out) if a.dtype.is_complex else a.sign()))
+    put_grad(a, grad * (_divide_or_zero(a, out) if a.dtype.is_complex else a.sign()))
 
 
 @derivative(prims.add)
@@ -97,27 +99,27 @@ def add(grad: TensorProxy, out: TensorProxy, a: Any, b: Any) -> None:
 @derivative(prims.sub)
 def sub(grad: TensorProxy, out: TensorProxy, a: Any, b: Any) -> None:
     put_grad(a, grad)
-    if wants(b):
+    if needs_grad(b):
         put_grad(b, -grad)
 
 
 @derivative(prims.div)
 def div(grad: TensorProxy, out: TensorProxy, a: Any, b: Any) -> None:
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, grad / clang.conj(b))
-    if wants(b):
+    if needs_grad(b):
         put_grad(b, -grad * clang.conj(a / b / b))
 
 
 def power_gradients(grad: TensorProxy, out: TensorProxy, base: Any, exponent: Any) -> tuple[Any, Any]:
-    """The gradients of the base and of the exponent, or `None` for one that wants none."""
+    """The gradients of the base and of the exponent, or `None` for one that needs_grad none."""
     for_base = for_exponent = None
-    if wants(base) and isinstance(exponent, (int, float)):
+    if needs_grad(base) and isinstance(exponent, (int, float)):
         for_base = grad * (exponent * base ** (exponent - 1)) if exponent else clang.zeros_like(base)
-    elif wants(base):
+    elif needs_grad(base):
         exponents = exponent if isinstance(exponent, TensorProxy) else clang.full_like(base, exponent)
         for_base = clang.where(exponents == 0, 0, grad * (exponents * base ** (exponents - 1)))
-    if wants(exponent):
+    if needs_grad(exponent):
         bases = base if isinstance(base, TensorProxy) else clang.full_like(exponent, base)
         for_exponent = grad * clang.where((bases == 0) & (exponent >= 0), 0, out * bases.log())
     return for_base, for_exponent
@@ -132,20 +134,20 @@ def power(grad: TensorProxy, out: TensorProxy, base: Any, exponent: Any) -> None
 
 @derivative(prims.zeta)
 def zeta(grad: TensorProxy, out: TensorProxy, x: Any, q: Any) -> None:
-    """Eager has no derivative for `x` either, and raises only when backward runs."""
-    if wants(x):
+    """Differentiate by `q`. As in eager, a gradient for `x` raises when backward runs."""
+    if needs_grad(x):
         put_grad(x, missing_derivative(grad, "zeta"))
     put_grad(q, grad * -x * clang.zeta(x + 1, q))
 
 
-def _extreme(symbol: Any, loses: Any) -> None:
-    """A tie shares the gradient."""
+def _extreme(symbol: Symbol, loses: Any) -> None:
+    """Declare the rule of `maximum` or `minimum`. Equal operands share the gradient."""
 
     @derivative(symbol)
     def backward(grad: TensorProxy, out: TensorProxy, a: Any, b: Any) -> None:
         shared = clang.where(clang.eq(a, b), grad / 2, grad)
         for operand, other in ((a, b), (b, a)):
-            if wants(operand):
+            if needs_grad(operand):
                 put_grad(operand, clang.where(loses(operand, other), 0, shared))
 
 
@@ -155,9 +157,9 @@ _extreme(prims.minimum, clang.gt)
 
 @derivative(prims.where)
 def where(grad: TensorProxy, out: TensorProxy, condition: TensorProxy, a: Any, b: Any) -> None:
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, clang.where(condition, grad, 0))
-    if wants(b):
+    if needs_grad(b):
         put_grad(b, clang.where(condition, 0, grad))
 
 

@@ -36,7 +36,7 @@ class _Windows:
 
     @staticmethod
     def of(rank: int, input: TensorProxy, out: Any, kernel: Any, stride: Any, padding: Any) -> _Windows:
-        """`out` must come from the last line."""
+        """The windows of the pool that was just recorded. It raises `UsePyTorch` if they would not fuse well."""
         if not last_line_fuses():
             raise UsePyTorch
         windows = _Windows(input, out, *(for_each_axis(option, rank) for option in (kernel, stride or kernel, padding)))
@@ -102,7 +102,10 @@ class _Windows:
 
 
 def _chosen_places(windows: _Windows) -> TensorProxy:
-    """As in eager: the first maximum, or the last NaN. Where all is -inf, that is the first place within the image."""
+    """The place of each window's maximum: as in eager the first one, or the last NaN.
+
+    Where all is -inf, it is the first place within the image.
+    """
     chosen = clang.full_like(windows.out, 0, dtype=torch.int32)
     for n, (axis, step, padding) in enumerate(zip(windows.axes, windows.stride, windows.padding)):
         if padding:

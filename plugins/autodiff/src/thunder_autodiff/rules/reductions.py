@@ -1,4 +1,4 @@
-"""Gradients of reductions, scans and matrix products."""
+"""Gradients of reductions, scans and matmuls."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thunder_autodiff.rulebook import UseDecomposition
-from thunder_autodiff.rules.definition import derivative, grad_rule, wants
+from thunder_autodiff.rules.definition import derivative, grad_rule, needs_grad
 from thunder_core import TensorProxy, get_grad, put_grad
 from thunder_core.ir.sizes import example
 from thunder_prims import clang, prims
@@ -27,28 +27,31 @@ def total(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[in
 
 @derivative(prims.amax, prims.amin)
 def extreme(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
-    """Ties share the gradient."""
+    """Share the gradient among the elements that equal the extreme."""
     is_extreme = clang.convert(a == _spread(out, a, dims), a.dtype)
     put_grad(a, _spread(grad / prims.sum(is_extreme, dims), a, dims) * is_extreme)
 
 
 @derivative(ops.max_of_all, ops.min_of_all)
 def extreme_of_all(grad: TensorProxy, out: TensorProxy, input: TensorProxy) -> None:
-    """Here NaNs tie as well, and the other elements get 0 whatever `grad` is."""
+    """Share the gradient among the extremes and the NaNs. The other elements get 0, whatever `grad` is."""
     is_extreme = (input == out) | (input != input)
     put_grad(input, clang.where(is_extreme, grad / clang.sum(is_extreme), 0))
 
 
 @derivative(ops.max_along, ops.min_along)
 def extreme_along(grads: Any, out: Any, input: TensorProxy, dim: int, keepdim: bool = False) -> None:
-    """Here only the element that the index names gets it."""
+    """Give the gradient to the one element that the index names."""
     grad, index = (t if keepdim or not input.ndim else clang.unsqueeze(t, dim) for t in (grads[0], out[1]))
     put_grad(input, clang.where(clang.positions(input, dim) == index, grad, 0) if input.ndim else grad)
 
 
 @derivative(prims.prod)
-def product(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
-    """`out / a` fails at a zero. So the zeros are multiplied apart, which also keeps the second derivative right."""
+def prod(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int]) -> None:
+    """Give each element the product of the others.
+
+    `out / a` fails at a zero. So the zeros are multiplied apart, which also keeps the second derivative right.
+    """
     is_zero = a == 0
     nonzero = clang.where(is_zero, 1, a)
     zero = clang.where(is_zero, a, 0)
@@ -66,7 +69,7 @@ def _with_reduced_axes(reduced: TensorProxy, input: TensorProxy, dims: Sequence[
 
 @derivative(ops.std)
 def deviation(grad: TensorProxy, out: TensorProxy, input: TensorProxy, *args: Any, **kwargs: Any) -> None:
-    """As eager does, this reads the input and the result, and nothing between them."""
+    """Differentiate `std` from its input and its result alone, as eager does."""
     dim, _, correction = variance_options(*args, **kwargs)
     dims = clang.reduced_dims(input, dim)
     count = math.prod(input.shape[axis] for axis in dims)
@@ -146,11 +149,11 @@ def _outer_sum(left: TensorProxy, right: TensorProxy, like: TensorProxy) -> Tens
 
 @derivative(prims.linear)
 def linear(grad: TensorProxy, out: TensorProxy, a: TensorProxy, weight: TensorProxy, bias: Any) -> None:
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, ops.matmul(grad, clang.conj(weight)))
-    if wants(weight):
+    if needs_grad(weight):
         put_grad(weight, _outer_sum(grad, clang.conj(a), weight))
-    if wants(bias):
+    if needs_grad(bias):
         put_grad(bias, grad)
 
 
@@ -164,8 +167,8 @@ def matmul(grad: TensorProxy, out: TensorProxy, a: TensorProxy, b: TensorProxy) 
     if a.ndim == 1:
         left = clang.unsqueeze(left, 0)
         grad = clang.unsqueeze(grad, -2)
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, ops.matmul(grad, clang.swap_axes(right, -2, -1)))
-    if wants(b):
+    if needs_grad(b):
         for_b = _outer_sum(left, grad, right) if right.ndim == 2 else ops.matmul(clang.swap_axes(left, -2, -1), grad)
         put_grad(b, clang.squeeze(for_b, -1) if b.ndim == 1 else for_b)

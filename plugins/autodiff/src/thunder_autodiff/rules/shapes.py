@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_autodiff.rules.definition import derivative, wants
+from thunder_autodiff.rules.definition import derivative, needs_grad
 from thunder_core import TensorProxy, put_grad
 from thunder_core.ir.sizes import known_equal
 from thunder_prims import clang, prims
@@ -42,7 +42,7 @@ def slice_(grad: TensorProxy, out: TensorProxy, a: TensorProxy, starts: Any, end
 
 @derivative(ops.split, ops.chunk)
 def split(grads: Sequence[Any], pieces: Sequence[TensorProxy], *args: Any, **kwargs: Any) -> None:
-    """Slice by slice it would be a sum of padded tensors."""
+    """Concatenate the pieces' gradients. Slice by slice, it would be a sum of padded tensors."""
     input = args[0] if args else kwargs.get("input", kwargs.get("tensor"))
     dim = args[2] if len(args) > 2 else kwargs.get("dim", 0)
     put_grad(input, ops.cat([clang.zeros_like(p) if g is None else g for g, p in zip(grads, pieces)], dim))
@@ -73,7 +73,7 @@ def flip(grad: TensorProxy, out: TensorProxy, a: TensorProxy, dims: Sequence[int
 def cat(grad: TensorProxy, out: TensorProxy, tensors: Sequence[TensorProxy], dim: int) -> None:
     bounds = itertools.pairwise(itertools.accumulate((tensor.shape[dim] for tensor in tensors), initial=0))
     for tensor, (start, end) in zip(tensors, bounds):
-        if wants(tensor):
+        if needs_grad(tensor):
             put_grad(tensor, clang.slice_in_dim(grad, start, end, dim=dim))
 
 
@@ -85,7 +85,7 @@ def pad(grad: TensorProxy, out: TensorProxy, a: TensorProxy, value: Any, padding
 
 @derivative(prims.slice_scatter)
 def slice_scatter(grad: TensorProxy, out: TensorProxy, a: TensorProxy, source: TensorProxy, *bounds: Any) -> None:
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, prims.slice_scatter(grad, clang.zeros_like(source), *bounds))
     put_grad(source, prims.slice(grad, *bounds))
 
@@ -93,14 +93,14 @@ def slice_scatter(grad: TensorProxy, out: TensorProxy, a: TensorProxy, source: T
 @derivative(prims.as_strided_scatter)
 def as_strided_scatter(grad: TensorProxy, out: TensorProxy, a: TensorProxy, source: TensorProxy, *place: Any) -> None:
     grad = prims.restride(grad, a.strides)
-    if wants(a):
+    if needs_grad(a):
         put_grad(a, prims.as_strided_scatter(grad, clang.zeros_like(source), *place))
     put_grad(source, prims.as_strided(grad, *place))
 
 
 @derivative(prims.as_strided)
 def as_strided(grad: TensorProxy, out: TensorProxy, a: TensorProxy, shape: Any, strides: Any, offset: Any) -> None:
-    """Elements may be read many times, so each gradient is added at its element's address."""
+    """Add each gradient at its element's address, since the view may repeat elements."""
 
     def addresses(tensor: TensorProxy, steps: Any, start: Any) -> TensorProxy:
         total = clang.full_like(tensor, start, dtype=torch.int64)
@@ -156,7 +156,7 @@ def index_copy(
 
 
 def _put_gathered(source: TensorProxy, grad: TensorProxy, index: TensorProxy, dim: int) -> None:
-    """`source` may be larger than `index`, and the rest of it is not read."""
+    """Give the source of a scatter its gradient, with zeros where it is larger than `index`."""
     gathered = prims.take_along_axis(grad, index, dim)
     padding = tuple((0, size - used) for size, used in zip(source.shape, index.shape))
     put_grad(
@@ -185,7 +185,7 @@ def index_put(
     grad: TensorProxy, out: TensorProxy, a: TensorProxy, indices: Any, values: TensorProxy, accumulate: bool
 ) -> None:
     put_grad(a, grad if accumulate else prims.index_put(grad, indices, clang.zeros_like(values), False))
-    if wants(values):
+    if needs_grad(values):
         put_grad(values, grad[tuple(slice(None) if index is None else index for index in indices)])
 
 

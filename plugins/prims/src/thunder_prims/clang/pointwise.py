@@ -34,7 +34,10 @@ def as_dtype(value: Any, dtype: torch.dtype) -> Any:
 
 
 def prepared(operands: tuple[Any, ...], dtype: torch.dtype, compute: torch.dtype) -> list[Any]:
-    """Operands for a primitive. Tensors pass through `dtype`, but numbers keep their precision, as in eager."""
+    """The operands converted to `compute` and broadcast, ready for a primitive.
+
+    Tensors pass through `dtype`, but numbers keep their precision, as in eager.
+    """
     tensors = [operand for operand in operands if isinstance(operand, TensorProxy)]
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
 
@@ -49,6 +52,8 @@ def prepared(operands: tuple[Any, ...], dtype: torch.dtype, compute: torch.dtype
 
 
 def _lift(prim: Symbol, *, floats: bool = False, widen: bool = True) -> Operator:
+    """Wrap a primitive in broadcasting and type promotion. With `floats`, integers promote to a float."""
+
     def apply(*operands: Any) -> Any:
         if not any(isinstance(operand, TensorProxy) for operand in operands):
             return _on_numbers(prim.name, operands)
@@ -99,7 +104,7 @@ def rounded(value: Any, dtype: torch.dtype, beside: TensorProxy) -> Any:
 
 
 def _dividing(prim: Symbol) -> Operator:
-    """Integers raise for a divisor of zero, so such a line must be kept, and kept in order with writes."""
+    """Wrap a division. On integers it may raise for a zero, so its line is tagged, and stays in order with writes."""
     checked = Symbol(f"integer_{prim.name}", prim, module="prims", tags={Tag.MAY_RAISE})
 
     def apply(a: Any, b: Any) -> Any:
@@ -153,10 +158,12 @@ def _beside(value: Any, tensor: TensorProxy) -> Any:
 
 
 def trunc_divide(a: Any, b: Any) -> TensorProxy:
+    """`a / b`, rounded towards zero."""
     return trunc(true_divide(a, b)) if is_inexact(result_type(a, b)) else _truncating_divide(a, b)
 
 
 def floor_divide(a: Any, b: Any) -> TensorProxy:
+    """`a // b`, as Python computes it."""
     dtype = result_type(a, b)
     a, b = prepared((a, b), dtype, accumulation_dtype(dtype))
     rest = fmod(a, b)

@@ -17,13 +17,14 @@ from thunder_prims.dtypes import accumulation_dtype, is_inexact
 
 
 def reduced_dims(a: TensorProxy, dims: Any) -> tuple[int, ...]:
-    """`None`, and an empty sequence, mean all axes."""
+    """The axes that `dims` names, sorted and not negative. `None` and an empty sequence mean all axes."""
     if dims is None or (isinstance(dims, (tuple, list)) and not dims):
         return tuple(range(a.ndim))
     return tuple(sorted(axis for axis in canonical_dims(dims, a.ndim) if axis < a.ndim))
 
 
 def reduced_count(a: TensorProxy, dims: Any) -> Int:
+    """How many elements a reduction over `dims` combines into each result."""
     return math.prod(a.shape[axis] for axis in reduced_dims(a, dims))
 
 
@@ -55,7 +56,7 @@ def mean(a: TensorProxy, dims: Any = None, keepdim: bool = False) -> TensorProxy
 
 
 def var_mean(a: TensorProxy, dims: Any, keepdim: bool = False, correction: float = 1) -> tuple[TensorProxy, ...]:
-    """In the accumulation dtype."""
+    """The variance and the mean, in the accumulation dtype."""
     dims = reduced_dims(a, dims)
     results = prims.var_mean(convert(a, accumulation_dtype(a.dtype)), dims, correction=correction)
     return tuple(unsqueeze(result, dims) if keepdim else result for result in results)

@@ -18,7 +18,7 @@ __all__ = ["for_each_axis"]
 
 
 def canonical_dim(dim: Any, ndim: int) -> int:
-    """A 0-d tensor counts as having one axis, as in eager."""
+    """An axis as a number that is not negative. A 0-d tensor counts as having one axis, as in eager."""
     rank = max(ndim, 1)
     if not -rank <= dim < rank:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
@@ -26,6 +26,7 @@ def canonical_dim(dim: Any, ndim: int) -> int:
 
 
 def canonical_dims(dims: Any, ndim: int) -> tuple[int, ...]:
+    """One axis or several, as a tuple of numbers that are not negative."""
     dims = dims if isinstance(dims, (tuple, list)) else (dims,)
     return tuple(canonical_dim(dim, ndim) for dim in dims)
 
@@ -37,14 +38,17 @@ def for_each_axis(option: Any, rank: int) -> tuple[Any, ...]:
 
 
 def with_item(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    """The items as a tuple, with one replaced."""
     return (*items[:index], item, *items[index + 1 :])
 
 
 def convert(a: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+    """`a` in this dtype: `a` itself if it has it already."""
     return a if a.dtype == dtype else prims.convert_element_type(a, dtype)
 
 
 def expand(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
+    """`a` broadcast to a shape."""
     if known_same_shape(a.shape, shape):
         return a
     return prims.broadcast_in_dim(a, tuple(shape), tuple(range(len(shape) - a.ndim, len(shape))))
@@ -73,7 +77,7 @@ def reshape(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
 
 
 def unsqueeze(a: TensorProxy, dims: Any) -> TensorProxy:
-    """`dims` are positions in the result."""
+    """Insert axes of size 1. `dims` are their positions in the result."""
     count = len(dims) if isinstance(dims, (tuple, list)) else 1
     new = canonical_dims(dims, a.ndim + count)
     sizes = iter(a.shape)
@@ -92,7 +96,8 @@ def permute(a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
 
 def swap_axes(a: TensorProxy, first: int, second: int) -> TensorProxy:
     first, second = canonical_dims((first, second), a.ndim)
-    return permute(a, [second if axis == first else first if axis == second else axis for axis in range(a.ndim)])
+    swapped = {first: second, second: first}
+    return permute(a, [swapped.get(axis, axis) for axis in range(a.ndim)])
 
 
 def movedim(a: TensorProxy, source: Any, destination: Any) -> TensorProxy:
@@ -102,11 +107,13 @@ def movedim(a: TensorProxy, source: Any, destination: Any) -> TensorProxy:
 
 
 def slice_bounds(size: Int, start: Any, end: Any) -> tuple[Int, Int]:
-    """Python's rules for the bounds of a slice with a positive step."""
+    """The bounds of a slice with a positive step, clamped to `size` by Python's rules."""
 
     def clamped(bound: Int) -> Int:
         bound = bound + size if bound < 0 else bound
-        return 0 if bound < 0 else bound if known_at_least(size, bound) or bound <= size else size
+        if bound < 0:
+            return 0
+        return bound if known_at_least(size, bound) or bound <= size else size
 
     start = 0 if start is None else clamped(start)
     end = size if end is None else clamped(end)
@@ -114,6 +121,7 @@ def slice_bounds(size: Int, start: Any, end: Any) -> tuple[Int, Int]:
 
 
 def slice_in_dim(a: TensorProxy, start: Any, end: Any, step: Int = 1, dim: int = 0) -> TensorProxy:
+    """`a[start:end:step]` along one axis."""
     dim = canonical_dim(dim, a.ndim)
     start, end = slice_bounds(a.shape[dim], start, end)
     starts = with_item([0] * a.ndim, dim, start)
@@ -122,10 +130,12 @@ def slice_in_dim(a: TensorProxy, start: Any, end: Any, step: Int = 1, dim: int =
 
 
 def clone(a: TensorProxy) -> TensorProxy:
+    """A copy, with the strides that `torch.clone` gives."""
     return prims.restride(a, layout.preserved_strides(a.shape, a.strides))
 
 
 def with_strides(a: TensorProxy, strides: Sequence[Int]) -> TensorProxy:
+    """`a` with these strides: `a` itself if it has them already, and otherwise a copy."""
     return a if layout.same_layout(a.shape, a.strides, strides) else prims.restride(a, tuple(strides))
 
 
@@ -138,7 +148,7 @@ def full(shape: Sequence[Int], value: Any, *, device: torch.device, dtype: torch
 
 
 def full_like(a: TensorProxy, value: Any, *, dtype: torch.dtype | None = None) -> TensorProxy:
-    """Contiguous, whatever the strides of `a`."""
+    """A contiguous tensor of the shape of `a`, filled with `value`."""
     return full(a.shape, value, device=a.device, dtype=dtype or a.dtype)
 
 
@@ -154,4 +164,5 @@ def positions(like: TensorProxy, dim: int) -> TensorProxy:
 
 
 def is_empty(a: TensorProxy) -> bool:
+    """Whether a tensor has no elements. For symbolic sizes the answer is assumed from then on."""
     return any(known_equal(size, 0) or size == 0 for size in a.shape)

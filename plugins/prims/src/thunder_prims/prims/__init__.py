@@ -23,7 +23,7 @@ from thunder_prims.prims.views import (
     as_strided, broadcast_in_dim, detach, overwriting, reshape, slice, squeeze, transpose, with_history,
 )  # fmt: skip
 from thunder_prims.prims.copies import (
-    IN_PLACE_TWINS, as_strided_scatter, cat, copy_, flip, index_add, index_add_, index_copy, index_copy_, index_put,
+    IN_PLACE_FORMS, as_strided_scatter, cat, copy_, flip, index_add, index_add_, index_copy, index_copy_, index_put,
     index_put_, pad, require_in_range, require_writable, restride, scatter, scatter_, scatter_add, scatter_add_,
     slice_scatter, take, take_along_axis, take_history,
 )  # fmt: skip
@@ -38,7 +38,7 @@ from thunder_prims.prims.definition import (
 )  # fmt: skip
 
 __all__ = [
-    "IN_PLACE_TWINS",
+    "IN_PLACE_FORMS",
     "PRIMITIVES",
     "STATEMENTS",
     "PrimIDs",

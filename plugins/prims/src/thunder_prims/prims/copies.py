@@ -48,7 +48,7 @@ def cat(tensors: Sequence[TensorProxy], dim: int) -> TensorProxy:
 
 @primitive(Tag.SHAPE)
 def pad(a: TensorProxy, value: Any, padding: Sequence[tuple[Int, Int]]) -> TensorProxy:
-    """`padding` has a count before and a count after for each axis, neither negative."""
+    """`a` surrounded by `value`. `padding` has a count before and a count after for each axis, neither negative."""
     shape = [before + size + after for size, (before, after) in zip(a.shape, padding, strict=True)]
     return TensorProxy(like=a, shape=shape, strides=layout.dense_strides(shape, suggested_order(a)))
 
@@ -71,7 +71,7 @@ def as_strided_scatter(
 
 @primitive(Tag.MAY_RAISE)
 def take(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
-    """The axes of `index` take the place of axis `dim`. An index outside `[0, size)` raises."""
+    """Select along axis `dim`, whose place the axes of `index` take. An index outside `[0, size)` raises."""
     return fresh(a, (*a.shape[:dim], *index.shape, *a.shape[dim + 1 :]))
 
 
@@ -83,7 +83,7 @@ def take_along_axis(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy
 
 
 def _update(name: str) -> tuple[Symbol, Symbol]:
-    """A primitive that gives a changed copy of its first argument, and its twin that changes the argument itself."""
+    """A primitive that gives a changed copy of its first argument, and its form that changes the argument itself."""
     pure = declare(name, lambda a, *rest: TensorProxy(like=a), Tag.MAY_RAISE)
     return pure, declare(f"{name}_", lambda a, *rest: None, Tag.MAY_RAISE, Tag.WRITE, writes=(0,))
 
@@ -95,18 +95,19 @@ index_put, index_put_ = _update("index_put")  # (a, indices, values, accumulate)
 scatter, scatter_ = _update("scatter")  # (a, dim, index, source)
 scatter_add, scatter_add_ = _update("scatter_add")  # (a, dim, index, source)
 
-IN_PLACE_TWINS = {
+IN_PLACE_FORMS = {
     index_add: index_add_,
     index_copy: index_copy_,
     index_put: index_put_,
     scatter: scatter_,
     scatter_add: scatter_add_,
 }
+"""For each primitive that gives an updated copy, the one that updates in place."""
 
 
 @primitive(Tag.WRITE, writes=(1,))
 def copy_(source: TensorProxy, destination: TensorProxy) -> None:
-    """The one write that op sets use: an in-place operator is its pure form followed by this."""
+    """Write `source` to `destination`. Every in-place operator decomposes into its pure form followed by this."""
     require(
         same_shape(source.shape, destination.shape) and source.dtype == destination.dtype,
         lambda: f"prims.copy_ does not broadcast or convert, and got {source} for {destination}",

@@ -19,7 +19,7 @@ def full(shape: Sequence[Int], value: Any, *, device: torch.device, dtype: torch
 
 @primitive(Tag.CREATION)
 def iota(length: Int, *, start: Int, step: Int, device: torch.device, dtype: torch.dtype) -> TensorProxy:
-    """`start + step * i`, for an integer dtype."""
+    """The vector of `start + step * i`, in an integer dtype."""
     return TensorProxy(shape=(length,), device=device, dtype=dtype)
 
 
@@ -41,7 +41,7 @@ def philox_seed(device: torch.device) -> TensorProxy:
 
 @primitive(Tag.CREATION)
 def uniform_philox(shape: Sequence[Int], seed: TensorProxy) -> TensorProxy:
-    """float32 in [0, 1), a pure function of `seed` and the same to the bit in every executor.
+    """Uniform float32s in [0, 1) that are a pure function of `seed`, and the same to the bit in every executor.
 
     Element `i`, in row-major order, is `(word >> 8) * 2**-24`, where `word` is the first output of Philox4x32-10
     for the counter `(low(i), high(i), 0, 0)` and the key `(low(seed), high(seed))`.

@@ -21,13 +21,14 @@ def make_prim(
     python_printer: Callable[..., str] | None = None,
     tags: Iterable[Any] | None = None,
 ) -> Symbol:
-    """A primitive of your own. With `python_impl` it runs with no further executor."""
+    """Make a primitive of your own. With `python_impl` it runs with no further executor."""
     return Symbol(
         name, meta, id, is_prim=True, tags=frozenset(tags or ()), python_impl=python_impl, python_printer=python_printer
     )
 
 
 def declare(name: str, meta: Callable[..., Any], *tags: Any, writes: tuple[int, ...] = ()) -> Symbol:
+    """Make one of the built-in primitives, and add it to `PRIMITIVES`."""
     symbol = Symbol(name, meta, f"prims.{name}", is_prim=True, module="prims", tags=frozenset(tags), writes=writes)
     PRIMITIVES[symbol.id] = symbol
     return symbol
@@ -39,6 +40,7 @@ def primitive(*tags: Any, writes: tuple[int, ...] = ()) -> Callable[[Callable[..
 
 
 def require(condition: Any, message: Callable[[], str]) -> None:
+    """Raise a `RuntimeError` with `message()` unless the condition holds."""
     if not condition:
         raise RuntimeError(message())
 

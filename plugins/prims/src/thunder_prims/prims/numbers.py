@@ -12,18 +12,20 @@ from thunder_prims.prims.definition import primitive
 
 @primitive(Tag.NOT_DIFFERENTIABLE)
 def item(a: TensorProxy, example: Any) -> NumberProxy:
-    """For a float, complex or boolean tensor."""
+    """The value of a float, complex or boolean tensor with one element."""
     return number_proxy(example)
 
 
 # A variable of symbolic sizes may appear in any later shape, where dataflow does not see it: hence the barriers.
 @primitive(Tag.NOT_DIFFERENTIABLE, Tag.BARRIER)
 def integer_item(a: TensorProxy, example: int) -> IntegerProxy:
+    """The value of an integer tensor with one element, as a variable of symbolic sizes."""
     return IntegerProxy(value=example)
 
 
 @primitive(Tag.NOT_DIFFERENTIABLE, Tag.BARRIER)
 def size_of(a: TensorProxy, dim: int, example: int) -> IntegerProxy:
+    """The size that an axis has at run time, as a variable of symbolic sizes."""
     return IntegerProxy(value=example, minimum=0)
 
 

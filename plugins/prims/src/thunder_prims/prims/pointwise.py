@@ -79,7 +79,7 @@ eq, ne, lt, le, gt, ge, signbit = map(_predicate, ("eq", "ne", "lt", "le", "gt",
 
 @primitive(Tag.POINTWISE)
 def where(condition: TensorProxy, a: Any, b: Any) -> TensorProxy:
-    """At least one of `a` and `b` is a tensor."""
+    """`a` where the condition holds, and `b` elsewhere. At least one of the two is a tensor."""
     dtypes = {value.dtype for value in (a, b) if isinstance(value, TensorProxy)}
     require(condition.dtype is torch.bool, lambda: f"prims.where needs a boolean condition, not {condition.dtype}")
     require(len(dtypes) == 1, lambda: f"prims.where needs values of one dtype, and got {a} and {b}")
@@ -88,6 +88,7 @@ def where(condition: TensorProxy, a: Any, b: Any) -> TensorProxy:
 
 @primitive(Tag.POINTWISE)
 def convert_element_type(a: TensorProxy, dtype: torch.dtype) -> Any:
+    """A copy in another dtype."""
     if isinstance(a, (int, float, complex)):
         return torch.tensor(a, dtype=type(a), device="cpu").to(dtype).item()
     if any(known_equal(stride, 0) for stride in a.strides):
@@ -97,4 +98,5 @@ def convert_element_type(a: TensorProxy, dtype: torch.dtype) -> Any:
 
 @primitive()
 def device_put(a: TensorProxy, device: torch.device) -> TensorProxy:
+    """A copy on another device."""
     return TensorProxy(like=a, device=device)

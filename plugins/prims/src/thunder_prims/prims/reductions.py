@@ -1,4 +1,4 @@
-"""Reductions, scans and matrix products. Reduced axes are dropped, and results are contiguous."""
+"""Reductions, scans and matmuls. Reduced axes are dropped, and results are contiguous."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ def _reduced(a: TensorProxy, dims: Sequence[int], dtype: torch.dtype | None = No
 
 
 def _reduction(name: str) -> Symbol:
-    """It takes `(a, dims)`, and accumulates in the dtype of `a`. With no axes it copies."""
+    """Declare a reduction of `(a, dims)`, which accumulates in the dtype of `a`. With no axes it copies."""
     return declare(name, lambda a, dims: _reduced(a, dims), Tag.REDUCTION)
 
 
 def _position(name: str) -> Symbol:
-    """It takes `(a, dim)`, and finds the first of equal extremes. NaN is the extreme."""
+    """Declare a search of `(a, dim)` for the first of equal extremes. NaN is the extreme."""
     return declare(name, lambda a, dim: _reduced(a, (dim,), torch.int64), Tag.REDUCTION, Tag.NOT_DIFFERENTIABLE)
 
 
@@ -33,7 +33,7 @@ argmax, argmin = map(_position, ("argmax", "argmin"))
 
 @primitive(Tag.REDUCTION)
 def var_mean(a: TensorProxy, dims: Sequence[int], *, correction: float) -> tuple[TensorProxy, TensorProxy]:
-    """The variance divides by `max(count - correction, 0)`."""
+    """The variance and the mean. The variance divides by `max(count - correction, 0)`."""
     return _reduced(a, dims, a.dtype.to_real() if a.dtype.is_complex else a.dtype), _reduced(a, dims)
 
 
@@ -43,6 +43,7 @@ def cumsum(a: TensorProxy, dim: int) -> TensorProxy:
 
 
 def broadcast_shapes(*shapes: Sequence[Int]) -> tuple[Int, ...]:
+    """The shape that these shapes broadcast to."""
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -55,7 +56,7 @@ def broadcast_shapes(*shapes: Sequence[Int]) -> tuple[Int, ...]:
 
 @primitive(Tag.MATMUL)
 def matmul(a: TensorProxy, b: TensorProxy) -> TensorProxy:
-    """As `torch.matmul`."""
+    """Multiply matrices, with the broadcasting of `torch.matmul`."""
     inner = b.shape[-2] if b.ndim > 1 else b.shape[0]
     require(a.dtype == b.dtype and a.shape[-1] == inner, lambda: f"matmul cannot multiply {a} by {b}")
     columns = b.shape[-1:] if b.ndim > 1 else ()

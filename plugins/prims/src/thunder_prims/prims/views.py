@@ -14,12 +14,16 @@ __all__ = ["view_of", "view_strides"]
 
 
 def view_of(a: TensorProxy, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> TensorProxy:
+    """A proxy for a view of `a`. `offset` counts from the first element of `a`."""
     return TensorProxy(like=a, shape=shape, strides=strides, storage=a.storage, offset=a.offset + offset)
 
 
 @primitive(Tag.VIEW, Tag.SHAPE)
 def broadcast_in_dim(a: TensorProxy, shape: Sequence[Int], broadcast_dimensions: Sequence[int]) -> TensorProxy:
-    """Axis `i` of `a` becomes axis `broadcast_dimensions[i]`, which ascend. It has that size already, or size 1."""
+    """Broadcast `a` to `shape`, with its axis `i` as axis `broadcast_dimensions[i]`.
+
+    Those ascend. Each axis of `a` has its new size already, or size 1.
+    """
     require(len(broadcast_dimensions) == a.ndim, lambda: f"{a} cannot go to the axes {broadcast_dimensions}")
     strides: list[Int] = [0] * len(shape)
     for size, stride, axis in zip(a.shape, a.strides, broadcast_dimensions):
@@ -63,7 +67,7 @@ def view_strides(a: TensorProxy, shape: Sequence[Int], *, exactly: bool = False)
 
 @primitive(Tag.VIEW, Tag.SHAPE)
 def reshape(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
-    """A view where the strides allow one, and otherwise a contiguous copy."""
+    """`a` in another shape: a view where the strides allow one, and otherwise a contiguous copy."""
     require(a.numel() == math.prod(shape), lambda: f"{a} cannot take the shape {tuple(shape)}")
     strides = view_strides(a, shape)
     return fresh(a, shape) if strides is None else view_of(a, shape, strides)
@@ -71,13 +75,14 @@ def reshape(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
 
 @primitive(Tag.VIEW, Tag.SHAPE)
 def transpose(a: TensorProxy, permutation: Sequence[int]) -> TensorProxy:
+    """Permute the axes."""
     require(sorted(permutation) == list(range(a.ndim)), lambda: f"{permutation} does not permute the axes of {a}")
     return view_of(a, [a.shape[axis] for axis in permutation], [a.strides[axis] for axis in permutation])
 
 
 @primitive(Tag.VIEW, Tag.SHAPE)
 def slice(a: TensorProxy, starts: Sequence[Int], ends: Sequence[Int], steps: Sequence[Int]) -> TensorProxy:
-    """One bound for each axis, with `0 <= start <= end <= size` and a positive step."""
+    """Slice every axis, with `0 <= start <= end <= size` and a positive step."""
     for start, end, size in zip(starts, ends, a.shape, strict=True):
         require(0 <= start <= end <= size, lambda: f"The slice {starts} to {ends} lies outside {a}")
     shape = [(end - start + step - 1) // step for start, end, step in zip(starts, ends, steps)]
@@ -99,7 +104,10 @@ def detach(a: TensorProxy) -> TensorProxy:
 
 @primitive(Tag.VIEW, Tag.SHAPE)
 def as_strided(a: TensorProxy, shape: Sequence[Int], strides: Sequence[Int], offset: Int) -> TensorProxy:
-    """`offset` counts from the first element of `a`, which must really have its proxy's strides."""
+    """A view with any shape and strides.
+
+    `offset` counts from the first element of `a`, which must really have its proxy's strides.
+    """
     return view_of(a, shape, strides, offset)
 
 

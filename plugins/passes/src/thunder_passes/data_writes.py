@@ -1,4 +1,4 @@
-"""Writes through `.data`. Autograd does not count them, so a backward pass reads the new values without complaint."""
+"""Handles writes through `.data`, which change no version counter, so that backward silently reads the new values."""
 
 from __future__ import annotations
 

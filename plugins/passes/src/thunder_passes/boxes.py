@@ -46,16 +46,18 @@ def box_of(root: TensorProxy, steps: Sequence[BoundSymbol]) -> Box:
 
 
 @attrs.define
-class Region:
-    """A union of boxes. Past a limit it grows to one around them all, so that a question takes constant time."""
+class BoxUnion:
+    """A union of boxes. Past a limit it grows to one around them all, so that `meets` takes constant time."""
 
     boxes: set[Box] = attrs.Factory(set)
 
     def add(self, box: Box) -> None:
+        """Add a box."""
         self.boxes.add(box)
         if len(self.boxes) > _MAX_BOXES:
             ranges = zip(*self.boxes)
             self.boxes = {tuple((min(low for low, _ in axis), max(high for _, high in axis)) for axis in ranges)}
 
     def meets(self, box: Box) -> bool:
+        """Whether a box may share an element with the union."""
         return any(all(a[0] < b[1] and b[0] < a[1] for a, b in zip(box, other)) for other in self.boxes)
