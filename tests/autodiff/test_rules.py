@@ -1,13 +1,17 @@
 """Our rules against finite differences in float64, and against eager where a formula is delicate."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_like_eager, leaf, strict
 
 from thunder import prims
+from thunder_autodiff import Derivative
+from thunder_autodiff.rulebook import contributed_rule
 from thunder_autodiff.rules import RULES
-from thunder_core import Tag
+from thunder_core import CannotSave, Tag
 
 INDEX = torch.tensor([2, 0, 2])
 GRID = torch.tensor([[0, 2, 1, 1], [2, 2, 0, 1]])
@@ -92,3 +96,10 @@ def test_each_differentiable_primitive_has_a_rule():
     without_gradients = {Tag.NOT_DIFFERENTIABLE, Tag.CREATION, Tag.RANDOM, Tag.WRITE}
     expected = {s.id for s in prims.PRIMITIVES.values() if not s.tags & without_gradients and "bitwise" not in s.name}
     assert expected - {rule.name for rule in RULES} == set()
+
+
+def test_only_a_plugins_derivative_is_saved_by_its_symbol():
+    own = contributed_rule(prims.round.id)
+    assert pickle.loads(pickle.dumps(own)) is own
+    with pytest.raises(CannotSave, match="round"):  # loading it would give the plugin's rule in its place
+        pickle.dumps(Derivative(prims.round, lambda grad, out, input: None))
