@@ -97,6 +97,8 @@ def restride(a: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 class _WithHistory(torch.autograd.Function):
+    """An alias of `value` whose gradient goes to `history`."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, history: Tensor) -> Tensor:
         return value.detach()
@@ -160,6 +162,8 @@ def require_in_range(index: Tensor, low: int, high: int) -> None:
 
 
 class _TakeHistory(torch.autograd.Function):
+    """Makes autograd treat `a` as overwritten by `source`, without writing to it."""
+
     @staticmethod
     def forward(ctx: Any, a: Tensor, source: Tensor) -> Tensor:
         ctx.mark_dirty(a)
