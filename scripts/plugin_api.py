@@ -121,6 +121,8 @@ def _table_of_modules(members: Iterable[str]) -> str:
     for module in members:
         job = _first_paragraph(ast.get_docstring(modules()[module]))
         names = ", ".join(f"`{name}`" for name in sorted(declared(module), key=str.lower))
+        if module in COMPUTED:
+            names = "a symbol for each of the [operators](operators.md), and `OPERATORS`, which has them by name"
         rows.append(f"| `{module}` | {_cell(job)} | {names} |")
     return "\n".join([*rows, ""])
 

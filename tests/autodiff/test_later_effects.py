@@ -354,3 +354,52 @@ def test_backward_rejects_what_the_call_itself_has_overwritten(compile):
     x = leaf(3)
     spoilt, sound = compile(program)(x)
     return raised(RuntimeError, spoilt.backward), torch.autograd.grad(sound, x)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * 3 * ctx.saved_tensors[0] ** 2
+
+
+def second_derivatives_through_a_cube(slope_of):
+    x = leaf(3)
+    (of_the_rest,) = torch.autograd.grad(slope_of(lambda x: (Cube.apply(x) + x.sin()).sum(), x).sum(), x)
+    return of_the_rest, raised(RuntimeError, slope_of(lambda x: Cube.apply(x).sin().sum(), x).sum().backward)
+
+
+def slope(function, x):
+    return torch.autograd.grad(function(x), x, create_graph=True)[0]
+
+
+@compiles_like_eager
+def test_a_once_differentiable_function_has_no_second_derivative(compile):
+    return second_derivatives_through_a_cube(lambda function, x: slope(compile(function), x))
+
+
+@falls_back_like_eager
+def test_a_once_differentiable_function_has_none_inside_the_call_either(compile):
+    return second_derivatives_through_a_cube(compile(slope))
+
+
+def reentrant(x, w):
+    return checkpoint(torch.sin, x, use_reentrant=True).sum() + w.cos().sum()
+
+
+@compiles_like_eager
+def test_only_a_whole_backward_pass_goes_through_a_reentrant_checkpoint(compile):
+    x, w, jitted = leaf(3), leaf(3), compile(reentrant)
+    jitted(x, w).backward()
+    compile(lambda: reentrant(x, w).backward())()
+    return x.grad, torch.autograd.grad(jitted(x, w), w), raised(RuntimeError, torch.autograd.grad, jitted(x, w), x)
+
+
+@falls_back_like_eager
+def test_a_gradient_inside_the_call_cannot_go_through_a_reentrant_checkpoint(compile):
+    return raised(RuntimeError, compile(lambda x, w: torch.autograd.grad(reentrant(x, w), x)), leaf(3), leaf(3))

@@ -11,7 +11,8 @@ from thunder import prims
 from thunder_autodiff import Derivative
 from thunder_autodiff.rulebook import contributed_rule
 from thunder_autodiff.rules import RULES
-from thunder_core import CannotSave, Tag
+from thunder_core import CannotSave, Symbol, Tag
+from thunder_torch_ops.ops import norms
 
 INDEX = torch.tensor([2, 0, 2])
 GRID = torch.tensor([[0, 2, 1, 1], [2, 2, 0, 1]])
@@ -103,3 +104,15 @@ def test_only_a_plugins_derivative_is_saved_by_its_symbol():
     assert pickle.loads(pickle.dumps(own)) is own
     with pytest.raises(CannotSave, match="round"):  # loading it would give the plugin's rule in its place
         pickle.dumps(Derivative(prims.round, lambda grad, out, input: None))
+
+
+def test_the_backward_that_rms_norm_has_on_a_gpu():
+    def both(x, weight, grad):
+        out, rstd = norms.rms_norm_with_statistics(x, (6,), weight, None)
+        for_input, for_weight = norms.rms_norm_backward(grad, x, (6,), rstd, weight)
+        return out, for_input, for_weight.sum(0)
+
+    x, weight, grad = torch.randn(4, 6, requires_grad=True), torch.randn(6, requires_grad=True), torch.randn(4, 6)
+    out = torch.nn.functional.rms_norm(x, (6,), weight)
+    formulas = Symbol("both", both, language="clang")
+    torch.testing.assert_close(formulas(x, weight, grad), (out, *torch.autograd.grad(out, (x, weight), grad)))

@@ -32,6 +32,11 @@ class Block(nn.Module):
         return {"sum": x + hidden, "sorted": hidden.sort().values}
 
 
+@pytest.fixture(autouse=True)
+def only_installed_rules(monkeypatch):
+    monkeypatch.setattr("thunder_autodiff.rulebook._registered", {})
+
+
 @pytest.fixture
 def disk(tmp_path, monkeypatch):
     monkeypatch.setenv("THUNDER_CACHE_DIR", str(tmp_path))
@@ -228,7 +233,7 @@ def test_what_would_not_hold_elsewhere_or_is_private_stays_off_the_disk(disk, ca
     assert not disk() and reason in caplog.text
 
 
-def test_a_rule_that_is_registered_later_is_not_bypassed(disk, monkeypatch):
+def test_a_rule_that_is_registered_later_is_not_bypassed(disk):
     x = leaf(3)
     jitted = strict(scaled)
     jitted(x).sum().backward()
@@ -239,6 +244,5 @@ def test_a_rule_that_is_registered_later_is_not_bypassed(disk, monkeypatch):
         thunder.core.transforms.put_grad(a, thunder.core.transforms.get_grad(out))
         return out
 
-    monkeypatch.setattr("thunder_autodiff.rulebook._registered", {})
     thunder.core.transforms.register_grad(thunder.prims.sin, flat)
     assert torch.autograd.grad(strict(scaled)(x).sum(), x)[0].tolist() == [2, 2, 2]

@@ -153,8 +153,12 @@ def be_another_user():
     os.getuid = lambda: ours + 1
 
 
-def test_another_users_cache_is_not_run(run):
-    assert (run(), run("be_another_user")) == (2, 2)
+def test_another_users_cache_is_not_run(run, tmp_path):
+    assert run() == 2
+    if os.getuid() == 0:
+        assert run("be_another_user") == 0  # root's is, as that of an image's builder
+        os.chown(tmp_path / "cpu", 2, -1)
+    assert run("be_another_user") == 2
 
 
 def test_a_user_with_no_home_has_no_cache():

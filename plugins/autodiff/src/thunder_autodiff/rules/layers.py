@@ -14,7 +14,12 @@ from thunder_prims import clang, prims
 from thunder_torch_ops import ops
 from thunder_torch_ops.definition import widened
 from thunder_torch_ops.ops.losses import class_axis, target_weights
-from thunder_torch_ops.ops.norms import group_norm_backward, group_norm_with_statistics
+from thunder_torch_ops.ops.norms import (
+    group_norm_backward,
+    group_norm_with_statistics,
+    rms_norm_backward,
+    rms_norm_with_statistics,
+)
 
 T = TensorProxy
 
@@ -52,6 +57,16 @@ def layer_norm(
     wanted = [needs_grad(value) for value in (input, weight, bias)]
     grads = ops.layer_norm_backward(widened(get_grad(out)), x, normalized_shape, mean, rstd, scale, shift, wanted)
     _put_all((input, weight, bias), grads)
+    return out
+
+
+@grad_rule(ops.rms_norm)
+def rms_norm(input: T, normalized_shape: Any, weight: Any = None, eps: Any = None) -> T:
+    """On a GPU eager has one kernel for it, which saves only the input and the rows' statistics."""
+    if input.device.type != "cuda" or (weight is not None and weight.dtype != input.dtype):
+        raise UseDecomposition
+    out, rstd = rms_norm_with_statistics(input, normalized_shape, weight, eps)
+    _put_all((input, weight), rms_norm_backward(get_grad(out), input, normalized_shape, rstd, weight))
     return out
 
 

@@ -74,9 +74,9 @@ def deviation(grad: TensorProxy, out: TensorProxy, input: TensorProxy, *args: An
     dims = clang.reduced_dims(input, dim)
     count = math.prod(input.shape[axis] for axis in dims)
     grad, out = (_with_reduced_axes(each, input, dims) for each in (grad, out))
-    scale = clang.where(out == 0, 0, grad / out) / (count - correction if count > correction else 0.0)
     x = widened(input)
-    put_grad(input, scale * (x - clang.mean(x, dims, True)))
+    standardized = clang.where(out == 0, 0, (x - clang.mean(x, dims, True)) / out)  # `grad / out` could overflow
+    put_grad(input, grad / (count - correction if count > correction else 0.0) * standardized)
 
 
 @derivative(ops.std_mean)

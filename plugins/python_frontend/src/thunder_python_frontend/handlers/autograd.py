@@ -108,9 +108,17 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
                 torch.set_autocast_enabled(device_type, True)
 
     with _recording(state):
-        result = state.recorder.custom_function(args, run_forward, run_backward)
+        result = state.recorder.custom_function(args, run_forward, run_backward, _is_once_differentiable(cls))
     state.effects.note_result(result)
     return result
+
+
+def _is_once_differentiable(cls: Any) -> bool:
+    layers = [inspect.getattr_static(cls, "backward")]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    codes = (getattr(layer, "__code__", None) for layer in layers)
+    return any(code and code.co_qualname == "once_differentiable.<locals>.wrapper" for code in codes)
 
 
 def _used(state: TracingState, result: object) -> Any:
@@ -141,7 +149,7 @@ def checkpoint(
     if use_reentrant is not False and not any(tensors.get_field(state, arg, "requires_grad") for arg in arguments):
         state.fall_back("a reentrant checkpoint has no argument that requires grad")
     with _recording(state), _without_effects(state, "a checkpointed function, which eager runs twice,"):
-        return state.recorder.checkpoint(lambda: state.call(function, args, kwargs))
+        return state.recorder.checkpoint(lambda: state.call(function, args, kwargs), use_reentrant is not False)
 
 
 class HookHandle:

@@ -23,7 +23,7 @@ from thunder_torch_ops.definition import (
 )
 from thunder_torch_ops.ops.reductions import vector_norm
 
-__all__ = ["group_norm_backward", "group_norm_with_statistics"]
+__all__ = ["group_norm_backward", "group_norm_with_statistics", "rms_norm_backward", "rms_norm_with_statistics"]
 
 aten = torch.ops.aten
 
@@ -99,11 +99,28 @@ def layer_norm(
 def rms_norm(
     input: TensorProxy, normalized_shape: Sequence[Int], weight: MaybeTensor = None, eps: Any = None
 ) -> TensorProxy:
+    return rms_norm_with_statistics(input, normalized_shape, weight, eps)[0]
+
+
+def rms_norm_backward(
+    grad: TensorProxy, input: TensorProxy, normalized_shape: Sequence[Int], rstd: TensorProxy, weight: MaybeTensor
+) -> tuple[TensorProxy, ...]:
+    """The gradients of the input and the weight. The latter is not yet summed over the rows."""
+    normalized = widened(input) * rstd
+    scaled = _affine(widened(grad), weight, None)
+    along = (scaled * normalized).mean(_last_axes(input, normalized_shape), True)
+    return (scaled - normalized * along) * rstd, widened(grad) * normalized
+
+
+def rms_norm_with_statistics(
+    input: TensorProxy, normalized_shape: Sequence[Int], weight: MaybeTensor, eps: Any
+) -> tuple[TensorProxy, ...]:
+    """The result, and the reciprocal of each row's root mean square."""
     real_only(input)
     x = widened(input)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     rstd = ((x * x).mean(_last_axes(input, normalized_shape), True) + eps).rsqrt()
-    return clang.convert(_affine(x * rstd, weight, None), input.dtype)
+    return clang.convert(_affine(x * rstd, weight, None), input.dtype), rstd
 
 
 @torch_symbol("F.group_norm", "torch.group_norm")
