@@ -16,6 +16,10 @@ F.cross_entropy(a, i); F.nll_loss(a, i); a[i]; a.gather(1, i[None]); a.index_add
 F.max_pool2d(a[None], 2); F.avg_pool2d(a[None], 2); F.group_norm(a, 2, b[0], b[1]); F.layer_norm(a, (4,), b[0], b[1])
 a.addcmul(a, b); F.prelu(a, b[0]); a.take(i); a.float_power(b); torch.std_mean(a, 1); torch.linalg.norm(a)
 F.instance_norm(a[None], weight=b[0]); F.rms_norm(a, (4,), b[0])
+a.view(2, 1, 2, 4) @ b.view(1, 2, 4, 2); a.view(2, 2, 2, 2).transpose(0, 1) @ b.view(2, 2, 2, 2); a @ b.view(2, 4, 2)
+F.linear(a.view(2, 2, 4).transpose(0, 1), b); torch.tensordot(a, b, ([1, 0], [0, 1])); a.norm(float("inf"), 1)
+F.batch_norm(a, m[0], m[1], b[0], b[1]); F.instance_norm(a[None], m[0], m[1], b[0], None, False)
+F.instance_norm(a[None], m[0], m[1], b[0])
 (a.exp(), a.exp().sin()); ((y := a.tanh()), y.sin().exp())
 """
 

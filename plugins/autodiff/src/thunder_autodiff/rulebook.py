@@ -138,5 +138,9 @@ def _has_override_inside(line: BoundSymbol, executors: Sequence[Executor]) -> bo
     """Whether the line only wraps one other, for which a user or an executor has a rule."""
     if len(line.subsymbols) != 1:
         return False
-    (inner,) = line.subsymbols
-    return inner.sym.id in _registered or executor_rule(inner, executors) is not None
+    return has_own_rule(line.subsymbols[0], executors)
+
+
+def has_own_rule(line: BoundSymbol, executors: Sequence[Executor]) -> bool:
+    """Whether a user or an executor has given a rule for a line."""
+    return line.sym.id in _registered or executor_rule(line, executors) is not None

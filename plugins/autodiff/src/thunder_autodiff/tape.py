@@ -9,8 +9,21 @@ from typing import Any
 import attrs
 
 from thunder_autodiff import opaque
-from thunder_autodiff.eager_saves import DIFFERENTIATED_AT_INPUTS, DIFFERENTIATED_AT_RESULT, saved_but_unread
-from thunder_autodiff.rulebook import Derivative, NeedsCompilation, Rule, UseDecomposition, UsePyTorch, rule_for
+from thunder_autodiff.eager_saves import (
+    DIFFERENTIATED_AT_INPUTS,
+    DIFFERENTIATED_AT_RESULT,
+    is_left_to_pytorch,
+    saved_but_unread,
+)
+from thunder_autodiff.rulebook import (
+    Derivative,
+    NeedsCompilation,
+    Rule,
+    UseDecomposition,
+    UsePyTorch,
+    has_own_rule,
+    rule_for,
+)
 from thunder_core import (
     BoundSymbol,
     Compilation,
@@ -173,6 +186,8 @@ class Tape:
             return [Step(line, [line], functools.partial(_put_zeros, Step(line, []).inputs))]
         # An executor's forward would come in addition to the line, and draw other random numbers.
         rule = rule_for(line, () if self.nested and Tag.RANDOM in line.tags else self.compilation.executors)
+        if not self.nested and self._is_left_to_pytorch(line):
+            return [self._with_pytorchs_graph(line)]
         if isinstance(rule, Derivative):
             rounded = self.rounded.get(line.flat_proxy_outs[0].name)
             return [Step(line, [line], functools.partial(_apply, rule, line, rounded))]
@@ -197,9 +212,20 @@ class Tape:
             return [step for part in line.subsymbols for step in self._steps(part)]
         if self.nested:
             return [Step(line, [line], opaque.recomputing(line))]
+        return [self._with_pytorchs_graph(line)]
+
+    def _is_left_to_pytorch(self, line: BoundSymbol) -> bool:
+        """Whether a line keeps PyTorch's graph to save what eager saves. A checkpoint or a user's rule prevails."""
+        if not is_left_to_pytorch(line, self.exposed):
+            return False
+        is_in_checkpoint = any(isinstance(mark, autograd_symbols.Checkpoint) for mark in line.marks)
+        parts = (line, *line.leaves())
+        return not is_in_checkpoint and not any(has_own_rule(part, self.compilation.executors) for part in parts)
+
+    def _with_pytorchs_graph(self, line: BoundSymbol) -> Step:
         forward, backward = opaque.keep_graph(line)
         self.graphs[forward.output[1].name] = opaque.end_proxies(line)
-        return [Step(line, [forward], backward)]
+        return Step(line, [forward], backward)
 
     def _is_differentiated_at_inputs(self, line: BoundSymbol) -> bool:
         """Whether backward must compute the line's intermediates from what its operands hold by then."""

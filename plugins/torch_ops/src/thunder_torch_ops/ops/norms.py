@@ -257,6 +257,7 @@ def instance_norm(
     if running_mean is not None:
         update_running(running_mean, mean.mean(_batch_axes(input)), momentum)
         update_running(running_var, variance.mean(_batch_axes(input)) * count / (count - 1), momentum)
+        return instance_norm(input, None, None, weight, bias, eps=eps)  # whose grad rule saves what eager does
     return clang.convert(_affine(normalized, weight, bias, _per_channel(input)), input.dtype)
 
 
