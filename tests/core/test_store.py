@@ -37,9 +37,10 @@ def test_a_file_under_another_key_is_a_miss(root):
     assert store.read("cpu", KEY[:-1]) is None
 
 
-def test_a_folder_that_others_can_write_is_not_trusted(root):
+@pytest.mark.parametrize("folder", ["", "ab"])
+def test_a_folder_that_others_can_write_is_not_trusted(root, folder):
     store.write("cpu", KEY, CODE)
-    root.chmod(0o777)
+    (root / folder).chmod(0o777)
     assert store.read("cpu", KEY) is None
 
 

@@ -74,7 +74,7 @@ def write(owner: str, key: str, data: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         shard = _shard(owner, key)
-        shard.mkdir(exist_ok=True)
+        shard.mkdir(mode=0o700, exist_ok=True)
         _evict(shard, room)
         descriptor, draft = tempfile.mkstemp(dir=shard, suffix=".part")
         try:
@@ -101,11 +101,13 @@ def _shard(owner: str, key: str) -> Path:
     except RuntimeError as error:  # the user has no home
         raise FileNotFoundError from error
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = root.stat()
-    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
-        raise PermissionError(f"Others can write to {root}, and its files would run as code")
     # Evicting looks at one folder only. Those of programs are larger, since one function's all go to the same.
-    return root / (f"{int(key[:2], 16) % 4:02}" if owner == PROGRAMS else key[:2])
+    shard = root / (f"{int(key[:2], 16) % 4:02}" if owner == PROGRAMS else key[:2])
+    for folder in (root, shard):
+        status = folder.stat() if folder.exists() else None
+        if os.name == "posix" and status and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
+            raise PermissionError(f"Others can write to {folder}, and its files would run as code")
+    return shard
 
 
 def _evict(shard: Path, room: int) -> None:

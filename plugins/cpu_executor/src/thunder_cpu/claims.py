@@ -60,11 +60,11 @@ def _can_fuse_matmul(line: BoundSymbol) -> bool | Decline:
     if all(isinstance(size, int) and size <= CPU.tiny_matrix for size in right.shape[-2:]):
         return True
     if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
-        return Decline("PyTorch uses this processor's instructions for 16-bit products")
+        return Decline("PyTorch uses this processor's instructions for 16-bit matmuls")
     if example(left.shape[-1]) > MAX_MATMUL_DEPTH:
         return Decline(f"it does not multiply rows of over {MAX_MATMUL_DEPTH} elements")
     if rows > MAX_MATMUL_ROWS and rows * matrix > SMALL_MATMUL:
-        return Decline(f"PyTorch's BLAS is as fast for a product of {rows} rows")
+        return Decline(f"PyTorch's BLAS is as fast for a matmul of {rows} rows")
     return True
 
 
