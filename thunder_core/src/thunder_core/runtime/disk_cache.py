@@ -16,6 +16,7 @@ from thunder_core.errors import CannotLoad, CannotSave
 from thunder_core.fingerprints import fingerprint
 from thunder_core.options import CACHE_OPTIONS, CompileData
 from thunder_core.pipeline.frontends import Tracer
+from thunder_core.runtime.collector import collecting_only_new_objects
 from thunder_core.runtime.entries import Entry, inputs_for
 from thunder_core.runtime.signals import comes_from_a_signal
 from thunder_core.saving.programs import SavedProgram, dump, environment_key
@@ -109,7 +110,7 @@ class DiskCache:
 
     def _write(self, entry: Entry) -> None:
         key = self._unwritten.pop(entry, None)
-        with _Attempt(f"Not saving a program of {self._name}"):
+        with _Attempt(f"Not saving a program of {self._name}"), collecting_only_new_objects():
             if not store.is_writable(store.PROGRAMS):
                 raise CannotSave("the cache's folder cannot be written")
             if key != environment_key(self._data):

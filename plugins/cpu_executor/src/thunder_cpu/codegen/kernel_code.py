@@ -24,6 +24,8 @@ from thunder_loops.ir.extents import estimate, known_at_most
 MAX_STACK_BYTES = 64 << 10
 SLICE = "slice"
 SLICES = "slices"
+THREADS = "threads"
+WORK_DONE = "work done"  # since signals were last handled
 WORK_BETWEEN_SIGNALS = 1 << 29  # it takes a core between 20 ms and half a second
 
 
@@ -38,22 +40,26 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
     """Write the LLVM IR of a plan. `arguments` are its numbers and buffers, in the order of their slots."""
     phases = _tile(plan, processor)
     function = Function(Module())
-    frame = _Frame(function, function.parameter("slots", "ptr"), Routines(function.module))
+    slots = function.parameter("slots", "ptr")
+    frame = _Frame(function, slots, Routines(function.module))
     frame.slot_numbers = {key: slot_of(position) for position, key in enumerate(arguments)}
-    frame.local[STATUS] = frame.slots
+    frame.local[STATUS] = slots
     workers = {number: _write_worker(phase, frame.routines) for number, phase in enumerate(phases) if phase.grid}
-    context_size = max((len(worker.needs) for worker in workers.values()), default=0)
-    context = function.assign("ptr", 1, f"alloca [{context_size} x i64]")
-    signals = _Signals(frame, phases)
+    interruptible = _count_interruptible(phases)
+    if interruptible:
+        frame.local[THREADS] = _count_threads(function)
+        frame.local[WORK_DONE] = function.assign("ptr", 1, "alloca i64")
+        frame.local[WORK_DONE].store(function.constant(0))
     may_have_failed = False
     with frame.memory_for(_share_memory(_lifetimes(phases))):
         for number, phase in enumerate(phases):
             with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
                 if phase.grid:
-                    _run_in_slices(phase, workers[number], frame, context, signals if number < signals.end else None)
+                    frame.call(_write_launch(phase, workers[number], frame.routines, number < interruptible))
                 else:
                     frame.run(phase.jobs)
-            may_have_failed |= bool(phase.scratch) or any(job.may_raise for job in phase.jobs) or number < signals.end
+            may_fail = bool(phase.scratch) or any(job.may_raise for job in phase.jobs) or number < interruptible
+            may_have_failed |= may_fail
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(phase.work) for phase in phases) > WORTH_THREADS
     return KernelCode(str(function.module), runs_long)
@@ -88,10 +94,12 @@ def _bytes(buffer: Buffer) -> Extent:
 def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
     """Group buffers that are never needed at the same time. The first of a group is the largest."""
     groups: list[list[Buffer]] = []
+    sizes = {buffer: _bytes(buffer) for buffer in lifetimes}
+    fits = functools.cache(known_at_most)  # the layers of a model ask about the same few sizes
     for buffer, lifetime in lifetimes.items():
         free = (group for group in groups if lifetimes[group[-1]].stop <= lifetime.start)
-        fitting = (group for group in free if known_at_most(_bytes(buffer), _bytes(group[0])))
-        tightest = min(fitting, key=lambda group: estimate(_bytes(group[0])), default=None)
+        fitting = (group for group in free if fits(sizes[buffer], sizes[group[0]]))
+        tightest = min(fitting, key=lambda group: estimate(sizes[group[0]]), default=None)
         if tightest is None:
             groups.append([buffer])
         else:
@@ -100,20 +108,25 @@ def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
 
 
 class _Frame:
-    """The values that a function can pass to routines: its own, and those in the slots that its caller has filled."""
+    """The values that a function can pass to routines: its own, and those that its caller gives it.
 
-    def __init__(self, function: Function, slots: Value, routines: Routines) -> None:
+    Those come in `slots`, or without that as parameters.
+    """
+
+    def __init__(self, function: Function, slots: Value | None, routines: Routines) -> None:
         self.function = function
         self.slots = slots
         self.routines = routines
         self.local: dict[Hashable, Value] = {}
         self.slot_numbers: dict[Hashable, int] = {}
-        self.needs: dict[Hashable, str] = {}  # the type of each slot that is read
+        self.needs: dict[Hashable, str] = {}  # the type of each value that it has asked its caller for
 
     def lookup(self, key: Hashable, type: str) -> Value:
         if key in self.local:
             return self.local[key]
         self.needs[key] = type
+        if self.slots is None:
+            return self.function.parameter(key, type)
         return self.slots.offset(self.slot_numbers.setdefault(key, len(self.slot_numbers)), "i64").load(type)
 
     def index(self, extent: Extent) -> Value:
@@ -122,8 +135,10 @@ class _Frame:
 
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            name, needs = self.routines.define(job)
-            self.function.call_own(name, [self.lookup(*need) for need in needs.items()])
+            self.call(self.routines.define(job))
+
+    def call(self, callee: Callee) -> None:
+        self.function.call_own(callee.name, [self.lookup(*need) for need in callee.needs.items()])
 
     def unless_failed(self) -> contextlib.AbstractContextManager[None]:
         return self.function.only_if(self.lookup(STATUS, "ptr").load("i64").equals(Status.DONE))
@@ -170,25 +185,22 @@ class _Frame:
             function.call("thunder_give_back", [memory], "void")
 
 
-class _Signals:
-    """Lets Python handle signals such as Ctrl-C during a long kernel, up to the first phase that writes an argument."""
+def _count_interruptible(phases: Sequence[Phase]) -> int:
+    """Count the first phases, during which Python handles signals such as Ctrl-C. A write to an argument ends them."""
+    if _is_short(sum(phase.work for phase in phases)):
+        return 0
+    writes = (number for number, phase in enumerate(phases) if any(job.writes_input for job in phase.jobs))
+    return next(writes, len(phases))
 
-    def __init__(self, frame: _Frame, phases: Sequence[Phase]) -> None:
-        writes = (number for number, phase in enumerate(phases) if any(job.writes_input for job in phase.jobs))
-        self.end = 0 if _is_short(sum(phase.work for phase in phases)) else next(writes, len(phases))
-        self._frame = frame
-        if self.end:
-            self.threads = _count_threads(frame.function)
-            self._done = frame.function.assign("ptr", 1, "alloca i64")
-            self._done.store(frame.function.constant(0))
 
-    def after(self, work: Value) -> None:
-        function = self._frame.function
-        done = self._done.load("i64") + work
-        is_due = done > WORK_BETWEEN_SIGNALS // 2
-        self._done.store(is_due.select(0, done))
-        with function.only_if(is_due), function.only_if(function.call("thunder_handle_signals", [], "i32").differs(0)):
-            self._frame.fail(Status.INTERRUPTED)
+def _handle_signals_if_due(work: Value, frame: _Frame) -> None:
+    function = frame.function
+    counter = frame.lookup(WORK_DONE, "ptr")
+    done = counter.load("i64") + work
+    is_due = done > WORK_BETWEEN_SIGNALS // 2
+    counter.store(is_due.select(0, done))
+    with function.only_if(is_due), function.only_if(function.call("thunder_handle_signals", [], "i32").differs(0)):
+        frame.fail(Status.INTERRUPTED)
 
 
 def _is_short(work: Extent) -> bool:
@@ -201,16 +213,21 @@ def _count_tasks(phase: Phase, frame: _Frame) -> list[Value]:
     return [*outer, (last + (phase.block - 1)).binary("udiv", phase.block)]
 
 
-def _run_in_slices(phase: Phase, worker: Callee, frame: _Frame, context: Value, signals: _Signals | None) -> None:
-    """Run a phase in slices of its tasks, and handle signals between them. Slicing changes no order of summation."""
-    function = frame.function
+def _write_launch(phase: Phase, worker: Callee, routines: Routines, handles_signals: bool) -> Callee:
+    """Write the function that runs a phase in slices of its tasks, and handles signals between them.
+
+    Slicing changes no order of summation. Equal phases share the function, so a kernel for a whole model stays small.
+    """
+    function = Function(routines.module)
+    frame = _Frame(function, None, routines)
+    context = function.assign("ptr", 1, f"alloca [{len(worker.needs)} x i64]")
     zero = frame.function.constant(0)
     tasks = functools.reduce(operator.mul, _count_tasks(phase, frame))
     work = frame.index(phase.work)
     slices = function.constant(1)
-    is_whole = signals is None or _is_short(phase.work)
-    if signals is not None and not is_whole:
-        threads = signals.threads
+    is_whole = not handles_signals or _is_short(phase.work)
+    if not is_whole:
+        threads = frame.lookup(THREADS, "i64")
         most = tasks.binary("udiv", phase.chunks or threads * 2)  # so that every thread has some
         slices = work.binary("udiv", threads * WORK_BETWEEN_SIGNALS).intrinsic("umin", most) + 1
 
@@ -220,10 +237,11 @@ def _run_in_slices(phase: Phase, worker: Callee, frame: _Frame, context: Value, 
         with contextlib.nullcontext() if is_whole else frame.unless_failed():
             begin, end = _share(zero, tasks, frame) if phase.chunks is None else (zero, function.constant(phase.chunks))
             _run_tasks(phase, worker, frame, context, begin, end)
-            if signals is not None:
-                signals.after(work.binary("udiv", slices))
+            if handles_signals:
+                _handle_signals_if_due(work.binary("udiv", slices), frame)
 
     function.loop(0, 1 if is_whole else slices, run_slice)
+    return Callee(function.module.define(function, "launch"), frame.needs)
 
 
 def _count_threads(function: Function) -> Value:
