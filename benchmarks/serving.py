@@ -1,0 +1,83 @@
+"""What a server's first requests cost: a new process answers one request of each kind, compilation included.
+
+It runs eager, then Thunder with an empty cache, then Thunder again on that cache, each in a process of its own.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+QUESTION = "What do bees eat?"
+TASK = "Explain to a child why the moon seems to change its shape"
+REQUESTS: list[tuple[list[str], dict[str, Any]]] = [
+    ([QUESTION], {}),
+    ([TASK], {}),
+    ([QUESTION], {"do_sample": True, "top_k": 20}),
+    ([QUESTION, TASK], {}),
+    ([TASK, "Good morning", QUESTION], {}),
+    ([QUESTION], {"num_beams": 3}),
+    ([QUESTION], {"cache_implementation": "static"}),
+    ([TASK], {"cache_implementation": "static"}),
+]
+TOKENS = 32
+
+
+class Session(NamedTuple):
+    first_seconds: float
+    repeat_seconds: float  # for the same requests once more
+    tokens: list[Any]
+
+
+def serve(name: str, compiled: bool) -> Session:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    sum(weight.sum() for weight in model.parameters())  # reads them from the disk
+    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "pad_token_id": tokenizer.pad_token_id}
+
+    def answer_all() -> list[Any]:
+        torch.manual_seed(0)
+        batches = ((tokenizer(prompts, padding=True, return_tensors="pt"), options) for prompts, options in REQUESTS)
+        return [model.generate(**batch, **lengths, **options).tolist() for batch, options in batches]
+
+    started = time.perf_counter()
+    if compiled:
+        import thunder
+
+        model = thunder.jit(model, fallback="error")
+    tokens = answer_all()
+    halfway = time.perf_counter()
+    tokens += answer_all()
+    return Session(halfway - started, time.perf_counter() - halfway, tokens)
+
+
+def in_new_process(name: str, compiled: bool) -> Session:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(serve, name, compiled).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = parser.parse_args().model
+    eager = in_new_process(name, compiled=False)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["THUNDER_CACHE_DIR"] = folder
+        cold = in_new_process(name, compiled=True)
+        warm = in_new_process(name, compiled=True)
+    print(f"eager {eager.first_seconds:.1f} s; the same tokens: {eager.tokens == cold.tokens == warm.tokens}")
+    print(f"cold  {cold.first_seconds / eager.first_seconds:.2f} of eager's time")
+    print(f"warm  {warm.first_seconds / eager.first_seconds:.2f}")
+    print(f"again {warm.repeat_seconds / eager.repeat_seconds:.2f}")
+
+
+if __name__ == "__main__":
+    main()
