@@ -42,11 +42,11 @@ def test_lora_adapters():
     assert_like_eager(case)
 
 
-def test_generating_compiles_three_entries():
+def test_generating_compiles_two_entries():
     model, prompt = gpt2().eval(), text_batch(1, 5)
     compiled, options = strict(model, executors=()), {"do_sample": False, "min_new_tokens": 20, "max_new_tokens": 20}
     assert torch.equal(compiled.generate(**prompt, **options), model.generate(**prompt, **options))
-    assert thunder.cache_misses(compiled) == 3
+    assert thunder.cache_misses(compiled) == 2  # for the prompt, and for every later token
 
 
 def test_the_trainer(tmp_path):
