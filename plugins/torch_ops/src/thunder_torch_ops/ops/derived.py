@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import Symbol, TensorProxy
+from thunder_core import Size, Symbol, TensorProxy
 from thunder_core.ir import layout
 from thunder_core.pytree import tree_map
 from thunder_prims import clang, prims
@@ -112,6 +112,7 @@ def cross(input: TensorProxy, other: TensorProxy, dim: int | None = None) -> Ten
 
 @torch_symbol()
 def tensordot(a: TensorProxy, b: TensorProxy, dims: Any = 2) -> TensorProxy:
+    dims = int(dims) if isinstance(dims, Size) else dims
     left, right = (range(a.ndim - dims, a.ndim), range(dims)) if isinstance(dims, int) else dims
     left = clang.canonical_dims(list(left), a.ndim)
     right = clang.canonical_dims(list(right), b.ndim)

@@ -21,7 +21,9 @@ def cat(tensors: Sequence[TensorProxy], dim: int = 0, *, axis: int | None = None
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     # A tensor of shape (0,) may join any others.
     model = max(tensors, key=lambda tensor: tensor.ndim)
-    dim = clang.canonical_dim(dim if axis is None else axis, model.ndim)
+    dim = dim if axis is None else axis
+    opaque_if(model.ndim == 1 and not -1 <= dim < 1, "an axis that only empty tensors may be joined along")
+    dim = clang.canonical_dim(dim, model.ndim)
     parts = [
         t for t in tensors if t.requires_grad or t is model or not known_equal(t.shape[0] if t.ndim == 1 else 1, 0)
     ]
