@@ -96,3 +96,15 @@ def test_pytorch_lightning():
         return model.state_dict()
 
     assert_like_eager(case)
+
+
+def test_generating_with_adapters_and_with_an_encoder():
+    peft = pytest.importorskip("peft")
+    sizes = {"vocab_size": 100, "d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    adapted = peft.get_peft_model(llama(), peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
+    options = {**text_batch(1, 5), "min_new_tokens": 3, "max_new_tokens": 3}
+    for model, part in ((adapted.eval(), "self.base_model.model"), (t5.eval(), "self.encoder")):
+        compiled = strict(model, executors=())
+        assert torch.equal(compiled.generate(**options), model.generate(**options))
+        assert list(thunder.explain(compiled).parts) == [part]

@@ -13,6 +13,7 @@ import attrs
 from thunder import inspection
 from thunder_core import BoundSymbol, SourceLocation, Tag, Trace
 from thunder_core.executors.ranking import installed_executors, why_off
+from thunder_core.runtime.compiler import Compiler
 from thunder_torch_ops.gaps import gap_of
 
 
@@ -45,6 +46,7 @@ class Explanation:
     recompilations: tuple[str, ...]
     traces: tuple[Trace, ...]
     backward_stages: tuple[tuple[Trace, ...], ...]  # of each autograd node
+    parts: dict[str, Explanation] = attrs.Factory(dict)  # those that a module's methods have called, by path
 
     @property
     def backward_traces(self) -> tuple[Trace, ...]:
@@ -65,6 +67,10 @@ class Explanation:
         for title, operations in (("Forward", self.forward), ("Backward", self.backward)):
             if operations:
                 lines += ["", *_listing(title, operations)]
+        for path, part in self.parts.items():
+            is_above = bool(part.traces) and part.traces[-1] in self.traces  # the module itself has not been called
+            report = ["as above"] if is_above else str(part).splitlines()
+            lines += ["", f"Called by a method, {path}:", *(f"  {line}".rstrip() for line in report)]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -122,7 +128,17 @@ def explain(fn: Any) -> Explanation:
 
     Print the result, or `save` it as a page.
     """
-    compiler = inspection.compiler(fn, called=True)
+    whole = _explain(inspection.compiler(fn, called=True))
+    callees = fn._thunder_parts.compiled() if hasattr(fn, "_thunder_parts") else {}
+    parts = {path: _explain(inspection.compiler(callee)) for path, callee in callees.items()}
+    return attrs.evolve(
+        whole,
+        parts=parts,
+        fallbacks=tuple(dict.fromkeys(text for each in (whole, *parts.values()) for text in each.fallbacks)),
+    )
+
+
+def _explain(compiler: Compiler) -> Explanation:
     stats = compiler.stats
     data = compiler.data
     lowered = stats.last_lowered

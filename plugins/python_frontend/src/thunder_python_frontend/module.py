@@ -17,8 +17,9 @@ from thunder_core import CompileData
 from thunder_core.runtime.jit import compiler_of, jit
 from thunder_python_frontend import private
 from thunder_python_frontend.function import JittedCallable, jit_again, picklable_options
+from thunder_python_frontend.parts import Parts, methods_of, with_parts
 
-_OWN = ("_model", "_jitted", "_forward", "_jitted_forward")
+_OWN = ("_model", "_jitted", "_forward", "_jitted_forward", "_thunder_parts")
 _HOOK_METHODS = (
     "register_forward_hook",
     "register_forward_pre_hook",
@@ -33,6 +34,7 @@ class ThunderModule(torch.nn.Module):
 
     It shares the original's `__dict__`, so the two have the same parameters, hooks and flags whichever is changed.
     Its class also derives from the original's, so that a method such as `generate` calls the compiled `self`.
+    The parts that such a method calls are compiled too, each on its own.
     The two are equal, and so one key in a dict.
     """
 
@@ -40,6 +42,7 @@ class ThunderModule(torch.nn.Module):
     _jitted: Callable[..., Any]
     _forward: Any  # of the original's class, when `_jitted_forward` was made from it
     _jitted_forward: Callable[..., Any] | None
+    _thunder_parts: Parts
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Code that makes another of `type(self)` gets an ordinary module."""
@@ -68,9 +71,9 @@ class ThunderModule(torch.nn.Module):
         if name in _OWN:
             raise AttributeError(name)
         if name == "_thunder_compiler":
-            used = (compiler_of(function) for function in (self._jitted, self._jitted_forward))
+            used = map(compiler_of, (self._jitted, self._jitted_forward, *self._thunder_parts.compiled().values()))
             return max(used, key=lambda compiler: bool(compiler and compiler.stats.calls))
-        return getattr(self._model, name)
+        return with_parts(getattr(self._model, name), self._thunder_parts)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "__class__":
@@ -144,7 +147,7 @@ def _class_for(original: type[torch.nn.Module]) -> type:
 
         # The name is kept, because libraries record it in checkpoints and look it up in tables.
         namespace: dict[str, Any] = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-        namespace |= {"__slots__": _OWN, "forward": forward}
+        namespace |= {**methods_of(original), "__slots__": _OWN, "forward": forward}
         if hasattr(original, "__del__"):  # the original lives on
             namespace["__del__"] = lambda self: None
         bases = (ThunderModule, original) if original is not torch.nn.Module else (ThunderModule,)
@@ -171,7 +174,8 @@ def wrap_module(module: torch.nn.Module, jitted: Callable[..., Any], data: Compi
     if isinstance(module, ThunderModule):
         return jit(module._model, **data.arguments)
     wrapper: ThunderModule = object.__new__(_class_for(type(module)))
-    for name, value in (("__dict__", vars(module)), ("_model", module), ("_jitted", jitted)):
+    own = {"__dict__": vars(module), "_model": module, "_jitted": jitted, "_thunder_parts": Parts(module, data)}
+    for name, value in own.items():
         object.__setattr__(wrapper, name, value)
     _jit_forward(wrapper)
     return wrapper

@@ -101,7 +101,7 @@ class PythonRunner:
         unbound = function.__func__ if is_method else function
         if type(unbound) is types.FunctionType and compiler_of(unbound) is None:
             code = unbound.__code__
-            if id(code) in self._blocked or _only_passes_on(unbound):
+            if id(code) in self._blocked or only_passes_on(unbound):
                 return self._as_python(function, args, kwargs)
             if _is_worth_jitting(unbound, owner, (*args, *kwargs.values())):
                 return self._jitted(owner, code).prepare(function, args, kwargs)
@@ -139,7 +139,7 @@ _WITHOUT_JIT = PythonRunner()
 """For a closure or a generator that outlives the jitted function which made it."""
 
 
-def _only_passes_on(function: types.FunctionType) -> bool:
+def only_passes_on(function: types.FunctionType) -> bool:
     """Whether it stands between a function that runs as Python and the real callees."""
     code = function.__code__
     if "passes_on" in vars(function):
