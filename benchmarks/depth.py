@@ -7,14 +7,11 @@ Both are the first step's excess over an eager step. The exit status is 1 if eit
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import resource
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from processes import in_cold_process
 from run import make_step
 from workloads import Output, llama
 
@@ -33,17 +30,10 @@ def first_step(layers: int, is_training: bool) -> tuple[float, float]:
     return seconds - eager_seconds, memory - eager_memory
 
 
-def in_new_process(layers: int, is_training: bool) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["THUNDER_CACHE_DIR"] = cache
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(first_step, layers, is_training).result()
-
-
 def main() -> int:
     growths = []
     for name, is_training in (("one token", False), ("training", True)):
-        shallow, deep = (in_new_process(layers, is_training) for layers in (4, 40))
+        shallow, deep = (in_cold_process(first_step, layers, is_training) for layers in (4, 40))
         for unit, few, many in zip(("s", "MB"), shallow, deep):
             growths.append(many / few)
             print(f"{name:10} 4 layers {few:6.1f} {unit:2}  40 layers {many:6.1f} {unit:2}  {many / few:.1f}x")

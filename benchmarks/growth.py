@@ -9,17 +9,14 @@ one. The exit status is 1 if a figure grows more than 15 times, or more than 1.5
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-import os
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from families import FAMILIES
+from processes import in_cold_process
 
 MOST_GROWTH = 15
 
@@ -63,13 +60,6 @@ def measure(name: str, size: int) -> tuple[Figures, Figures, bool]:
     return eager, ours, not thunder.compile_stats(jitted[0]).fallbacks
 
 
-def in_new_process(name: str, size: int) -> tuple[Figures, Figures, bool]:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["THUNDER_CACHE_DIR"] = cache
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(measure, name, size).result()
-
-
 def growth(small: Figures, large: Figures) -> Figures:
     return Figures(*(max(after, noise) / max(before, noise) for before, after, noise in zip(small, large, NOISE)))
 
@@ -82,7 +72,9 @@ def main() -> int:
     print(f"{'at ' + str(10 * args.size):28}{'compiling':>16}{'a step':>19}{'over eager':>12}{'memory':>16}")
     failed = []
     for name in (name for name in FAMILIES if args.k in name):
-        (eager_small, small, _), (eager, large, is_compiled) = (in_new_process(name, args.size * n) for n in (1, 10))
+        (eager_small, small, _), (eager, large, is_compiled) = (
+            in_cold_process(measure, name, args.size * n) for n in (1, 10)
+        )
         ours, eagers = growth(small, large), growth(eager_small, eager)._replace(compile_seconds=0)
         is_steep = any(figure > max(MOST_GROWTH, 1.5 * theirs) for figure, theirs in zip(ours, eagers))
         failed += [name] * is_steep

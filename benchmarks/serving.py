@@ -1,17 +1,14 @@
 """What a server's first requests cost: a new process answers one request of each kind, compilation included.
 
-It runs eager, then Thunder with an empty cache, then Thunder again on that cache, each in a process of its own.
+It runs eager, then a compiler with an empty cache, then the same on that cache, each in a process of its own.
 """
 
 import argparse
-import multiprocessing
-import os
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from processes import empty_caches, in_new_process
 
 QUESTION = "What do bees eat?"
 TASK = "Explain to a child why the moon seems to change its shape"
@@ -34,7 +31,7 @@ class Session(NamedTuple):
     tokens: list[Any]
 
 
-def serve(name: str, compiled: bool) -> Session:
+def serve(name: str, compiler: str) -> Session:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -49,34 +46,36 @@ def serve(name: str, compiled: bool) -> Session:
         return [model.generate(**batch, **lengths, **options).tolist() for batch, options in batches]
 
     started = time.perf_counter()
-    if compiled:
+    if compiler == "thunder":
         import thunder
 
         model = thunder.jit(model, fallback="error")
+    elif compiler == "inductor":
+        model.forward = torch.compile(model.forward)
     tokens = answer_all()
     halfway = time.perf_counter()
     tokens += answer_all()
     return Session(halfway - started, time.perf_counter() - halfway, tokens)
 
 
-def in_new_process(name: str, compiled: bool) -> Session:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(serve, name, compiled).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    name = parser.parse_args().model
-    eager = in_new_process(name, compiled=False)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["THUNDER_CACHE_DIR"] = folder
-        cold = in_new_process(name, compiled=True)
-        warm = in_new_process(name, compiled=True)
-    print(f"eager {eager.first_seconds:.1f} s; the same tokens: {eager.tokens == cold.tokens == warm.tokens}")
-    print(f"cold  {cold.first_seconds / eager.first_seconds:.2f} of eager's time")
-    print(f"warm  {warm.first_seconds / eager.first_seconds:.2f}")
-    print(f"again {warm.repeat_seconds / eager.repeat_seconds:.2f}")
+    parser.add_argument("--with", dest="compilers", nargs="+", choices=["thunder", "inductor"], default=["thunder"])
+    args = parser.parse_args()
+    eager = in_new_process(serve, args.model, "eager")
+    print(f"eager {eager.first_seconds:.1f} s", flush=True)
+    for compiler in args.compilers:
+        with empty_caches():
+            cold = in_new_process(serve, args.model, compiler)
+            warm = in_new_process(serve, args.model, compiler)
+        print(
+            f"{compiler}: cold {cold.first_seconds / eager.first_seconds:.2f} of eager's time,",
+            f"warm {warm.first_seconds / eager.first_seconds:.2f},",
+            f"again {warm.repeat_seconds / eager.repeat_seconds:.2f};",
+            f"the same tokens: {eager.tokens == cold.tokens == warm.tokens}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

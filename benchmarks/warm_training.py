@@ -1,13 +1,10 @@
 """The first LoRA training step of a pretrained model in a new process: eager, with empty caches, and with warm ones."""
 
 import argparse
-import multiprocessing
-import os
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from processes import empty_caches, in_new_process
 
 
 def first_step(name: str, compiled: bool) -> tuple[float, float]:
@@ -31,21 +28,15 @@ def first_step(name: str, compiled: bool) -> tuple[float, float]:
     return time.perf_counter() - started, loss.item()
 
 
-def in_new_process(name: str, compiled: bool) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(first_step, name, compiled).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    eager, expected = in_new_process(name, compiled=False)
+    eager, expected = in_new_process(first_step, name, False)
     print(f"eager {eager:.1f} s")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["THUNDER_CACHE_DIR"] = folder
+    with empty_caches():
         for state in ("cold", "warm"):
-            seconds, loss = in_new_process(name, compiled=True)
+            seconds, loss = in_new_process(first_step, name, True)
             torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
             print(f"{state} {seconds:.1f} s, {seconds / eager:.2f} of eager's")
 

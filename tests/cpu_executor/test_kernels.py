@@ -88,8 +88,8 @@ def test_compiles_for_other_processors(register, monkeypatch):
     target, assembly = OTHER_TARGETS[register], []
 
     def also_for_the_other(plan, arguments, host):
-        source = kernel_code.write_kernel(plan, arguments, target).source
-        assembly.append(linking._machine(target).emit_assembly(linking.llvm.parse_assembly(source)))
+        modules = map(linking.llvm.parse_assembly, kernel_code.write_kernel(plan, arguments, target).sources)
+        assembly.append("".join(map(linking._machine(target).emit_assembly, modules)))
         return kernel_code.write_kernel(plan, arguments, host)
 
     monkeypatch.setattr(lowering, "write_kernel", also_for_the_other)

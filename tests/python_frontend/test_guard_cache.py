@@ -88,7 +88,7 @@ def test_the_last_stage_is_what_runs_and_shows_the_cached_guards():
     plain, last = thunder.last_prologue_traces(f)
     assert inspect.getsource(compiler_of(f).entries[0].prologue) == inspect.getsource(last.python_callable())
     assert "cached_guards(self)" in str(last) and "cached_guards" not in str(plain)
-    assert "#   if type(self_5) is not Block: return None" in str(last)
+    assert "guards_of_Block(self_5)" in str(last) and "#   if type(self_0) is not Block: return None" in str(plain)
 
 
 def test_a_prologue_that_a_transform_changes_runs_as_it_is():

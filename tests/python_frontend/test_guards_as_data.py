@@ -21,7 +21,7 @@ SETTINGS = {"scale": 2.0}
 
 
 def reloaded(value, root, new_root):
-    writer = Writer(root, ())
+    writer = Writer(root, (), {})
     data = writer.write(value)
     return Reader(new_root, writer.references).read(data)
 

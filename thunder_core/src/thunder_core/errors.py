@@ -59,7 +59,7 @@ class CannotLoad(RuntimeError):
 
 
 class InvalidTrace(RuntimeError):
-    """A transform has broken a promise of its stage. Only the verifier raises it."""
+    """A transform has broken a promise of its stage."""
 
 
 class FallbackError(RuntimeError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -9,6 +10,7 @@ import importlib.util
 import re
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ _NATIVE = (
     types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.ClassMethodDescriptorType,
 )  # fmt: skip
-_PARTS: dict[type, tuple[str, ...]] = {
+WRAPPED_FUNCTIONS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -52,8 +54,8 @@ def fingerprint(value: Any, depth: int = 0) -> str:
         return f"module {value.__name__}"
     if kind is types.MethodType:
         return f"{fingerprint(value.__func__, depth)} of {fingerprint(value.__self__, depth)}"
-    if kind in _PARTS:
-        return f"{kind.__name__} {[fingerprint(getattr(value, name, None), depth) for name in _PARTS[kind]]}"
+    if kind in WRAPPED_FUNCTIONS:
+        return f"{kind.__name__} {[fingerprint(getattr(value, name, None), depth) for name in WRAPPED_FUNCTIONS[kind]]}"
     if kind.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return f"{value.__name__} of {_name(kind)}"
     if kind is re.Pattern:
@@ -76,15 +78,16 @@ def _home_of(function: types.FunctionType) -> str:
 
 
 def _wrapped_by(function: types.FunctionType) -> list[Any]:
-    held = (contents for cell in function.__closure__ or () for contents in _contents(cell))
-    return [value for value in held if type(value) in (types.FunctionType, types.BuiltinFunctionType)]
+    return [
+        value for _, value in closure_of(function) if type(value) in (types.FunctionType, types.BuiltinFunctionType)
+    ]
 
 
-def _contents(cell: types.CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
+def closure_of(function: types.FunctionType) -> Iterator[tuple[int, Any]]:
+    """The index and the contents of each cell that is not empty."""
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            yield index, cell.cell_contents
 
 
 def _name(value: Any) -> str:

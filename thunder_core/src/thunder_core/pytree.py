@@ -13,6 +13,8 @@ __all__ = [
     "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten",
 ]  # fmt: skip
 
+_NODES = (tuple, list, dict, slice)
+
 
 def tree_leaves(tree: Any) -> list[Any]:
     """List the leaves of a tree, in order."""
@@ -23,7 +25,9 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 def _collect(children: Iterable[Any], leaves: list[Any]) -> None:
     for child in children:
-        if isinstance(child, (tuple, list)):
+        if not isinstance(child, _NODES):
+            leaves.append(child)
+        elif isinstance(child, (tuple, list)):
             _collect(child, leaves)
         elif type(child) is dict:
             _collect(child.values(), leaves)
@@ -37,7 +41,7 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same structure, with a function applied to each leaf."""
     kind = type(tree)
     if kind is tuple or kind is list:
-        return kind([tree_map(function, child) for child in tree])
+        return kind([tree_map(function, child) if isinstance(child, _NODES) else function(child) for child in tree])
     if kind is dict:
         return {key: tree_map(function, child) for key, child in tree.items()}
     if kind is slice:

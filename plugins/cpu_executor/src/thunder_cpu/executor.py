@@ -71,7 +71,7 @@ class CpuExecutor(KernelExecutor):
     def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
         from thunder_cpu.fusion import load_fusion
 
-        return load_fusion(self, _WithoutMatmuls(), spec, binaries[0], region)
+        return load_fusion(self, _WithoutMatmuls(), spec, binaries, region)
 
 
 class _WithoutMatmuls(CpuExecutor):

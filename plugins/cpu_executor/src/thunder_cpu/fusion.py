@@ -37,14 +37,14 @@ _ERRORS: dict[int, Callable[[], Exception]] = {
 
 
 def load_fusion(
-    executor: KernelExecutor, for_large_matmuls: Executor, spec: FusionSpec, code: bytes, region: Region
+    executor: KernelExecutor, for_large_matmuls: Executor, spec: FusionSpec, objects: Sequence[bytes], region: Region
 ) -> Fusion:
     """Make the function that runs a region's kernel.
 
     It has its loops in `source`, and their code in `llvm_ir`. `for_large_matmuls` fuses the region again, should
     symbolic sizes make a matmul too large for it.
     """
-    kernel = make_builtin(executor, spec, code)
+    kernel = make_builtin(executor, spec, objects)
     kernel = guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel
     operators = dict.fromkeys(line.sym.name for line in region.lines if not line.is_view)
     namespace: dict[str, Any] = {
@@ -60,7 +60,7 @@ def load_fusion(
     exec(compile(spec.launch["python"], f"<{region.name}>", "exec"), namespace)
     fusion = namespace["fusion"]
     fusion.source = f"{spec.launch['python']}\n\n# The kernel:\n\n{spec.launch['loops']}\n"
-    fusion.llvm_ir = spec.kernels[0].source
+    fusion.llvm_ir = "\n\n".join(kernel.source for kernel in spec.kernels)
     return fusion
 
 

@@ -51,7 +51,7 @@ def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
         "runs_long": code.runs_long,
         "loops": str(plan),
     }
-    return FusionSpec((linking.spec_for(code.source),), launch)
+    return FusionSpec(tuple(map(linking.spec_for, code.sources)), launch)
 
 
 def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:

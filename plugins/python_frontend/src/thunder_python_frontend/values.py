@@ -126,6 +126,8 @@ def is_immutable_class(cls: type) -> bool:
 
 def container_base(kind: type) -> Any:
     """The built-in container that `kind` is or extends, if any."""
+    if kind is dict or kind is collections.OrderedDict:
+        return kind
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -109,6 +110,8 @@ def operator_name(function: Any) -> str:
 
 
 def is_native_operator(function: Any) -> bool:
+    if type(function) is not types.BuiltinFunctionType:
+        return False
     name = getattr(function, "__name__", "")
     modules = (getattr(torch._C, module) for module in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft"))
     return name not in vars(object) and any(getattr(module, name, None) is function for module in modules)

@@ -14,7 +14,7 @@ import collections
 import graphlib
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -23,6 +23,7 @@ import torch
 from thunder_core.fusion.dependencies import Dependencies, dependencies
 from thunder_core.fusion.liveness import Liveness, Step, cuts_within_peak
 from thunder_core.fusion.recompute import Recomputation
+from thunder_core.fusion.repeats import cuts_at_repeats
 from thunder_core.ir.proxies import Proxy
 from thunder_core.ir.sizes import Assumptions, variables_in
 from thunder_core.ir.symbol import BoundSymbol, Tag, names_in, proxies_in, tensors_among
@@ -187,7 +188,7 @@ class _Graph:
         members = collections.defaultdict(list)
         for index in range(len(self.lines)):
             members[(self.levels[index], self.devices[index]) if self.fused[index] else index].append(index)
-        pieces = (some[at : at + MAX_LINES] for some in members.values() for at in range(0, len(some), MAX_LINES))
+        pieces = (piece for some in members.values() for piece in self._pieces(some))
         groups = {group[-1]: group for group in pieces}
         leader = {index: last for last, group in groups.items() for index in group}
         sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
@@ -203,6 +204,10 @@ class _Graph:
             ordered.append(groups[ready[0]])
             sorter.done(heapq.heappop(ready))
         return ordered
+
+    def _pieces(self, members: list[int]) -> Iterator[list[int]]:
+        for start, stop in itertools.pairwise([0, *cuts_at_repeats(self.lines, members), len(members)]):
+            yield from (members[at : min(at + MAX_LINES, stop)] for at in range(start, stop, MAX_LINES))
 
     def with_views(self, group: list[int]) -> list[int]:
         members = set(group)

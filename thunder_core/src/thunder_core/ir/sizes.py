@@ -67,6 +67,8 @@ def _arithmetic(integer: Callable[[Int, Int], Int] | None, name: str, reflected:
     def method(self: Size, other: Any) -> Any:
         other = other.as_size() if hasattr(type(other), "as_size") else other
         left, right = (other, self) if reflected else (self, other)
+        if integer in _POLYNOMIAL and isinstance(other, (int, Size)):
+            return self._remembered(integer, reflected, other)
         if integer is not None and isinstance(other, (int, Size)):
             return integer(left, right)
         if isinstance(other, (int, float, Size)):
@@ -109,6 +111,9 @@ def _multiply(a: Int, b: Int) -> Int:
     return from_terms(terms)
 
 
+_POLYNOMIAL = (_add, _subtract, _multiply)  # the operations that assume nothing
+
+
 def _floor_divide(a: Int, b: Int) -> Int:
     if b == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
@@ -133,13 +138,26 @@ def _modulo(a: Int, b: Int) -> Int:
 class Size(Expression):
     """An integer known only at run time. Arithmetic that cancels every variable gives a plain `int`."""
 
-    __slots__ = ("example", "terms")
+    __slots__ = ("_results", "example", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self.example: int = sum(c * math.prod(atom.example for atom in product) for product, c in terms.items())
         self.variables = tuple({v.name: v for product in self.terms for a in product for v in a.variables}.values())
         self.text = " + ".join(_term_text(*term) for term in self.terms.items()).replace("+ -", "- ")
+        self._results: dict[tuple[Any, ...], tuple[Int, Int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.terms,)
+
+    def _remembered(self, operation: Any, reflected: bool, other: Int) -> Int:
+        """The result of an operation, computed once: each layer of a model asks for the same strides."""
+        key = (operation, reflected, other) if isinstance(other, int) else (operation, reflected, id(other), Size)
+        if (known := self._results.get(key)) is None:
+            result = operation(other, self) if reflected else operation(self, other)
+            is_self = isinstance(result, Size) and result.text == self.text
+            known = self._results[key] = self if is_self else result, other  # `other` must keep its id
+        return known[0]
 
     @staticmethod
     def of(variable: IntegerProxy) -> Size:
@@ -309,14 +327,14 @@ def minimum(size: Int) -> int | None:
 
 def _simplified(size: Int) -> Int:
     builder = active_builder.get()
-    return size if builder is None else substitute(size, builder.trace.assumptions.replacements)
+    return size if builder is None else builder.trace.assumptions.simplified(size)
 
 
 def known_equal(a: Int, b: Int) -> bool:
     """Whether two sizes are equal on every call. It assumes nothing, so executors may ask."""
     if not isinstance(a, Size) and not isinstance(b, Size):
         return a == b
-    return example(a) == example(b) and (str(a) == str(b) or _known_zero(a - b))
+    return a is b or (example(a) == example(b) and (str(a) == str(b) or _known_zero(a - b)))
 
 
 def _known_zero(difference: Int) -> bool:
@@ -382,6 +400,15 @@ class Assumptions:
     replacements: dict[str, Int] = attrs.Factory(dict)
     unsolved: list[Int] = attrs.Factory(list)  # each is 0, but eliminates no variable: `s0 // 2 - 1`
     on_data: dict[str, Condition] = attrs.Factory(dict)  # about sizes that only the computation finds out
+    _simplest: dict[str, Int] = attrs.field(factory=dict, init=False, repr=False, eq=False)  # by a size's text
+
+    def simplified(self, size: Int) -> Int:
+        """A size without the variables that have been eliminated."""
+        if not self.replacements or not isinstance(size, Size):
+            return size
+        if size.text not in self._simplest:
+            self._simplest[size.text] = substitute(size, self.replacements)
+        return self._simplest[size.text]
 
     def solve(self, zero: Size) -> None:
         """Eliminate a variable with the equation `zero == 0`, so that equal sizes also look equal."""
@@ -397,6 +424,7 @@ class Assumptions:
             name, value = min(solutions, key=lambda solution: not known_at_least(solution[1], 2))
             self.replacements = {key: substitute(old, {name: value}) for key, old in self.replacements.items()}
             self.replacements[name] = value
+            self._simplest = {}
             self.unsolved = [substitute(old, {name: value}) for old in self.unsolved]
         else:
             self.unsolved.append(zero)

@@ -57,6 +57,7 @@ UNDROPPABLE = frozenset({Tag.WRITE, Tag.MAY_RAISE, Tag.BARRIER, Tag.CHECK, Tag.C
 UNREPEATABLE = frozenset({Tag.WRITE, Tag.COLLECTIVE, Tag.EFFECT})
 """The tags of a line after which the call cannot start again."""
 
+_ATOMS = frozenset({int, float, bool, str, type(None)})
 _INHERITED = UNDROPPABLE | {Tag.RANDOM}
 
 
@@ -168,12 +169,26 @@ def with_requires_grad(line: BoundSymbol, changed: dict[str, Any]) -> BoundSymbo
 def proxies_in(tree: Any) -> tuple[Proxy, ...]:
     """The proxies in a tree, each once, with the variables of its symbolic sizes."""
     found: dict[int, Proxy] = {}
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Proxy):
-            found[id(leaf)] = leaf
-        elif isinstance(leaf, Expression):
-            found.update((id(variable), variable) for variable in leaf.variables)
+    _find_proxies((tree,), found)
     return tuple(found.values())
+
+
+def _find_proxies(children: Iterable[Any], found: dict[int, Proxy]) -> None:
+    """The walk of `tree_leaves`, written out because making a line is most of what a pass does."""
+    for child in children:
+        kind = type(child)
+        if kind in _ATOMS:
+            continue
+        if isinstance(child, Proxy):
+            found[id(child)] = child
+        elif isinstance(child, (tuple, list)):
+            _find_proxies(child, found)
+        elif isinstance(child, Expression):
+            _find_proxies(child.variables, found)
+        elif kind is dict:
+            _find_proxies(child.values(), found)
+        elif kind is slice:
+            _find_proxies((child.start, child.stop, child.step), found)
 
 
 def names_in(tree: Any) -> set[str]:
@@ -212,16 +227,23 @@ class BoundSymbol:
     tags: frozenset[Any] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        reads = proxies_in((self.args, self.kwargs) if self.kwargs else self.args)
-        outs = [self.output] if isinstance(self.output, Proxy) else tree_leaves(self.output)
-        passed_through = set(map(id, reads))
-        defines = {id(out): out for out in outs if isinstance(out, Proxy) and id(out) not in passed_through}
+        reads: dict[int, Proxy] = {}
+        _find_proxies(self.args, reads)
+        if self.kwargs:
+            _find_proxies(self.kwargs.values(), reads)
+        output = self.output
+        defines: tuple[Proxy, ...] = ()
+        if isinstance(output, Proxy):
+            defines = () if id(output) in reads else (output,)
+        elif output is not None:
+            outs = (out for out in tree_leaves(output) if isinstance(out, Proxy) and id(out) not in reads)
+            defines = tuple({id(out): out for out in outs}.values())
         tags = self.sym.tags | self.marks if self.marks else self.sym.tags
         for subsymbol in self.subsymbols:
             if not _INHERITED.isdisjoint(subsymbol.tags):
                 tags |= subsymbol.tags & _INHERITED
-        object.__setattr__(self, "flat_proxy_args", reads)
-        object.__setattr__(self, "flat_proxy_outs", tuple(defines.values()))
+        object.__setattr__(self, "flat_proxy_args", tuple(reads.values()))
+        object.__setattr__(self, "flat_proxy_outs", defines)
         object.__setattr__(self, "tags", tags)
 
     @property

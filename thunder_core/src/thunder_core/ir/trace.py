@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
+from thunder_core.errors import InvalidTrace
 from thunder_core.ir import statements
 from thunder_core.ir.builder import Builder
 from thunder_core.ir.context import active_builder
@@ -124,15 +125,21 @@ class Trace:
         """The function that the source defines."""
         return Printer(self, comments=False).function()
 
-    def lint(self) -> None:
-        """Raise if a line reads a variable that no earlier line defines."""
-        defined = names_in(self.args)
+    def unset_reads(self) -> Iterator[str]:
+        """Describe each read of a variable that no earlier line defines, or that has been deleted."""
+        live = names_in(self.args)
         for line in self.bound_symbols:
             for proxy in line.flat_proxy_args:
-                if proxy.name not in defined:
-                    maker = self.provenance or "its author"
-                    raise RuntimeError(f"In the trace made by {maker}, `{line!r}` reads {proxy.name}, which is not set")
-            defined.update(proxy.name for proxy in line.flat_proxy_outs)
+                if proxy.name not in live:
+                    yield f"`{line!r}` reads {proxy.name}, which is not set"
+            if line.sym is statements.python_del:
+                live -= names_in(line.args)
+            live.update(proxy.name for proxy in line.flat_proxy_outs)
+
+    def lint(self) -> None:
+        """Raise if a line reads a variable that is not set."""
+        for problem in self.unset_reads():
+            raise InvalidTrace(f"In the trace made by {self.provenance or 'its author'}, {problem}")
 
     def __repr__(self) -> str:
         return self.python()

@@ -7,7 +7,7 @@ from typing import Any
 from thunder_core.errors import CannotCompile
 from thunder_core.ir import statements
 from thunder_core.ir.proxies import Proxy, TensorProxy
-from thunder_core.ir.sizes import Condition, Size, substitute, variables_in
+from thunder_core.ir.sizes import Condition, Size, variables_in
 from thunder_core.ir.symbol import BoundSymbol, names_in
 from thunder_core.ir.trace import Trace
 from thunder_core.pytree import tree_map
@@ -22,7 +22,7 @@ def apply_size_equalities(trace: Trace) -> Trace:
 
     def simplified(value: Any) -> Any:
         if isinstance(value, Size):
-            return substitute(value, replacements)
+            return trace.assumptions.simplified(value)
         if not isinstance(value, TensorProxy):
             return value
         if id(value) not in tensors:

@@ -18,10 +18,10 @@ from thunder_core.fusion.partition import Region
 from thunder_core.ir.builder import tracectx
 from thunder_core.ir.trace import Trace
 from thunder_core.options import CompileData, compiling
+from thunder_core.pipeline import verifier
 from thunder_core.pipeline.assumptions import apply_size_equalities
 from thunder_core.pipeline.claiming import Declines, transform_for_execution
 from thunder_core.pipeline.transforms import Transform, own_transforms, schedule
-from thunder_core.pipeline.verifier import Verifier
 from thunder_core.plugins import registry
 
 __all__ = ["AUTOCAST_DEVICE_TYPES", "compilation_of"]
@@ -53,7 +53,7 @@ class Compilation:
         self.declines: Declines = collections.defaultdict(dict)
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.on_growth: Callable[[], None] = lambda: None  # to call when one of the `DeferredTraces` is compiled
-        self._verifier = Verifier() if verifies_traces() else None
+        self._verifies = verifies_traces()
 
     def run_stage(self, stage: str, trace: Trace) -> list[Trace]:
         """The traces that a stage's transforms make. One that returns its argument adds none."""
@@ -73,11 +73,11 @@ class Compilation:
     @contextlib.contextmanager
     def running(self, member: Transform, trace: Trace) -> Iterator[None]:
         """Time a transform, let it call symbols, and have the verifier see that it leaves its trace alone."""
-        snapshot = self._verifier.snapshot(trace) if self._verifier else []
+        snapshot = verifier.snapshot_of(trace) if self._verifies else []
         with self._timed(member.name), trace.recording():
             yield
-        if self._verifier:
-            self._verifier.check_unchanged(trace, snapshot, member.name)
+        if self._verifies:
+            verifier.check_unchanged(trace, snapshot, member.name)
 
     def accept(self, result: object, source: Trace | None, member: Transform) -> Trace:
         """Check a transform's new trace, and put the transform's name on it."""
@@ -90,8 +90,8 @@ class Compilation:
         return result
 
     def verify(self, stage: str, trace: Trace) -> None:
-        if self._verifier:
-            self._verifier.check(stage, trace)
+        if self._verifies:
+            verifier.check(stage, trace)
 
     def claim(self, trace: Trace, executors: Sequence[Executor] | None = None) -> Trace:
         """The trace with an executor for every line."""

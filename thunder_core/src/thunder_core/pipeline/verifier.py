@@ -15,26 +15,27 @@ from thunder_core.ir.trace import Trace
 Problems = Iterator[str]
 
 
-class Verifier:
-    """Checks each new trace of one compilation, and that no transform changes the trace that it was given."""
+def check(stage: str, trace: Trace) -> None:
+    """Raise if a trace breaks a promise of its stage."""
+    for invariant in (*_ALWAYS, *_OF_STAGE.get(stage, ())):
+        for problem in invariant(trace):
+            raise InvalidTrace(f"In the trace made by {trace.provenance or 'its author'}, {problem}")
 
-    def check(self, stage: str, trace: Trace) -> None:
-        for invariant in (*_ALWAYS, *_OF_STAGE.get(stage, ())):
-            for problem in invariant(trace):
-                raise InvalidTrace(f"In the trace made by {trace.provenance or 'its author'}, {problem}")
 
-    def snapshot(self, trace: Trace) -> list[Any]:
-        """All that a transform could change in place."""
-        lines = list(_with_decompositions(trace.bound_symbols))
-        proxies = (proxy for line in lines for proxy in (*line.flat_proxy_outs, *line.flat_proxy_args))
-        states = {id(proxy): proxy for proxy in proxies}.values()
-        return [trace.provenance, id(trace.frame), *map(id, (*trace.args, *lines)), *map(_state_of, states)]
+def snapshot_of(trace: Trace) -> list[Any]:
+    """All that a transform could change in place."""
+    lines = list(_with_decompositions(trace.bound_symbols))
+    proxies = (proxy for line in lines for proxy in (*line.flat_proxy_outs, *line.flat_proxy_args))
+    states = {id(proxy): proxy for proxy in proxies}.values()
+    return [trace.provenance, id(trace.frame), *map(id, (*trace.args, *lines)), *map(_state_of, states)]
 
-    def check_unchanged(self, trace: Trace, snapshot: list[Any], transform: str) -> None:
-        now = self.snapshot(trace)
-        if now != snapshot:
-            changes = (f": {old} became {new}" for old, new in zip(snapshot, now) if old != new and type(old) is tuple)
-            raise InvalidTrace(f"The transform {transform} changed the trace that it was given{next(changes, '')}")
+
+def check_unchanged(trace: Trace, snapshot: list[Any], transform: str) -> None:
+    """Raise if a transform has changed the trace that it was given."""
+    now = snapshot_of(trace)
+    if now != snapshot:
+        changes = (f": {old} became {new}" for old, new in zip(snapshot, now) if old != new and type(old) is tuple)
+        raise InvalidTrace(f"The transform {transform} changed the trace that it was given{next(changes, '')}")
 
 
 def _with_decompositions(lines: Any) -> Iterator[BoundSymbol]:
@@ -54,17 +55,6 @@ def _ends_with_its_only_return(trace: Trace) -> Problems:
     returns = [line for line in trace.bound_symbols if line.sym is statements.python_return]
     if not trace.bound_symbols or returns != trace.bound_symbols[-1:]:
         yield "there must be one `return`, at the end"
-
-
-def _reads_only_live_variables(trace: Trace) -> Problems:
-    live = names_in(trace.args)
-    for line in trace.bound_symbols:
-        for proxy in line.flat_proxy_args:
-            if proxy.name not in live:
-                yield f"`{line!r}` reads {proxy.name}, which is not set"
-        if line.sym is statements.python_del:
-            live -= names_in(line.args)
-        live.update(proxy.name for proxy in line.flat_proxy_outs)
 
 
 def _sets_each_variable_once(trace: Trace) -> Problems:
@@ -114,7 +104,7 @@ Invariant = Callable[[Trace], Problems]
 
 _ALWAYS: tuple[Invariant, ...] = (
     _ends_with_its_only_return,
-    _reads_only_live_variables,
+    Trace.unset_reads,
     _sets_each_variable_once,
     _agrees_on_types,
     _decompositions_give_the_results,

@@ -22,7 +22,7 @@ from thunder_core.pipeline.lowering import lower
 from thunder_core.plugins import registry
 from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
 from thunder_core.runtime.budget import Budget
-from thunder_core.runtime.collector import collecting_only_new_objects
+from thunder_core.runtime.collector import collecting_rarely
 from thunder_core.runtime.disk_cache import DiskCache
 from thunder_core.runtime.entries import Entry, inputs_for, raise_unless_a_miss
 from thunder_core.runtime.progress import progress
@@ -239,7 +239,7 @@ class Compiler:
             self.stats.cache_misses += 1
             # In a context of its own, so that no interrupt can leave the caller tracing.
             context = contextvars.copy_context()
-            with collecting_only_new_objects():
+            with collecting_rarely():
                 entry = context.run(self._load, args, kwargs) or context.run(self._compile, journal, args, kwargs)
             self.stats.last_entry = entry
             return entry, True

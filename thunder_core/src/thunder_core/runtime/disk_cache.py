@@ -16,10 +16,12 @@ from thunder_core.errors import CannotLoad, CannotSave
 from thunder_core.fingerprints import fingerprint
 from thunder_core.options import CACHE_OPTIONS, CompileData
 from thunder_core.pipeline.frontends import Tracer
-from thunder_core.runtime.collector import collecting_only_new_objects
+from thunder_core.runtime.collector import collecting_rarely
 from thunder_core.runtime.entries import Entry, inputs_for
 from thunder_core.runtime.signals import comes_from_a_signal
+from thunder_core.saving.pickling import Writer
 from thunder_core.saving.programs import SavedProgram, dump, environment_key
+from thunder_core.saving.references import Path
 
 logger = logging.getLogger("thunder")
 
@@ -43,6 +45,7 @@ class DiskCache:
         # Each with its environment's key, which may have changed by the time that it is written.
         self._unwritten: weakref.WeakKeyDictionary[Entry, str] = weakref.WeakKeyDictionary()
         self._seen: set[str] = set()
+        self._paths: dict[int, Path] = {}  # to the objects that its saved programs refer to
         self._candidates: list[tuple[SavedProgram, str]] = []  # each with the environment that it is for
 
     @functools.cached_property
@@ -87,13 +90,17 @@ class DiskCache:
 
     def dump(self, entry: Entry) -> bytes:
         """An entry's program as bytes. It raises `CannotSave` if another process could not load it."""
+        return self._dump(entry, environment_key(self._data))
+
+    def _dump(self, entry: Entry, key: str) -> bytes:
         if entry.executable is None:
             raise CannotSave("it runs as Python")
         if entry.was_loaded:
             raise CannotSave("it was loaded from a saved program")
         if self._data.failed_executors:
             raise CannotSave("an executor has failed, and may not in another process")
-        return dump(entry.program, entry.executable, self._data, self._tracer.knowledge())
+        writer = Writer(self._data.fn, entry.executable.lowered.compiled_traces, self._paths)
+        return dump(entry.program, entry.executable, writer, key, self._tracer.knowledge())
 
     def keep(self, entry: Entry) -> None:
         """Write a new entry to disk. One with backward passes waits until those are compiled, or until the exit."""
@@ -110,12 +117,12 @@ class DiskCache:
 
     def _write(self, entry: Entry) -> None:
         key = self._unwritten.pop(entry, None)
-        with _Attempt(f"Not saving a program of {self._name}"), collecting_only_new_objects():
+        with _Attempt(f"Not saving a program of {self._name}"), collecting_rarely():
             if not store.is_writable(store.PROGRAMS):
                 raise CannotSave("the cache's folder cannot be written")
             if key != environment_key(self._data):
                 raise CannotSave("its plugins have been changed since it was compiled")
-            saved = self.dump(entry)
+            saved = self._dump(entry, key)
             name = self._function_key + key[:_PART] + hashlib.sha256(saved).hexdigest()[:32]
             self._seen.add(name)
             store.write(store.PROGRAMS, name, saved)

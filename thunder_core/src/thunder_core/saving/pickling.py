@@ -32,7 +32,7 @@ from thunder_core.options import compiling
 from thunder_core.pipeline.compilation import Compilation
 from thunder_core.plugins import registry
 from thunder_core.private import name_of_aten_operator
-from thunder_core.saving.references import Locator, Reference
+from thunder_core.saving.references import Locator, Path, Reference, own_path
 
 _PLAIN_DATA = frozenset({
     complex, range, slice, type(...), type(NotImplemented), collections.Counter, collections.OrderedDict,
@@ -48,12 +48,12 @@ Reduction = tuple[Any, ...]
 class Writer(pickle.Pickler):
     """Writes one object after another. A later one may share parts with an earlier one."""
 
-    def __init__(self, function: Any, traces: Iterable[Trace]) -> None:
+    def __init__(self, function: Any, traces: Iterable[Trace], hints: dict[int, Path]) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
         self.references: list[Reference] = []
         self._function = function
-        self._locator = Locator(function)
+        self._locator = Locator(function, hints)
         self._packages = registry().packages()
         self._globals = _module_level_objects(self._packages)
         self._is_data: dict[type, bool] = {}
@@ -92,12 +92,9 @@ class Writer(pickle.Pickler):
             return self._by_reference(value.target)
         if kind is Compilation:
             return _compilation, ()
-        if issubclass(kind, (type, types.FunctionType)) and self._is_ours(value) and _has_its_name(value):
+        if issubclass(kind, (type, types.FunctionType)) and self._is_ours(value) and own_path(value) is not None:
             return NotImplemented
-        if (
-            issubclass(kind, Executor)
-            and registry().contributions("thunder_executors").get(value.name, (0, 0))[1] is value
-        ):
+        if issubclass(kind, Executor) and registry().has_contributed(value):
             return _installed_executor, (value.name,)
         if id(value) in self._globals:
             return _module_level_object, self._globals[id(value)]
@@ -193,13 +190,6 @@ def _describe(target: Any) -> str:
     return f"the {kind.__name__} {target.__qualname__}" if is_named else f"a {kind.__name__}"
 
 
-def _has_its_name(definition: Any) -> bool:
-    found: Any = sys.modules.get(definition.__module__)
-    for name in definition.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is definition
-
-
 def _module_level_objects(packages: frozenset[str]) -> dict[int, tuple[str, str]]:
     """The globals of our packages, such as symbols and sentinels, which code compares by identity."""
     modules = [(name, module) for name, module in list(sys.modules.items()) if name.partition(".")[0] in packages]
@@ -264,7 +254,7 @@ def _is_chosen_by_its_executor(line: BoundSymbol) -> bool:
         return False
     original = line.subsymbols[0]
     is_its_own = function is not original.spelling and function is not original.sym.python_impl
-    return is_its_own and not _has_its_name(function) and _operator_function(line.sym.executor, original) is function
+    return is_its_own and own_path(function) is None and _operator_function(line.sym.executor, original) is function
 
 
 def _operator_function(executor: Executor, original: BoundSymbol) -> Callable[..., Any] | None:

@@ -66,13 +66,14 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def dump(program: Program, executable: Executable, data: CompileData, knowledge: Any) -> bytes:
-    """Save a program with what its tracer has learnt. It raises `CannotSave` if another process could not load it."""
+def dump(program: Program, executable: Executable, writer: Writer, key: str, knowledge: Any) -> bytes:
+    """Save a program with its `environment_key` and what its tracer has learnt.
+
+    It raises `CannotSave` if another process could not load it.
+    """
     if program.unsaveable_because is not None:
         raise CannotSave(program.unsaveable_because)
     lowered = executable.lowered
-    key = environment_key(data)
-    writer = Writer(data.fn, lowered.compiled_traces)
     sections = [
         writer.write(executable.prologue),
         writer.write((executable.printed_computation, executable.epilogue, executable.takes_a_journal, knowledge)),

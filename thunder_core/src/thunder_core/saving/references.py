@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_core.errors import CannotLoad
-from thunder_core.fingerprints import fingerprint
+from thunder_core.fingerprints import WRAPPED_FUNCTIONS, closure_of, fingerprint
 
 Step = tuple[str, Any]
 """One of ("name", key in `vars`), ("attribute", name), ("item", key), ("cell", index), ("constant", index) and
@@ -24,16 +24,13 @@ Step = tuple[str, Any]
 
 Path = tuple[str | None, tuple[Step, ...]]
 
-_PARTS: dict[type, tuple[str, ...]] = {
+_PARTS: dict[type, tuple[str, ...]] = WRAPPED_FUNCTIONS | {
     types.FunctionType: ("__code__", "__wrapped__"),
     types.MethodType: ("__func__", "__self__"),
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
     functools.partial: ("func",),
     functools.cached_property: ("func",),
-    type(functools.cache(len)): ("__wrapped__",),
 }
+_BROKEN_PATH = (LookupError, AttributeError, TypeError, ValueError)
 _LITERALS = frozenset({type(None), bool, int, float, str, bytes})
 _MOST_OBJECTS = 50_000  # in one search
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
@@ -53,7 +50,7 @@ class Reference(NamedTuple):
             found = function if self.module is None else _module(self.module)
             for step in self.steps:
                 found = _follow(found, *step)
-        except (ImportError, LookupError, AttributeError, TypeError, ValueError):
+        except (ImportError, *_BROKEN_PATH):
             raise CannotLoad(f"{self} is gone") from None
         if fingerprint(found) != self.fingerprint:
             raise CannotLoad(f"{self} has changed")
@@ -83,20 +80,24 @@ def _follow(owner: Any, kind: str, key: Any) -> Any:
 
 
 class Locator:
-    """Finds paths to objects. It looks in each object's own module first, since other paths are accidents."""
+    """Finds paths to objects. It looks in each object's own module first, since other paths are accidents.
 
-    def __init__(self, function: Any) -> None:
+    `hints` has the paths that earlier searches for the same function have found, by id, and gains this one's.
+    """
+
+    def __init__(self, function: Any, hints: dict[int, Path]) -> None:
         self._function = function
+        self._hints = hints
         self._paths: dict[int, tuple[Path, Any]] = {}  # with the object, so that its id stays its own
         self._searched: set[tuple[str | None, bool]] = set()
         self._used: dict[str | None, None] = {}  # the modules of the references so far
-        self._search(None, through_instances=False)
 
     def reference(self, target: Any) -> Reference | None:
         path = self._path(target)
         if path is None:
             return None
         self._used[path[0]] = None
+        self._hints[id(target)] = path
         if type(target) is types.FunctionType:  # its code is likely to be asked for next
             code = target.__code__
             self._paths.setdefault(id(code), ((path[0], (*path[1], ("attribute", "__code__"))), code))
@@ -106,10 +107,13 @@ class Locator:
         kind = type(target)
         if target is self._function:  # whatever its name leads to
             return None, ()
-        if (path := _own_path(target)) is not None:
+        if (path := own_path(target)) is not None:
             return path
         if issubclass(kind, enum.Enum) and (owner := self._path(kind)) is not None:
             return owner[0], (*owner[1], ("attribute", target.name))
+        if (path := self._hints.get(id(target))) is not None and _leads_to(path, target, self._function):
+            return path
+        self._search(None, through_instances=False)
         places = self._places(target)
         while id(target) not in self._paths and (place := next(places, None)) is not None:
             self._search(*place)
@@ -148,7 +152,7 @@ class Locator:
         while pending and len(seen) < _MOST_OBJECTS:
             owner, steps = pending.popleft()
             self._paths.setdefault(id(owner), ((module, steps), owner))
-            home = None if owner is start else _own_path(owner)
+            home = None if owner is start else own_path(owner)
             if home is not None and (home[0] != module or type(owner) is dict):
                 continue
             for step, part in itertools.chain(_parts(owner), _contents(owner) if through_instances else ()):
@@ -157,13 +161,20 @@ class Locator:
                     pending.append((part, (*steps, step)))
 
 
-def _own_path(target: Any) -> Path | None:
+def _leads_to(path: Path, target: Any, function: Any = None) -> bool:
+    module, steps = path
+    try:
+        found = function if module is None else sys.modules[module]
+        for step in steps:
+            found = _follow(found, *step)
+    except _BROKEN_PATH:
+        return False
+    return found is target
+
+
+def own_path(target: Any) -> Path | None:
     """The path that an object gives by its own name, if that leads to it."""
-    for module, steps in _claimed_paths(target):
-        with contextlib.suppress(KeyError, TypeError):
-            if functools.reduce(lambda owner, step: _follow(owner, *step), steps, sys.modules[module or ""]) is target:
-                return module, steps
-    return None
+    return next((path for path in _claimed_paths(target) if path[0] is not None and _leads_to(path, target)), None)
 
 
 def _claimed_paths(target: Any) -> Iterator[Path]:
@@ -177,7 +188,7 @@ def _claimed_paths(target: Any) -> Iterator[Path]:
     elif kind is types.BuiltinFunctionType:
         for module in (target.__module__, "torch", "torch._C"):
             yield module, (("name", target.__name__),)
-    elif kind in _DESCRIPTORS and (owner := _own_path(target.__objclass__)) is not None:
+    elif kind in _DESCRIPTORS and (owner := own_path(target.__objclass__)) is not None:
         yield owner[0], (*owner[1], ("name", target.__name__))
     elif kind in (torch.dtype, torch.layout, torch.memory_format):
         yield "torch", (("name", str(target).removeprefix("torch.")),)
@@ -200,11 +211,7 @@ def _parts(owner: Any) -> Iterator[tuple[Step, Any]]:
         if (part := getattr(owner, name, None)) is not None:
             yield ("attribute", name), part
     if kind is types.FunctionType:
-        for index in range(len(owner.__closure__ or ())):
-            try:
-                yield ("cell", index), _follow(owner, "cell", index)
-            except ValueError:  # the cell is empty
-                continue
+        yield from ((("cell", index), held) for index, held in closure_of(owner))
 
 
 def _contents(owner: Any) -> Iterator[tuple[Step, Any]]:

@@ -30,9 +30,9 @@ WORK_BETWEEN_SIGNALS = 1 << 29  # it takes a core between 20 ms and half a secon
 
 
 class KernelCode(NamedTuple):
-    """A kernel's LLVM IR, and whether it runs long enough to be worth releasing the GIL."""
+    """A kernel's LLVM modules, and whether it runs long enough to be worth releasing the GIL."""
 
-    source: str
+    sources: list[str]
     runs_long: bool
 
 
@@ -62,7 +62,7 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
             may_have_failed |= may_fail
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(phase.work) for phase in phases) > WORTH_THREADS
-    return KernelCode(str(function.module), runs_long)
+    return KernelCode(function.module.sources(), runs_long)
 
 
 def _tile(plan: Plan, processor: Processor) -> list[Phase]:
@@ -241,7 +241,7 @@ def _write_launch(phase: Phase, worker: Callee, routines: Routines, handles_sign
                 _handle_signals_if_due(work.binary("udiv", slices), frame)
 
     function.loop(0, 1 if is_whole else slices, run_slice)
-    return Callee(function.module.define(function, "launch"), frame.needs)
+    return Callee(function.module.define(function, "launch", is_hot=False), frame.needs)
 
 
 def _count_threads(function: Function) -> Value:
@@ -301,4 +301,4 @@ def _write_worker(phase: Phase, routines: Routines) -> Callee:
         function.loop(begin, end, run_task if phase.chunks is None else run_chunk)
     if phase.needs_fence:
         function.call("llvm.x86.sse.sfence", [], "void")
-    return Callee(function.module.define(function, "worker"), frame.needs)
+    return Callee(function.module.define(function, "worker", is_hot=False), frame.needs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import math
 import re
@@ -11,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+_LINES_OF_A_MODULE = 60  # LLVM takes about as long for 30 lines as for starting a module
+_CALLED = re.compile(r"call [^@\n]*@([\w.]+)")
 _VALUE_NAME = re.compile(r"%v\d+")
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
@@ -230,24 +233,43 @@ def _phi(first: Value, first_block: str, second: Value, second_block: str) -> st
 
 
 class Module:
-    """The functions and declarations of one LLVM module."""
+    """The functions of one kernel, and the declarations that they need.
+
+    A function is named after its text. A long one is an LLVM module of its own, so that all the kernels which have it
+    share one compilation of it. No pass inlines, so the machine code is the same.
+    """
 
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
-        self._names: dict[str, str] = {}
-        self._definitions: list[str] = []
+        self._definitions: dict[str, str] = {}
+        self._apart: dict[str, str] = {}
 
-    def define(self, function: Function, prefix: str, exported: bool = False) -> str:
-        """Add a function unless an equal one is there, and return the name."""
+    def define(self, function: Function, prefix: str, *, exported: bool = False, is_hot: bool = True) -> str:
+        """Add a function unless an equal one is there, and return the name.
+
+        LLVM spends little time on one that is not hot. A hot one may call no other function of the module.
+        """
         parameters = ", ".join(map(str, function.parameters.values()))
-        text = f"({parameters}) nounwind {{\nentry:\n" + "\n".join(function.text()) + "\n  ret void\n}"
-        if text not in self._names:
-            name = self._names[text] = prefix if exported else f"{prefix}{len(self._names)}"
-            self._definitions.append(f"define {'' if exported else 'internal '}void @{name}{text}")
-        return self._names[text]
+        lines = list(function.text())
+        attributes = "nounwind" if is_hot else "nounwind noinline optnone"
+        text = f"({parameters}) {attributes} {{\nentry:\n" + "\n".join(lines) + "\n  ret void\n}"
+        name = prefix if exported else f"{prefix}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        if is_hot and not exported and len(lines) > _LINES_OF_A_MODULE:
+            self._apart[name] = f"define void @{name}{text}"
+            self.declarations[name] = f"declare void @{name}({parameters}) nounwind"
+        else:
+            self._definitions[name] = f"define {'' if exported else 'internal '}void @{name}{text}"
+        return name
 
-    def __str__(self) -> str:
-        return "\n\n".join([*self._definitions, "\n".join(self.declarations.values())])
+    def sources(self) -> list[str]:
+        """The LLVM modules. The first has the exported function."""
+        return [
+            self._with_declarations(text) for text in ("\n\n".join(self._definitions.values()), *self._apart.values())
+        ]
+
+    def _with_declarations(self, text: str) -> str:
+        called = dict.fromkeys(_CALLED.findall(text))
+        return "\n".join([text, "", *(self.declarations[name] for name in called if name in self.declarations)])
 
 
 @dataclass

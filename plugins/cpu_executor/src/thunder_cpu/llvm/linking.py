@@ -43,9 +43,11 @@ def build(kernel: KernelSpec) -> bytes:
     return machine_code(kernel.source, Processor(**kernel.options["processor"]))
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
-    """Load an object file into this process. The result maps names to addresses, and owns the code."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]) -> llvm.orcjit.ResourceTracker:
+    """Load object files into this process. The result maps names to addresses, and owns the code."""
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:

@@ -83,13 +83,15 @@ def encode_arguments(arguments: Sequence[Argument]) -> list[list[int]]:
     return list(map(encode, arguments))
 
 
-def make_builtin(executor: KernelExecutor, spec: FusionSpec, code: bytes) -> Callable[..., int]:
+def make_builtin(executor: KernelExecutor, spec: FusionSpec, objects: Sequence[bytes]) -> Callable[..., int]:
     """Link the function `kernel`. The builtin returns a `Status`, and keeps the code alive."""
     layout = tensor_layout()
     assert layout is not None
     runtime, method = _runtime(executor)
-    imports = _torch_imports(spec.kernels[0].source) | {name: runtime[name] for name in _EXPORTS}
-    library = linking.link(code, ["kernel"], imports)
+    imports = {name: runtime[name] for name in _EXPORTS}
+    for kernel in spec.kernels:
+        imports |= _torch_imports(kernel.source)
+    library = linking.link(objects, ["kernel"], imports)
     types = id(torch.Tensor), id(torch.nn.Parameter)
     words = [library["kernel"], len(spec.launch["arguments"]), spec.launch["runs_long"], *types]
     words += [layout.handle_offset, layout.keys_offset, ~layout.plain_keys]
@@ -113,7 +115,7 @@ def _runtime(executor: KernelExecutor) -> tuple[Any, _MethodDefinition]:
     if not _loaded:
         source = resources.files(__package__).joinpath("launcher.ll").read_text()
         (build,) = executor.start_builds([linking.spec_for(source)])
-        library = linking.link(build.result(), _EXPORTS, _torch_imports(source))
+        library = linking.link([build.result()], _EXPORTS, _torch_imports(source))
         loaded = library, _MethodDefinition(b"kernel", library["thunder_launch"], _METH_FASTCALL, None)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # builtins point into it even while Python shuts down
         _loaded.append(loaded)

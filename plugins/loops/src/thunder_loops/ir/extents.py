@@ -6,6 +6,7 @@ with unknowns that are not in the trace, such as the number of a task. An extent
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,8 @@ __all__ = [
     "Extent", "contiguous_strides", "dense_strides", "estimate", "exact_quotient", "extent_of", "known_at_most",
     "numel", "terms_of",
 ]  # fmt: skip
+
+_REMEMBERED = 4096  # results of arithmetic. A program has few distinct sizes, and planning combines them often
 
 
 class Unknown(NamedTuple):
@@ -38,11 +41,10 @@ class Polynomial:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Extent) -> Extent:
-        return _collect([*self.terms, *terms_of(other)])
+        return _sum(self, other)
 
     def __mul__(self, other: Extent) -> Extent:
-        pairs = itertools.product(self.terms, terms_of(other))
-        return _collect((tuple(sorted(left + right)), a * b) for (left, a), (right, b) in pairs)
+        return _product(self, other)
 
     def __neg__(self) -> Extent:
         return self * -1
@@ -76,6 +78,17 @@ def extent_of(unknown: Unknown) -> Polynomial:
 def terms_of(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
     """The monomials of an extent, with their coefficients."""
     return extent.terms if isinstance(extent, Polynomial) else (((), extent),)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _sum(a: Polynomial, b: Extent) -> Extent:
+    return _collect([*a.terms, *terms_of(b)])
+
+
+@functools.lru_cache(_REMEMBERED)
+def _product(a: Polynomial, b: Extent) -> Extent:
+    pairs = itertools.product(a.terms, terms_of(b))
+    return _collect((tuple(sorted(left + right)), m * n) for (left, m), (right, n) in pairs)
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Extent:

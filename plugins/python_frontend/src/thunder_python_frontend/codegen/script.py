@@ -34,7 +34,7 @@ class Guard(Protocol):
 def _shower(printer: Printer) -> Show:
     def show(operand: Any) -> str:
         kind = type(operand)
-        if kind is Variable:
+        if issubclass(kind, Variable):
             return operand.name
         if kind is Pinned or kind is Constant:
             target = operand.target
@@ -144,10 +144,7 @@ class Script:
             variable = Variable("output")
             lines = [*lines, Line(UNPACK, output, variable)]
             output = variable
-        if names is None:
-            names = Names()
-            for name in _BUILTINS:
-                names.claim(name)
+        names = names or new_names()
         lines = _inlined(lines, output)
         for defined in (*args, *(line.output for line in lines)):
             if defined is not None and not defined.name:
@@ -158,9 +155,16 @@ class Script:
         return Trace(self.name, provenance="the Python frontend", names=names).with_body(body, output, args=tuple(args))
 
 
+def new_names() -> Names:
+    """Make the names for a script, or for several that share variables."""
+    names = Names()
+    names.reserve(_BUILTINS)
+    return names
+
+
 def _occurrences(operands: Iterable[Any], found: list[Variable]) -> list[Variable]:
     for operand in operands:
-        if type(operand) is Variable:
+        if isinstance(operand, Variable):
             found.append(operand)
         elif isinstance(operand, (tuple, list)):
             _occurrences(operand, found)

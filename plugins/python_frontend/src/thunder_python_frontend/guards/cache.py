@@ -6,6 +6,7 @@ are cached: they run once, and again only when a watch sees a write to something
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from thunder_python_frontend.codegen.script import CHECK, UNPACK, Line, Script, 
 from thunder_python_frontend.codegen.sources import Call, Item
 from thunder_python_frontend.guards import watch
 from thunder_python_frontend.guards.conditions import IsNot
+from thunder_python_frontend.guards.outlining import Gathered
 
 _WORTHWHILE_LINES = 100
 _LONGEST_PAUSE = 64
@@ -26,8 +28,8 @@ _LONGEST_PAUSE = 64
 class CachedGuards:
     """Runs a function of guards, and skips it while nothing that it has read changes.
 
-    The function takes modules. It returns `None` for a miss, or else the objects that it has read and the dicts that
-    the rest of the prologue needs. A call returns `None` or those dicts.
+    The function takes modules. It returns `None` for a miss, or else tuples of the objects that it has read, and the
+    dicts that the rest of the prologue needs. A call returns `None` or those dicts.
     """
 
     def __init__(self, guards: Callable[..., Any]) -> None:
@@ -53,10 +55,10 @@ class CachedGuards:
             return None
         self._pause -= 1
         if self._pause < 0 and watch.is_available():
-            self._remember(modules, *found)
+            self._remember(modules, _flat(found[0]), found[1])
         return found[1]
 
-    def _remember(self, modules: tuple[Any, ...], read: tuple[Any, ...], wanted: tuple[Any, ...]) -> None:
+    def _remember(self, modules: tuple[Any, ...], read: list[Any], wanted: tuple[Any, ...]) -> None:
         owner = weakref.ref(self)
 
         def forget(_: Any) -> None:
@@ -65,8 +67,12 @@ class CachedGuards:
 
         watching = watch.Watch((*modules, *read), forget)
         again = self._guards(*modules)  # another thread may have written before the watch began
-        if again is not None and list(map(id, again[0])) == list(map(id, read)):
+        if again is not None and list(map(id, _flat(again[0]))) == list(map(id, read)):
             self._memo = watching, tuple(map(id, modules)), wanted
+
+
+def _flat(tuples: tuple[tuple[Any, ...], ...]) -> list[Any]:
+    return list(itertools.chain.from_iterable(tuples))
 
 
 def with_cached_guards(plain: list[Line], output: Operand, names: Names, written: set[int]) -> list[Line]:
@@ -88,7 +94,8 @@ def with_cached_guards(plain: list[Line], output: Operand, names: Names, written
     wanted = tuple(variable for variable in operands if variable in from_cached and _is_dict(variable))
 
     read = {id(external.value): external.source for line in cached for external in line.reads or ()}
-    guards = Script("cached_guards", cached).finish(modules, (tuple(read.values()), wanted), names)
+    gathered = [line.output for line in cached if type(line.output) is Gathered]
+    guards = Script("cached_guards", cached).finish(modules, ((tuple(read.values()), *gathered), wanted), names)
     call = Call(Constant(CachedGuards(guards.python_callable()), "cached_guards"), tuple(modules))
     dicts = Variable("dicts")
     lines = [line for line in plain if line in first]
@@ -97,6 +104,14 @@ def with_cached_guards(plain: list[Line], output: Operand, names: Names, written
     lines += (Line(UNPACK, Item(dicts, index), variable) for index, variable in enumerate(wanted))
     lines += (line for line in plain if line in repeated or (line not in cached and line not in first))
     return lines
+
+
+def is_watched(line: Line, written: set[int]) -> bool:
+    """Whether a line reads only what the epilogue leaves alone, and what any watch would see change."""
+    if line.reads is None:
+        return False
+    values = (external.value for external in line.reads)
+    return all(id(value) not in written and (not watch.is_available() or _can_watch(value)) for value in values)
 
 
 def _can_watch(target: Any) -> bool:
@@ -116,10 +131,7 @@ def _cacheable_lines(lines: list[Line], written: set[int]) -> tuple[dict[Line, N
     after_cached: set[Variable | None] = set()
     for line in lines:
         operands = variables_in(line.operation)
-        is_watched = line.reads is not None and all(
-            id(external.value) not in written and _can_watch(external.value) for external in line.reads
-        )
-        if is_watched and stable.issuperset(operands):
+        if is_watched(line, written) and stable.issuperset(operands):
             cached[line] = None
             stable.add(line.output)
             after_cached.add(line.output)

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 
 from thunder_core import Trace
-from thunder_core.ir.names import Names
 from thunder_python_frontend.codegen.operands import Operand
 from thunder_python_frontend.codegen.script import UNPACK, Line, Script
 from thunder_python_frontend.codegen.sources import Item
@@ -19,14 +18,13 @@ from thunder_python_frontend.guards.prologue import Output, Prologue
 from thunder_python_frontend.guards.tensors import TensorsMatch
 
 
-def optimize(
-    prologue: Prologue, output: Output, names: Names, written: set[int], classes: Mapping[int, type]
-) -> Trace | None:
+def optimize(prologue: Prologue, output: Output, written: set[int], classes: Mapping[int, type]) -> Trace | None:
     """Make the faster trace, or give `None` if there is nothing to gain.
 
-    `names` are those of the prologue's own trace. `written` are the ids of the objects that the epilogue changes, and
-    `classes` has each other class whose namespace was read, by its own id and by that of its namespace.
+    `written` are the ids of the objects that the epilogue changes, and `classes` has each other class whose namespace
+    was read, by its own id and by that of its namespace.
     """
+    names = prologue.names
     lines = with_cached_guards(prologue.lines, output, names, written)
     if lines is prologue.lines:
         lines = with_class_versions(lines, classes, names)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from thunder_core import SourceLocation, Trace
 from thunder_python_frontend.codegen.operands import Operand, Variable
-from thunder_python_frontend.codegen.script import Script
+from thunder_python_frontend.codegen.script import Script, new_names
 
 Facts = dict[str, tuple[str, SourceLocation | None]]
 """What the guards say about each path, in words, with the line that first relied on it."""
@@ -23,6 +23,7 @@ class Prologue(Script):
         self.args = Variable("args")
         self.kwargs = Variable("kwargs")
         self.facts: Facts = {}
+        self.names = new_names()
 
     def note(self, path: str, fact: str) -> None:
         """Record in words what a guard says about the value at `path`."""
@@ -30,4 +31,4 @@ class Prologue(Script):
 
     def trace(self, output: Output = ((), ())) -> Trace:
         """Make the trace."""
-        return self.finish((self.args, self.kwargs), output)
+        return self.finish((self.args, self.kwargs), output, self.names)

@@ -17,9 +17,11 @@ from thunder_python_frontend import private
 from thunder_python_frontend.codegen.operands import Variable
 from thunder_python_frontend.codegen.script import CHECK
 from thunder_python_frontend.codegen.sources import Call, Item
+from thunder_python_frontend.guards.cache import is_watched
 from thunder_python_frontend.guards.conditions import ArgumentsAre, IsFalse, IsSame, IsTrue
 from thunder_python_frontend.guards.modes import ask_torch, describe_modes, guard_modes
 from thunder_python_frontend.guards.optimizing import optimize
+from thunder_python_frontend.guards.outlining import outlined
 from thunder_python_frontend.guards.prologue import Output
 from thunder_python_frontend.interpreter.epilogue import EpilogueBuilder, is_plain_result
 from thunder_python_frontend.interpreter.setup import Activation, new_state
@@ -170,9 +172,11 @@ class Attempt:
 
     def _with_prologue(self, output: Output) -> Program:
         prologue = self.state.prologue
-        trace = prologue.trace(output)
         shadows = self.state.shadows
-        optimized = optimize(prologue, output, trace.names, shadows.written(), shadows.unwritten_classes())
+        written = shadows.written()
+        prologue.lines = outlined(prologue.lines, output, prologue.names, lambda line: is_watched(line, written))
+        trace = prologue.trace(output)
+        optimized = optimize(prologue, output, written, shadows.unwritten_classes())
         steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.cursor.visited)
         return Program(trace, log=InterpreterLog(prologue.facts, steps), optimized_prologue=optimized)
 

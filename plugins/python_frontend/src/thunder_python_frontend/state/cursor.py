@@ -61,7 +61,7 @@ class Cursor:
         if not (is_library and self._user_has_run) and code.co_filename != polyfills.__file__:
             self._user_has_run = not is_library
             self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
-            if self.location in self._unstable_lines:
+            if self._unstable_lines and self.location in self._unstable_lines:
                 self.fall_back(UNSTABLE)
 
     @property

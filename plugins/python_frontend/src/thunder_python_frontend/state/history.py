@@ -32,11 +32,14 @@ class History:
         self._is_suspended = False
         self._last: dict[Hashable, object] = {}
         self._changed: set[Hashable] = set()
-        self._former_lengths: set[object] = set()  # of the token ids whose length this call has changed
+        self._length: int | None = None  # of the last token ids, once that varies
+        self._lengths: set[object] = set()  # the varying lengths and capacities of this call
+        self._former_lengths: set[object] = set()  # and those of the call that was traced before
 
     def begin_call(self) -> None:
-        """Forget what was noted for the call before."""
-        self._former_lengths.clear()
+        """Start on another call."""
+        self._former_lengths = self._lengths
+        self._lengths = set()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -59,7 +62,16 @@ class History:
 
     def is_symbolic(self, path: str, value: int | float) -> bool:
         """Record a number, and say whether it is to be symbolic."""
-        return self._observe((path, type(value).__name__), repr(value), path.startswith(_ARGUMENTS))
+        key = path, type(value).__name__
+        is_data = path.startswith(_ARGUMENTS)
+        if is_data and key not in self._last and self._may_be_a_capacity(path, value):
+            self._changed.add(key)
+            self._lengths.add(value)
+        return self._observe(key, repr(value), is_data)
+
+    def _may_be_a_capacity(self, path: str, value: int | float) -> bool:
+        """Whether a number may be how many tokens a cache holds: it is an attribute, and they would fit."""
+        return type(value) is int and "." in path and self._length is not None and value > max(self._length, 1)
 
     def symbolic_dims(self, path: str, tensor: torch.Tensor) -> dict[int, Hashable]:
         """Record a shape, and give a label for each dimension that is to be symbolic.
@@ -69,19 +81,19 @@ class History:
         is_data = path.startswith(_ARGUMENTS) and not isinstance(tensor, torch.nn.Parameter)
         keys = [(path, tensor.ndim, dim) for dim in range(tensor.ndim)]
         labels = [(self._last.get(key), size) for key, size in zip(keys, tensor.shape)]
-        if is_data:  # a new tensor with the length of the last call's tokens is their cache, which is about to grow
+        if is_data:  # a new tensor with a length that varies is the tokens' mask or their cache
             self._changed.update(key for key, (last, size) in zip(keys, labels) if self._is_cache_length(last, size))
         symbolic = [self._observe(key, size, is_data) for key, size in zip(keys, tensor.shape)]
         if any(symbolic) and tensor.ndim == 2 and not tensor.is_floating_point():
             # Token ids and masks: once the batch or the length has changed, the other is about to.
             self._changed.update(keys)
             symbolic = [True, True]
-            if labels[1][0] != labels[1][1]:
-                self._former_lengths.add(labels[1][0])
+            self._length = tensor.shape[1]
+            self._lengths.update(labels[1])
         return {dim: labels[dim] for dim, size in enumerate(tensor.shape) if symbolic[dim] and size > 1}
 
     def _is_cache_length(self, last: object, size: int) -> bool:
-        return last is None and size > 1 and size in self._former_lengths
+        return last is None and size > 1 and (size in self._lengths or size in self._former_lengths)
 
     def has_changed(self, path: str, what: str, value: Hashable) -> bool:
         """Record a property of the value at `path`, and say whether it has ever changed."""
