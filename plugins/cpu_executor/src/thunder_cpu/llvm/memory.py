@@ -13,7 +13,7 @@ MAX_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too and shuffling them o
 class Lanes(NamedTuple):
     """A vector of `width` lanes, of which the first `active` count.
 
-    The others repeat an active one, so that they compute nothing that could raise.
+    The others repeat the last of those, so that they compute nothing that could raise.
     """
 
     width: int
@@ -46,7 +46,7 @@ def load(pointer: Value, type: str, stride: int | Value, lanes: Lanes) -> Value:
         block = pointer.offset(min(reach, 0), type).load(type, abs(reach) + 1)
         return block.shuffle([stride * lane - min(reach, 0) for lane in lanes.picks()])
     if isinstance(lanes.active, Value) and isinstance(stride, int) and stride == 1:
-        others = pointer.load(type).spread(lanes.width)
+        others = pointer.offset(lanes.active - 1, type).load(type).spread(lanes.width)
         arguments = [pointer, pointer.function.constant(bits_of(type) // 8, "i32"), lanes.mask(), others]
         return pointer.function.call(f"llvm.masked.load.{others.suffix}.p0", arguments, type, lanes.width)
     return pointer.function.vector([address.load(type) for address in _addresses(pointer, type, stride, lanes)])
