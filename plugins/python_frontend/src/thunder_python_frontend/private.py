@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from torch._library import custom_ops
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
+
+from thunder_torch_ops.private import AtenWatcher
 
 _C: Any = torch._C
 
@@ -210,3 +213,60 @@ def has_overwritten_saved_tensor(results: Sequence[torch.Tensor]) -> bool:
 @functools.cache
 def _saved_attributes(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]
+
+
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+ITEM = torch.ops.aten._local_scalar_dense.default
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+
+
+class DispatchWatcher(AtenWatcher):
+    """Passes each ATen call through its handler as it is, since a subclass may implement a composite operator."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(operator, args, kwargs or {})
+
+
+def wrapper_tensor(kind: type, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Make a tensor of a subclass that has no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+
+
+def restoring_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Make a block in which operators dispatch as they do now, though without autocast."""
+    with _C._DisableAutocast():
+        keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return functools.partial(_C._ForceDispatchKeyGuard, *keys)
+
+
+def is_faking() -> bool:
+    """Whether a mode of fake tensors is on."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def symbolic_int(node: Any) -> torch.SymInt:
+    """Make a `SymInt` of a node."""
+    import torch.fx.experimental.sym_node  # which gives the class its operators
+
+    return torch.SymInt(node)
+
+
+def jagged_axis(batch: Any) -> Any:
+    """The axis along which the sequences of a jagged tensor differ in length."""
+    return batch._ragged_idx
+
+
+def longest_sequence(batch: Any) -> Any:
+    """The greatest length in a jagged tensor, or `None` if that would have to be computed."""
+    return batch._maybe_max_seqlen
+
+
+def is_pending(tensor: torch.Tensor) -> bool:
+    """Whether it is the result of a collective, which waits for that at its first use."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def wait_for(tensor: Any) -> None:
+    """Wait for the collective that fills a tensor, if there is one."""
+    if is_pending(tensor) and type(tensor.elem) is torch.Tensor:
+        tensor.trigger_wait()

@@ -109,6 +109,12 @@ def operator_name(function: Any) -> str:
     return f"torch.ops.{getattr(function, '_opoverload', function)}"
 
 
+def qualified_name(function: Any) -> str:
+    """`namespace::name` for one of `torch.ops`, with or without an overload, and nothing for any other function."""
+    packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
+    return str(packet._qualified_op_name) if isinstance(packet, torch._ops.OpOverloadPacket) else ""
+
+
 def is_native_operator(function: Any) -> bool:
     if type(function) is not types.BuiltinFunctionType:
         return False

@@ -73,7 +73,8 @@ def _has_override(state: TracingState, *values: Any) -> bool:
     found: list[Any] = []
     tree_map(found.append, [list(value) if has_type(value, (tuple, list)) else value for value in values])
     kinds = {type_of(value) for value in found if not is_atom(value)} - set(PLAIN_TENSORS)
-    return any(state.classes.attribute(kind, "__torch_function__") is not ABSENT for kind in kinds)
+    methods = (state.classes.attribute(kind, "__torch_function__") for kind in kinds)
+    return any(method is not ABSENT and method is not private.NO_TORCH_FUNCTION for method in methods)
 
 
 def _parse_to(state: TracingState, *args: Any, **kwargs: Any) -> Any:

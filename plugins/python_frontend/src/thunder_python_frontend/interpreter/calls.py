@@ -19,6 +19,8 @@ from thunder_python_frontend.codegen.sources import Attribute
 from thunder_python_frontend.handlers import containers, table
 from thunder_python_frontend.semantics import attributes, callbacks, functions, operators, tensors, text
 from thunder_python_frontend.state.tracing import TracingState
+from thunder_python_frontend.subclasses.calls import is_method_of_a_library
+from thunder_python_frontend.subclasses.forms import is_flattenable
 from thunder_python_frontend.values import ABSENT, MAPPINGS, has_type, name_of, type_of
 
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -58,6 +60,8 @@ def prepare_call(
         return functools.partial(tensors.call, state, function, args, kwargs)
     if type(function) is not types.FunctionType:
         return functools.partial(_call_object, state, function, args, kwargs)
+    if is_method_of_a_library(function):
+        return functools.partial(tensors.call_subclass, state, function, args, kwargs)
     compiler = compiler_of(function)
     if compiler is not None and function.__globals__ is type(compiler).function.__globals__:  # and not a wrapper of it
         return prepare_call(state, _unjitted(state, function, compiler.data.fn), args, kwargs)
@@ -150,6 +154,8 @@ def _instantiate(state: TracingState, cls: type, /, *args: Any, **kwargs: Any) -
     """`type.__call__`."""
     if issubclass(cls, type):
         return state.fall_back("it makes a class")
+    if is_flattenable(cls):
+        return tensors.call_subclass(state, cls, args, kwargs)
     if state.classes.attribute(cls, "__del__") is not ABSENT:
         state.fall_back(f"it makes a {cls.__name__}, whose __del__ would run at the wrong time")
     instance = call(

@@ -23,7 +23,9 @@ from thunder_python_frontend.semantics import attributes
 from thunder_python_frontend.semantics.plain_values import items_of
 from thunder_python_frontend.state.backward import make_function
 from thunder_python_frontend.state.modes import as_inference_tensor
+from thunder_python_frontend.state.subclasses import Flat
 from thunder_python_frontend.state.tracing import TracingState
+from thunder_python_frontend.subclasses import gradients
 from thunder_python_frontend.values import (
     ABSENT,
     MAPPINGS,
@@ -51,7 +53,9 @@ def is_plain_result(state: TracingState, result: Any, only_tuples: bool = False)
         if issubclass(kind, torch.Tensor):
             if state.externals.find(value) is not None:
                 return state.recorder.knows(value)
-            return not (vars(value) or id(value) in state.tensor_fields.grads or state.modes.is_inference_tensor(value))
+            return kind is torch.Tensor and not (
+                vars(value) or id(value) in state.tensor_fields.grads or state.modes.is_inference_tensor(value)
+            )
         if kind is tuple:
             return all(map(is_plain, value))
         if kind is list or kind is dict:
@@ -119,6 +123,8 @@ class EpilogueBuilder:
         if external is not None:
             source = external.source
             return source if isinstance(source, Pinned) else self.passed.setdefault(source, Variable(source.hint))
+        if (flat := self.state.subclasses.find(value)) is not None:
+            return self._subclass(flat)
         if issubclass(kind, (torch.Tensor, *RUN_TIME_NUMBERS)):
             return self._computed(value)
         if issubclass(kind, (*NAMED, types.BuiltinFunctionType)) or is_own_function(value):
@@ -129,6 +135,8 @@ class EpilogueBuilder:
             return self.script.make("items", list(map(self._operand, value)))
         if kind is dict:
             return self.script.make("entries", self._entries(value))
+        if kind is torch.SymInt:
+            self.state.fall_back("the jagged size of a nested tensor outlives the call")
         if kind is DeferredText:
             return self._construct("text", self._operand(value.function), *value.args, kwargs=value.kwargs)
         if kind is Address:
@@ -169,6 +177,11 @@ class EpilogueBuilder:
             if id(value) in self.state.tensor_fields.grads:
                 self._set(variable, "grad", self.state.tensor_fields.grads[id(value)][1])
         return variable
+
+    def _subclass(self, flat: Flat) -> Variable:
+        gradient = Constant(flat.carriers[0][0], "gradient") if flat.carriers else None
+        parts = Constant(flat.form, "form"), self._operand(tuple(flat.leaves)), self._operand(flat.sizes), gradient
+        return self.script.make(flat.form.kind.__name__.lower(), Call(gradients.result, parts))
 
     def _cell(self, cell: types.CellType) -> Variable:
         variable = self._remember(cell, self._construct("cell", types.CellType))

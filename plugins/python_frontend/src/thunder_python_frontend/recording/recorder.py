@@ -48,10 +48,11 @@ from thunder_python_frontend.recording.python_draws import record_draw
 from thunder_python_frontend.recording.queries import CONSTANT_ATTRIBUTES, QUERIES
 from thunder_python_frontend.recording.ranges import assume_same_ranges
 from thunder_python_frontend.values import make_shape
+from thunder_torch_ops.aten import aten_name, decomposition_of
 from thunder_torch_ops.attention.choice import ATTENTION_FUNCTIONS, Switches
 from thunder_torch_ops.autocast import autocast_state, cast_arguments
 from thunder_torch_ops.autograd_symbols import autograd_grad
-from thunder_torch_ops.definition import Undecomposed, language, opaque_if, path_of, resolve, spellings, with_out
+from thunder_torch_ops.definition import Undecomposed, opaque_if, path_of, resolve, spellings, with_out
 from thunder_torch_ops.gaps import note_gap
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 
@@ -232,7 +233,7 @@ class Recorder:
         function = function_behind(function)
         if takes_proxies(function):
             return self._symbol(function, args, kwargs)
-        symbol = language.functions.get(function)
+        symbol = decomposition_of(function)
         for leaf in tree_leaves((args, kwargs)):
             if not isinstance(leaf, _CONSTANTS):
                 raise CannotCompile(f"it passes a {type(leaf).__name__} to {name_of(function)}")
@@ -267,7 +268,7 @@ class Recorder:
             opaque_if(
                 any(isinstance(leaf, FloatProxy) for leaf in tree_leaves((args, kwargs))), "a setting that changes"
             )
-        assume_same_ranges(self.trace, getattr(function, "__name__", ""), args, kwargs, lines)
+        assume_same_ranges(self.trace, aten_name(function) or getattr(function, "__name__", ""), args, kwargs, lines)
         if lines and lines[-1].sym is symbol and "out" not in kwargs:
             lines[-1] = lines[-1].replace(spelling=function)
         return self._run(function, args, kwargs, lines, traced)

@@ -18,7 +18,9 @@ from thunder_python_frontend.codegen.operands import Operand, Pinned
 from thunder_python_frontend.codegen.sources import Attribute, Call, method_call
 from thunder_python_frontend.semantics import callbacks, mappings, tensors
 from thunder_python_frontend.semantics.plain_values import concrete
+from thunder_python_frontend.state.inputs import PLAIN_TENSORS
 from thunder_python_frontend.state.tracing import TracingState
+from thunder_python_frontend.subclasses.calls import shown_member
 from thunder_python_frontend.values import (
     ABSENT,
     NAMED,
@@ -80,11 +82,12 @@ def default_get_attribute(state: TracingState, owner: Any, name: str) -> Any:
     if issubclass(cls, torch.Tensor) and (value := tensors.attribute_in_language(state, owner, name)) is not ABSENT:
         return value
     found = state.classes.attribute(cls, name)
-    if found is not ABSENT and (_is_data_descriptor(state, found) or issubclass(cls, torch.Tensor)):
+    if found is not ABSENT and (_is_data_descriptor(state, found) or cls in PLAIN_TENSORS):
         return bind(state, found, owner, cls)
     namespace = instance_dict(state, owner)
     if namespace is not None and (value := mappings.lookup(state, namespace, name)) is not ABSENT:
-        return value
+        is_made_here = state.subclasses.find(owner) is not None and state.externals.find(owner) is None
+        return shown_member(state, owner, value) if is_made_here else value
     if found is not ABSENT:
         return bind(state, found, owner, cls)
     if cls is types.MethodType:

@@ -41,6 +41,14 @@ def check_custom_operator(state: TracingState, operator: Any) -> None:
         _require_no_pending_write(state, f"the operator {name_of(kernels[0])}", kernels, (), set())
 
 
+def check_subclasses(state: TracingState) -> None:
+    """Fall back if the code of the user's tensor subclasses could read an object that the call has changed."""
+    if state.subclasses.functions and state.first_time(
+        "subclasses after", state.effects.count, len(state.subclasses.functions)
+    ):
+        _require_no_pending_write(state, "the code of a tensor subclass", state.subclasses.functions, (), set())
+
+
 def _require_no_pending_write(
     state: TracingState, name: str, functions: Iterable[Any], arguments: tuple[Any, ...], storages: set[Storage]
 ) -> None:

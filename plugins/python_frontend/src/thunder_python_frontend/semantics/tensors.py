@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,17 @@ import torch
 from thunder_core import CannotCompile, NumberProxy, Symbol
 from thunder_core.ir.proxies import BoolProxy
 from thunder_core.plugins import registry
+from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import libraries
+from thunder_python_frontend.recording.callables import is_operator
 from thunder_python_frontend.recording.direct_reads import printing_as
+from thunder_python_frontend.recording.queries import CONSTANT_ATTRIBUTES
 from thunder_python_frontend.semantics import operator_warnings, pending_writes
-from thunder_python_frontend.semantics.plain_values import concrete, items_of
+from thunder_python_frontend.semantics.plain_values import concrete, copy_containers, items_of
 from thunder_python_frontend.state.tracing import TracingState
+from thunder_python_frontend.subclasses import calls as subclass_calls
+from thunder_python_frontend.subclasses.arguments import flat_form
+from thunder_python_frontend.subclasses.forms import is_flattenable
 from thunder_python_frontend.values import (
     ABSENT,
     RUN_TIME_NUMBERS,
@@ -52,9 +59,18 @@ def is_operand(state: TracingState, value: object) -> bool:
 def use(state: TracingState, tensor: torch.Tensor) -> torch.Tensor:
     """Give a tensor back, after making it an argument of the computation if it is external."""
     external = state.externals.find(tensor)
-    if external is not None:
+    if external is not None and is_flattenable(type(tensor)):
+        _unless_refused(state, flat_form, state, tensor)
+    elif external is not None:
         state.inputs.add_tensor(external)
     return tensor
+
+
+def _unless_refused(state: TracingState, function: Callable[..., Any], /, *args: Any) -> Any:
+    try:
+        return function(*args)
+    except CannotCompile as error:
+        state.fall_back(error.reason)
 
 
 def prepared(state: TracingState, function: Any, value: Any) -> Any:
@@ -64,7 +80,7 @@ def prepared(state: TracingState, function: Any, value: Any) -> Any:
         return use(state, value)
     if is_atom(value):
         return value.item() if kind.__module__ == "numpy" and hasattr(value, "item") else value
-    if issubclass(kind, (*RUN_TIME_NUMBERS, type, *libraries.handles())) or kind is torch.Size:
+    if issubclass(kind, (*RUN_TIME_NUMBERS, type, *libraries.handles())) or kind in (torch.Size, torch.SymInt):
         return value
     if issubclass(kind, (tuple, list)):
         items = [prepared(state, function, item) for item in items_of(state, value)]
@@ -106,6 +122,8 @@ def call(state: TracingState, function: Callable[..., Any], args: tuple[Any, ...
     args = prepared(state, function, args)
     kwargs = {name: prepared(state, function, value) for name, value in kwargs.items()}
     state.recorder.location = state.cursor.location
+    if state.subclasses and any(is_flattenable(type(leaf)) for leaf in tree_leaves((args, kwargs))):
+        return call_subclass(state, function, args, kwargs)
     try:
         result = operator_warnings.record(state, function, args, kwargs)
     except CannotCompile as error:
@@ -124,6 +142,33 @@ def call(state: TracingState, function: Callable[..., Any], args: tuple[Any, ...
     return _presented(state, result)
 
 
+def call_subclass(state: TracingState, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the code of a tensor subclass for real, and record what it does to plain tensors."""
+
+    def argument(value: Any) -> Any:
+        value = value.specialize() if has_type(value, NumberProxy) else value
+        is_named = has_type(value, (types.FunctionType, enum.Enum)) or is_operator(value)
+        return value if is_named else prepared(state, function, value)
+
+    args, kwargs = copy_containers(state, (args, kwargs), argument)
+    pending_writes.check_subclasses(state)
+    try:
+        return subclass_calls.call(state, function, args, kwargs)
+    except CannotCompile as error:
+        state.fall_back(error.reason)
+    except Exception:
+        state.cursor.fall_back_if_caught(f"it catches an error of {name_of(function)} on a tensor subclass")
+        raise
+
+
+def _field_of_subclass(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
+    if name not in (*CONSTANT_ATTRIBUTES, "shape", "data", "T", "mT") and hasattr(torch.Tensor, name):
+        state.fall_back(f"it reads the attribute {name!r} of a {type(tensor).__name__}")
+    if name in ("grad_fn", "is_leaf"):
+        return getattr(tensor, name)
+    return call_subclass(state, getattr, (tensor, name), {})
+
+
 def get_field(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
     """Read an attribute that PyTorch stores in a tensor, such as `shape` or `grad`."""
     if name == "grad":
@@ -132,6 +177,8 @@ def get_field(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
     use(state, tensor)
     if name in ("is_leaf", "grad_fn") and external is not None and tensor.requires_grad:
         return state.shadows.read_slot(external, name, getattr(tensor, name), f"{external.path}.{name}")
+    if is_flattenable(type(tensor)):
+        return _field_of_subclass(state, tensor, name)
     if name == "retains_grad":
         return external is not None and state.shadows.read_slot(external, name, tensor.retains_grad, name)
     state.recorder.location = state.cursor.location

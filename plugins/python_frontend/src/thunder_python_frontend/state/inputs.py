@@ -76,7 +76,7 @@ class Inputs:
             return
         tensor = external.value
         if type(tensor) not in PLAIN_TENSORS:
-            self._cursor.fall_back(f"{external.path} is a {type(tensor).__name__}, a subclass of Tensor")
+            self._cursor.fall_back(f"{external.path} is a {type(tensor).__name__}, which has no __tensor_flatten__")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             self._prologue.check(IsNotStrided(external.source))
             self._cursor.fall_back(f"{external.path} is a sparse, nested or quantized tensor")

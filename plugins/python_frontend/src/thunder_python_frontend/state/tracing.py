@@ -20,6 +20,7 @@ from thunder_python_frontend.state.inputs import Inputs
 from thunder_python_frontend.state.modes import Modes
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.state.shadows import Shadows
+from thunder_python_frontend.state.subclasses import Subclasses
 
 
 @attrs.frozen
@@ -52,6 +53,7 @@ class TracingState:
     scopes: Scopes
     backward: Backward
     tensor_fields: TensorFields = attrs.Factory(TensorFields)
+    subclasses: Subclasses = attrs.Factory(Subclasses)
     _seen: set[Hashable] = attrs.Factory(set)
 
     def fall_back(self, reason: str) -> NoReturn:

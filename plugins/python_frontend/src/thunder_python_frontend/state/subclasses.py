@@ -1,0 +1,47 @@
+"""What one tracing knows of the tensor subclasses that the program holds."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import attrs
+import torch
+
+
+@attrs.define(eq=False)
+class Flat:
+    """A subclass's tensor as the trace has it: its form, its plain tensors and its sizes."""
+
+    form: Any
+    leaves: list[torch.Tensor]
+    sizes: tuple[Any, ...]
+    # For each form that its gradient has, the plain tensors that get the gradient's members.
+    carriers: list[tuple[Any, tuple[torch.Tensor, ...]]] = attrs.Factory(list)
+
+    def is_carrier(self, tensor: torch.Tensor) -> bool:
+        """Whether a plain tensor's history is that of the whole. A result's carriers are among its own members."""
+        return any(tensor is carrier for _, carriers in self.carriers for carrier in carriers)
+
+
+class Subclasses:
+    """The flat form of each tensor, by its id."""
+
+    def __init__(self) -> None:
+        self.members: dict[int, Any] = {}  # the wrapper of each integer tensor that a subclass's code has seen
+        self.watched: dict[int, tuple[Any, str]] = {}  # the state that a subclass's code names, and the subclass
+        self.functions: list[Any] = []  # the user's own among that code
+        self._flat: dict[int, tuple[Any, Flat]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._flat)
+
+    def find(self, tensor: object) -> Flat | None:
+        """Give the flat form of a tensor, if it has one."""
+        found = self._flat.get(id(tensor))
+        return None if found is None else found[1]
+
+    def add(self, tensor: torch.Tensor, flat: Flat) -> None:
+        """Keep the flat form for as long as the program holds the tensor."""
+        table, key = self._flat, id(tensor)
+        table[key] = weakref.ref(tensor, lambda _: table.pop(key, None)), flat
