@@ -31,7 +31,7 @@ def expand_gradients(trace: Trace, compilation: Compilation) -> Trace:
     lines: list[BoundSymbol] = []
     for line in trace.body:
         if line.sym is autograd_grad:
-            lines = _expand(trace, compilation, lines, line)
+            lines = expand_gradient(trace, compilation, lines, line)
         else:
             propagate_requires_grad(line)
             lines.append(line)
@@ -49,7 +49,10 @@ def _between(lines: list[BoundSymbol], inputs: set[str], outputs: Sequence[Tenso
     return set(prune(downstream, outputs, keep=lambda line: line.sym is register_hook))
 
 
-def _expand(trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], call: BoundSymbol) -> list[BoundSymbol]:
+def expand_gradient(
+    trace: Trace, compilation: Compilation, earlier: list[BoundSymbol], call: BoundSymbol
+) -> list[BoundSymbol]:
+    """The `earlier` lines, and then those that compute the gradients that one `call` asks for."""
     outputs, inputs, cotangents, create_graph = call.args
     tape = Tape(trace, compilation, nested=True)
     relevant = _between(earlier, names_in(inputs), outputs)

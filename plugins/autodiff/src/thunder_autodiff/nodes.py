@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import attrs
 
 from thunder_autodiff.tape import Step
-from thunder_core import TensorProxy, tensors_among
+from thunder_core import Tag, TensorProxy, tensors_among
 
 
 @attrs.define(eq=False)
@@ -35,7 +35,7 @@ class Node:
 
 def _declared(step: Step) -> list[TensorProxy]:
     """The argument that a step of `requires_grad_()` makes differentiable."""
-    return tensors_among(step.line.flat_proxy_args)[:1] if step.line.has_effect else []
+    return tensors_among(step.line.flat_proxy_args)[:1] if step.line.has_effect or Tag.LEAF in step.line.tags else []
 
 
 def plan_nodes(steps: Sequence[Step], results: Sequence[TensorProxy]) -> list[Node]:

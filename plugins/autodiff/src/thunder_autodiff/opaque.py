@@ -21,6 +21,7 @@ from thunder_core import (
     put_grad,
 )
 from thunder_core.pytree import tree_leaves, tree_map
+from thunder_torch_ops.private import are_transforms_active
 
 
 @attrs.frozen
@@ -143,10 +144,27 @@ class _Call:
 
     def vjp(self, cotangents: Sequence[torch.Tensor | None], *args: Any, **kwargs: Any) -> list[Any]:
         """Call the function again, and give the gradients of its differentiated arguments."""
+        if are_transforms_active():
+            return self._vjp_as_transform(cotangents, args, kwargs)
         tracked = torch.is_grad_enabled()
         graph = self.record(args, kwargs, connected=tracked)[1]
         grads = graph.backward(cotangents, create_graph=tracked)
         return [torch.zeros_like(input) if grad is None else grad for input, grad in zip(graph.inputs, grads)]
+
+    def _vjp_as_transform(self, cotangents: Sequence[torch.Tensor | None], args: Any, kwargs: Any) -> list[Any]:
+        """As `vjp`, inside a transform of `torch.func`, where no tensor can be made to require grad."""
+        leaves = tree_leaves((args, kwargs))
+        distinct = list({id(leaves[position]): leaves[position] for position in self.positions}.values())
+
+        def differentiated(*variables: torch.Tensor) -> list[torch.Tensor]:
+            given = {id(tensor): variable for tensor, variable in zip(distinct, variables)}
+            new_args, new_kwargs = tree_map(lambda leaf: given.get(id(leaf), leaf), (args, kwargs))
+            results = tree_leaves(self.function(*new_args, **new_kwargs))
+            return [result for result, cotangent in zip(results, cotangents) if cotangent is not None]
+
+        pull_back = torch.func.vjp(differentiated, *distinct)[1]
+        grads = dict(zip(map(id, distinct), pull_back([each for each in cotangents if each is not None])))
+        return [grads[id(leaves[position])] for position in self.positions]
 
 
 def _edge(tensor: torch.Tensor | None) -> Any:

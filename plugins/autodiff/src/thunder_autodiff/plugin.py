@@ -1,16 +1,17 @@
 """Contributes the autodiff transforms and the grad rules."""
 
+from thunder_autodiff.function_transforms.expansion import close_on_error, function_transforms
 from thunder_autodiff.split import autodiff, inner_gradients
-from thunder_core import GradRule, Option, Transform, hookimpl
+from thunder_core import Option, Rule, Transform, hookimpl
 
 
 @hookimpl
 def thunder_transforms() -> list[Transform]:
-    return [inner_gradients, autodiff]
+    return [function_transforms, inner_gradients, autodiff, close_on_error]
 
 
 @hookimpl
-def thunder_grad_rules() -> list[GradRule]:
+def thunder_grad_rules() -> list[Rule]:
     from thunder_autodiff.rules import RULES  # inference never needs them
 
     return RULES

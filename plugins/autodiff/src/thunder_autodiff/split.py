@@ -16,6 +16,7 @@ from thunder_autodiff.rulebook import require_only_installed_rules
 from thunder_autodiff.tape import Step, Tape
 from thunder_core import (
     BoundSymbol,
+    CannotCompile,
     Compilation,
     Symbol,
     Tag,
@@ -32,12 +33,15 @@ from thunder_core import (
 from thunder_core.ir.symbol import with_requires_grad
 from thunder_prims import clang, prims
 from thunder_prims.tags import AutogradTag
-from thunder_torch_ops.autograd_symbols import new_leaf, register_hook
+from thunder_torch_ops.autograd_symbols import as_if_required, new_leaf, register_hook
 
 
 @transform(stage="autodiff")
 def inner_gradients(trace: Trace, compilation: Compilation) -> Trace:
     """Expand the gradients that the program takes itself into ordinary lines."""
+    early = next((line for line in trace.body if line.sym is as_if_required), None) if trace.is_imperative else None
+    if early is not None:
+        raise CannotCompile("it branches on data after requires_grad_(), which cannot be put off", early.location)
     return trace if trace.is_imperative else expand_gradients(trace, compilation)
 
 
@@ -172,7 +176,7 @@ def _body_and_tail(trace: Trace, has_joint_transforms: bool) -> tuple[list[Bound
 
 def _without_leaves(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Replace the lines that only mark a history by `detach`, so that PyTorch's autograd does not see them."""
-    idle = (new_leaf, prims.with_history, prims.overwriting)
+    idle = (new_leaf, as_if_required, prims.with_history, prims.overwriting)
     return [line.replace(sym=prims.detach, args=line.args[:1]) if line.sym in idle else line for line in lines]
 
 

@@ -45,12 +45,14 @@ from thunder_core.locks import ForkSafeLock
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import clang, prims
 from thunder_prims.tags import OperatorTag
-from thunder_torch_ops import autograd_symbols, ops
+from thunder_torch_ops import autograd_symbols, ops, transform_symbols
 
 Grads = dict[str, TensorProxy]
 
 FREED = "freed"
 """Marks a line whose saved tensors a backward pass inside the program has freed."""
+
+_PASSING_ON = (autograd_symbols.require_grad, autograd_symbols.as_if_required, transform_symbols.differentiate_by)
 
 
 @attrs.frozen
@@ -179,7 +181,7 @@ class Tape:
 
     def _steps(self, line: BoundSymbol) -> list[Step]:
         if Tag.LEAF in line.tags or not any(out.requires_grad for out in tensors_among(line.flat_proxy_outs)):
-            if line.sym is autograd_symbols.require_grad:
+            if line.sym in _PASSING_ON:
                 return [Step(line, [line], functools.partial(_pass_on, line))]
             return [Step(line, [line])]
         if FREED in line.marks:  # a backward pass that gets here raises, so nothing is saved for it

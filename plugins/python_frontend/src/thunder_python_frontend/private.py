@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
 from thunder_torch_ops.private import AtenWatcher
@@ -36,12 +36,8 @@ is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 CONSTANT_QUERIES: dict[Callable[..., Any], Any] = {
     _C._get_tracing_state: None,
     _C._is_tracing: False,
-    _C._are_functorch_transforms_active: False,
     _C._is_torch_function_mode_enabled: False,
     _C._len_torch_dispatch_stack: 0,
-    _C._functorch.peek_interpreter_stack: None,
-    _C._functorch.is_functorch_wrapped_tensor: False,
-    _C._functorch.is_batchedtensor: False,
     _C._functorch.is_legacy_batchedtensor: False,
     torch._is_functional_tensor: False,
     _C._log_api_usage_once: None,
@@ -63,6 +59,35 @@ SETTING_QUERIES = (
 )
 group_tensors = _C._group_tensors_by_device_and_dtype
 parse_to = _C._nn._parse_to
+
+# What `torch.func` and dual tensors come down to, by the name of the symbol that stands for each.
+TRANSFORM_STEPS = {
+    "enter_vmap": _C._functorch._vmap_increment_nesting,
+    "exit_vmap": _C._functorch._vmap_decrement_nesting,
+    "enter_grad": _C._functorch._grad_increment_nesting,
+    "exit_grad": _C._functorch._grad_decrement_nesting,
+    "enter_jvp": _C._functorch._jvp_increment_nesting,
+    "exit_jvp": _C._functorch._jvp_decrement_nesting,
+    "enter_duals": _C._enter_dual_level,
+    "exit_duals": _C._exit_dual_level,
+    "remove_batch_axis": _C._functorch._add_batch_dim,
+    "add_batch_axis": _C._functorch._remove_batch_dim,
+    "wrap": _C._functorch._wrap_for_grad,
+    "unwrap": _C._functorch._unwrap_for_grad,
+    "make_dual": torch._make_dual,
+}
+# No transform is around a compiled call, so these depend only on the program.
+TRANSFORM_QUERIES = (
+    _C._are_functorch_transforms_active,
+    _C._functorch.peek_interpreter_stack,
+    _C._functorch.is_functorch_wrapped_tensor,
+    _C._functorch.is_batchedtensor,
+)
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten  # they know the registered containers
+unpack_dual = torch._unpack_dual
+is_forward_mode_enabled, set_forward_mode_enabled = _C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled
+is_requires_grad_allowed = _C._functorch.get_inplace_requires_grad_allowed
+allow_requires_grad = _C._functorch.set_inplace_requires_grad_allowed
 
 
 def foreign_mode() -> str | None:

@@ -19,8 +19,18 @@ from thunder_prims.tags import AutogradTag
 from thunder_torch_ops import private
 
 __all__ = [
-    "REENTRANT", "WHOLE_GRAPH", "Checkpoint", "are_plain_leaves", "autograd_grad", "has_no_hooks", "new_leaf",
-    "only_fill_grad", "register_hook", "require_grad", "with_backward",
+    "REENTRANT",
+    "WHOLE_GRAPH",
+    "Checkpoint",
+    "are_plain_leaves",
+    "as_if_required",
+    "autograd_grad",
+    "has_no_hooks",
+    "new_leaf",
+    "only_fill_grad",
+    "register_hook",
+    "require_grad",
+    "with_backward",
 ]  # fmt: skip
 
 
@@ -107,6 +117,9 @@ new_leaf = _symbol("new_leaf", _alias, lambda a: a.detach().requires_grad_(), Ta
 
 require_grad = _symbol("require_grad", _alias, torch.Tensor.requires_grad_, Tag.VIEW, Tag.LEAF, Tag.EFFECT)
 """`requires_grad_()` on an argument."""
+
+as_if_required = _symbol("as_if_required", _alias, torch.Tensor.requires_grad_, Tag.VIEW, Tag.LEAF)
+"""An argument as it is after `requires_grad_()`, where the argument itself changes only after the last check."""
 
 
 def _test(name: str, test: Callable[..., bool]) -> Symbol:

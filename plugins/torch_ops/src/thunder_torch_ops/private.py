@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
-    "ATTENTION_GETTERS", "ATTENTION_SETTERS", "AtenWatcher", "attention_order", "enable_attention_kernels",
-    "enabled_attention_kernels", "set_attention_order", "storage_identity",
+    "ATTENTION_GETTERS",
+    "ATTENTION_SETTERS",
+    "AtenWatcher",
+    "are_transforms_active",
+    "attention_order",
+    "close_transforms",
+    "enable_attention_kernels",
+    "enabled_attention_kernels",
+    "is_batched",
+    "is_tracked",
+    "is_wrapper",
+    "outside_transforms",
+    "set_attention_order",
+    "storage_identity",
 ]  # fmt: skip
 
 TensorBase = torch._C.TensorBase
@@ -124,7 +138,7 @@ def is_native_operator(function: Any) -> bool:
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int((layers_of(tensor)[-1] if is_wrapper(tensor) else tensor).untyped_storage()._cdata)
 
 
 def identity_of(storage: torch.UntypedStorage) -> int:
@@ -204,3 +218,102 @@ def _tables_of_hooks(node: Any) -> list[dict[int, Any]]:
 
 def _no_change(*gradients: Any) -> None:
     return None
+
+
+# The steps of `torch.func`'s transforms. PyTorch names the batch axis from the other side: it adds one to hide it.
+_functorch: Any = torch._C._functorch
+
+enter_grad, exit_grad = _functorch._grad_increment_nesting, _functorch._grad_decrement_nesting
+enter_jvp, exit_jvp = _functorch._jvp_increment_nesting, _functorch._jvp_decrement_nesting
+enter_duals, exit_vmap = torch._C._enter_dual_level, _functorch._vmap_decrement_nesting
+remove_batch_axis, add_batch_axis = _functorch._add_batch_dim, _functorch._remove_batch_dim
+wrap, unwrap = _functorch._wrap_for_grad, _functorch._unwrap_for_grad
+are_transforms_active = torch._C._are_functorch_transforms_active
+is_wrapper = _functorch.is_functorch_wrapped_tensor
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Set the open transforms of `torch.func` aside."""
+    layers = []
+    try:
+        while are_transforms_active():
+            layers.append(_functorch.pop_dynamic_layer_stack())
+        yield
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
+
+
+def enter_vmap(size: int, randomness: str) -> int:
+    from torch._functorch.vmap import lazy_load_decompositions
+
+    lazy_load_decompositions()
+    return int(_functorch._vmap_increment_nesting(size, randomness))
+
+
+def exit_duals() -> None:
+    torch._C._exit_dual_level(level=0)
+
+
+def close_transforms() -> None:
+    """Leave every transform of `torch.func`, and the dual level."""
+    exits = {"Vmap": exit_vmap, "Grad": exit_grad, "Jvp": exit_jvp}
+    while (innermost := _functorch.peek_interpreter_stack()) is not None:
+        exits[innermost.key().name]()
+    with contextlib.suppress(RuntimeError):  # nothing tells whether it is open
+        exit_duals()
+
+
+def differentiate_by(tensor: torch.Tensor) -> torch.Tensor:
+    allowed = _functorch.get_inplace_requires_grad_allowed()
+    _functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        return tensor.requires_grad_()
+    finally:
+        _functorch.set_inplace_requires_grad_allowed(allowed)
+
+
+def make_dual(primal: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+    from torch._decomp import decompositions_for_jvp  # noqa: F401  # some operators have no other forward rule
+
+    return torch._make_dual(primal, tangent, 0)
+
+
+def primal_of(dual: torch.Tensor) -> torch.Tensor:
+    return torch._unpack_dual(dual, 0)[0]
+
+
+def tangent_of(dual: torch.Tensor) -> torch.Tensor | None:
+    return torch._unpack_dual(dual, 0)[1]
+
+
+def layers_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A tensor as each transform of `torch.func` sees it, from the innermost transform down to the plain tensor."""
+    layers = [tensor]
+    while is_wrapper(layers[-1]):
+        layers.append(_functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def is_batched(tensor: torch.Tensor, level: int | None = None) -> bool:
+    """Whether it is one sample of the `vmap` at this level, or by default of any."""
+    samples = filter(_functorch.is_batchedtensor, layers_of(tensor))
+    return any(level in (None, _functorch.maybe_get_level(sample)) for sample in samples)
+
+
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether it requires grad, for autograd or for any transform of `torch.func`."""
+    return tensor.requires_grad or any(layer.requires_grad for layer in layers_of(tensor))
+
+
+def are_operators_watched() -> bool:
+    """Whether a transform or a mode has to see each operator."""
+    has_mode = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled() and _has_own_mode()
+    return has_mode or are_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def _has_own_mode() -> bool:
+    """Whether a torch function mode is on, besides the one of a default device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return not all(isinstance(mode, DeviceContext) for mode in modes)

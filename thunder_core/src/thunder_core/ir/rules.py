@@ -32,6 +32,24 @@ class GradRule(Rule):
     """A gradient. `rule` takes the symbol's arguments, computes its result, and calls `get_grad` and `put_grad`."""
 
 
+@attrs.frozen
+class BatchingRule(Rule):
+    """How to run a symbol on a batch, for `vmap`.
+
+    `rule` takes the batch, and then the arguments of one sample. `batch.has(x)` says whether `x` differs between the
+    samples, `batch.of(x)` stacks them on a new first axis, and `batch.size` counts them. It gives the stacked results.
+    """
+
+
+@attrs.frozen
+class ForwardRule(Rule):
+    """A directional derivative, for `jvp`.
+
+    `rule` takes a function that gives a value's tangent or `None`, the symbol's result, and then its arguments. It
+    gives the result's tangent, in the same structure.
+    """
+
+
 def _get_grad(value: TensorProxy, *, optional: bool = False) -> TensorProxy:
     """In a grad rule, give the gradient of one of the rule's results.
 

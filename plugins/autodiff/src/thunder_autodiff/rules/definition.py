@@ -6,13 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_autodiff.rulebook import Derivative
-from thunder_core import GradRule, Symbol, TensorProxy, current_builder, put_grad
+from thunder_core import GradRule, Rule, Symbol, TensorProxy, current_builder, put_grad
 from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang
+from thunder_torch_ops import ops
 
-RULES: list[GradRule] = []
+RULES: list[Rule] = []
 
 Function = Callable[..., Any]
+
+POINTWISE_OPERATORS = (
+    ops.add, ops.sigmoid, ops.tanh, ops.relu, ops.hardtanh, ops.softshrink, ops.leaky_relu, ops.scaled_elu, ops.gelu,
+    ops.silu, ops.softplus, ops.logsigmoid, ops.logit, ops.float_power, ops.logaddexp, ops.xlogy, ops.clamp,
+    ops.apply_mask, ops.square, ops.constant_power, ops.pow, ops.hardsigmoid, ops.fmod, ops.probability_loss,
+)  # fmt: skip
+"""The pointwise composites that have a grad rule of their own, which the other transforms must not lose."""
 
 
 def grad_rule(*symbols: Symbol) -> Callable[[Function], Function]:

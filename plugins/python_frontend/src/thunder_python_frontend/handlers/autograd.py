@@ -17,6 +17,7 @@ from thunder_python_frontend.handlers import Handlers
 from thunder_python_frontend.semantics import attributes, functions, tensors
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.values import has_type
+from thunder_torch_ops import transform_symbols
 from thunder_torch_ops.autocast import autocast_state
 
 
@@ -47,6 +48,8 @@ def backward(
     inputs: Any = None,
 ) -> None:
     """Stand for `Tensor.backward`: record the gradients, and add each to its leaf's `grad`."""
+    if state.recorder.autograd.levels:
+        state.fall_back("it calls backward() inside a transform")
     state.backward.require_unchanged()
     outputs, gradient, inputs = tensors.prepared(state, torch.autograd.backward, (outputs, gradient, inputs))
     with _recording(state):
@@ -75,6 +78,8 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
     forward = attributes.get_attribute(state, cls, "forward")
     setup = attributes.get_attribute(state, cls, "setup_context")
     has_setup = setup is not torch.autograd.Function.setup_context
+    if state.recorder.autograd.levels:
+        _require_transformable(state, cls, has_setup)
     if has_setup:
         bound = inspect.signature(forward).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -111,6 +116,17 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
         result = state.recorder.custom_function(args, run_forward, run_backward, _is_once_differentiable(cls))
     state.effects.note_result(result)
     return result
+
+
+def _require_transformable(state: TracingState, cls: type, has_setup: bool) -> None:
+    """Fall back if an open transform would call a method of the function that is not traced, or would refuse it."""
+    entries = {level.entry for level in state.recorder.autograd.levels}
+    if transform_symbols.enter_duals in entries:
+        state.fall_back(f"it takes a forward-mode derivative around {cls.__name__}, whose jvp is not compiled")
+    if not has_setup:
+        state.fall_back(f"it calls {cls.__name__} inside a transform of torch.func, and that has no setup_context")
+    if transform_symbols.enter_vmap in entries and not attributes.get_attribute(state, cls, "generate_vmap_rule"):
+        state.fall_back(f"it calls {cls.__name__} inside vmap, and that does not set generate_vmap_rule")
 
 
 def _is_once_differentiable(cls: Any) -> bool:

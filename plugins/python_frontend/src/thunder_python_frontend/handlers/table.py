@@ -36,12 +36,15 @@ from thunder_python_frontend.handlers import (
     attention,
     autograd,
     builtin_functions,
+    control_flow,
+    flex_attention,
     modes,
     output,
     randomness,
     scopes,
     tensor_functions,
     transformer,
+    transforms,
 )
 from thunder_python_frontend.recording.recorder import Recorder
 from thunder_python_frontend.semantics import attributes, callbacks, operators, pending_writes, text
@@ -230,6 +233,9 @@ def _table() -> dict[int, tuple[Any, Handler]]:
         **{method: functools.partial(callbacks.call_with_callbacks, method) for method in _SUBSTITUTIONS},
         **output.handlers(),
         **transformer.handlers(),
+        **transforms.handlers(),
+        **control_flow.HANDLERS,
+        **flex_attention.HANDLERS,
         **modes.handlers(),
         **randomness.handlers(),
         **scopes.handlers(),
@@ -257,6 +263,9 @@ def _table() -> dict[int, tuple[Any, Handler]]:
 
 # Python functions of libraries that may not be loaded, by module and qualified name. Each handler gets the function.
 _BY_NAME: dict[tuple[str, str], Handler] = {
+    **transforms.BY_NAME,
+    **control_flow.BY_NAME,
+    **flex_attention.BY_NAME,
     ("torch._compile", "_disable_dynamo.<locals>.inner"): _unwrapped,
     ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"): _unwrapped,
     ("torch._dynamo.external_utils", "wrap_inline.<locals>.inner"): _unwrapped,

@@ -23,9 +23,12 @@ from thunder_core.pytree import tree_leaves
 from thunder_prims import prims
 from thunder_prims.tags import AutogradTag
 from thunder_python_frontend.recording.context import RecordingContext
+from thunder_python_frontend.recording.eager_layout import strides_like
 from thunder_python_frontend.recording.examples import with_history
-from thunder_python_frontend.recording.queries import query
+from thunder_python_frontend.recording.queries import QUERIES, query
 from thunder_torch_ops import autograd_symbols as symbols
+from thunder_torch_ops import transform_symbols
+from thunder_torch_ops.private import are_transforms_active, is_batched, is_tracked, is_wrapper
 
 
 class FunctionContext:
@@ -92,9 +95,13 @@ def grad(
     )
     proxies = [tuple(map(examples.proxy, tensors)) for tensors in (outputs, inputs, cotangents)]
     described = tuple(None if g is None else TensorProxy(like=input) for g, input in zip(found, proxies[1]))
+    is_retained = create_graph if retain_graph is None else retain_graph
+    if is_transformed := any(map(is_wrapper, real[1])):  # such a gradient frees only its transform's own graph
+        is_retained = True
+        if not examples.has_placeholder_gradients:  # a pullback that was made under `no_grad` has no outer history
+            create_graph = create_graph and any(each is not None and is_tracked(each) for each in found)
     line = symbols.autograd_grad.bind(*proxies, create_graph, output=described)
     line = line if create_graph else line.marked(Tag.NO_GRAD)
-    is_retained = create_graph if retain_graph is None else retain_graph
     recorder.builder.record(line if is_retained else line.marked(AutogradTag.FREES_GRAPH))
     results: list[torch.Tensor | None] = []
     for gradient, input, proxy in zip(found, real[1], described):
@@ -104,7 +111,11 @@ def grad(
             continue
         # Autograd may hand out a cotangent itself, or an expanded tensor. The traced gradient is neither.
         with torch.set_grad_enabled(create_graph):
-            copy = examples.run(_copied_like, gradient, input)
+            if is_transformed or recorder.autograd.levels:
+                copy = examples.run(torch.clone, gradient)
+                proxy.strides = proxy.strides if is_batched(copy) else strides_like(copy, proxy.shape)
+            else:
+                copy = examples.run(_copied_like, gradient, input)
         examples.bind(copy, proxy)
         results.append(copy)
         if examples.has_placeholder_gradients or examples.placeholder_storages:
@@ -149,6 +160,11 @@ def requires_grad_(recorder: RecordingContext, tensor: torch.Tensor, requires_gr
     """Record `Tensor.requires_grad_`."""
     real = recorder.examples.real(tensor)
     proxy = recorder.proxy_of(tensor)
+    if recorder.autograd.may_make_variables:
+        variable: torch.Tensor = recorder.call(transform_symbols.differentiate_by, (tensor,), {})
+        return variable
+    if are_transforms_active():
+        raise CannotCompile("it calls requires_grad_() inside a transform of torch.func")
     if real.requires_grad == requires_grad:
         return tensor
     external = recorder.examples.is_external(tensor)
@@ -166,10 +182,37 @@ def requires_grad_(recorder: RecordingContext, tensor: torch.Tensor, requires_gr
     return tensor
 
 
+def with_flags_set_late(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """The lines with each `requires_grad_()` on an argument put off until no check can start the call again."""
+    end = max((index + 1 for index, line in enumerate(lines) if Tag.CHECK in line.tags), default=0)
+    early = [line for line in lines[:end] if line.sym is symbols.require_grad]
+    with trace.recording() as late:
+        for line in early:
+            symbols.require_grad(line.args[0])
+    moved = [line.replace(sym=symbols.as_if_required) if line in early else line for line in lines[:end]]
+    return [*moved, *late, *lines[end:]]
+
+
+def _grad_line(recorder: RecordingContext, outputs: Any, inputs: Any, cotangents: Any, create_graph: bool) -> Any:
+    return grad(recorder, outputs, inputs, cotangents, True, create_graph, allow_unused=True)
+
+
+def _new_leaf_line(recorder: RecordingContext, tensor: torch.Tensor) -> torch.Tensor:
+    return requires_grad_(recorder, recorder.call(torch.detach, (tensor,), {}))
+
+
+# The function that a trace prints calls these symbols, and may be jitted in turn.
+QUERIES[symbols.autograd_grad] = _grad_line
+QUERIES[symbols.new_leaf] = _new_leaf_line
+QUERIES[symbols.require_grad] = QUERIES[symbols.as_if_required] = requires_grad_
+
+
 def register_hook(recorder: RecordingContext, tensor: torch.Tensor, hook: Any) -> None:
     """Record `Tensor.register_hook`."""
     if recorder.examples.is_external(tensor):
         raise CannotCompile("it registers a hook on an outside tensor, which outlives the call")
+    if recorder.autograd.levels:
+        raise CannotCompile("it registers a hook on a tensor inside a transform")
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     recorder.examples.has_placeholder_gradients = recorder.autograd.has_hooks = True
@@ -205,7 +248,7 @@ def custom_function(
     """Record the forward of an `autograd.Function`, and attach its traced backward to the results."""
     examples = recorder.examples
     tracked = torch.is_grad_enabled()
-    needs_grad = tuple(isinstance(a, torch.Tensor) and examples.real(a).requires_grad for a in args)
+    needs_grad = tuple(isinstance(a, torch.Tensor) and is_tracked(examples.real(a)) for a in args)
     context = FunctionContext(needs_grad)
     with torch.no_grad():
         result = forward(context)
@@ -240,7 +283,7 @@ def custom_function(
         symbols.with_backward.bind(traced, old, tuple(map(examples.proxy, inputs)), captured, output=new, **options)
     )
     examples.has_placeholder_gradients = True
-    attached = with_history([examples.real(out) for out in outputs], [examples.real(input) for input in inputs])
+    attached = examples.run(with_history, list(map(examples.real, outputs)), list(map(examples.real, inputs)))
     replacements = {}
     for out, real, before, proxy in zip(outputs, attached, old, new):
         proxy.offset = before.offset if proxy.storage is before.storage else 0

@@ -8,8 +8,17 @@ from typing import Any, Protocol
 import attrs
 import torch
 
-from thunder_core import Builder, Storage, TensorProxy, Trace
+from thunder_core import Builder, Storage, Symbol, TensorProxy, Trace
 from thunder_python_frontend.recording.examples import Examples
+
+
+@attrs.frozen
+class Level:
+    """A transform of `torch.func`, or a dual level, that the program has entered."""
+
+    entry: Symbol
+    had_grad_enabled: bool
+    start: int  # the position of its first line
 
 
 @attrs.define
@@ -20,6 +29,9 @@ class AutogradNotes:
     has_hooks: bool = False
     # For each custom function: its position in the trace, and the memory that its backward reads without saving it.
     read_by_backward: list[tuple[int, set[Storage]]] = attrs.Factory(list)
+    levels: list[Level] = attrs.Factory(list)  # those that are open
+    has_transforms: bool = False
+    may_make_variables: bool = False  # whether `requires_grad_` is being called by a transform itself
 
 
 class RecordingContext(Protocol):

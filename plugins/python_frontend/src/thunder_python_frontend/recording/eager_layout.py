@@ -12,9 +12,9 @@ from thunder_core import BoundSymbol, Size, Tag, TensorProxy, Trace
 from thunder_core.ir import layout
 from thunder_core.ir.sizes import Int, example
 from thunder_core.pytree import tree_leaves, tree_map
-from thunder_prims import prims
+from thunder_prims import clang, prims
 from thunder_torch_ops.definition import opaque_if
-from thunder_torch_ops.private import storage_identity
+from thunder_torch_ops.private import is_batched, storage_identity
 
 
 def specialize(sizes: Iterable[Int]) -> None:
@@ -71,7 +71,8 @@ def _match_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
         return proxy
     memory = storage_identity(real)
     bases = [arg.storage for tensor, arg in inputs if storage_identity(tensor) == memory]
-    same_layout = layout.same_layout(shape, strides, real.stride())
+    is_sample = is_batched(real)  # its strides are those of the batch, which the trace does not have yet
+    same_layout = is_sample or layout.same_layout(shape, strides, real.stride())
     if bases:
         opaque_if(proxy.storage not in bases or not same_layout or real.is_conj(), "another view than eager's")
         if any(proxy is arg for _, arg in inputs):
@@ -80,13 +81,13 @@ def _match_one(proxy: Any, real: Any, inputs: list[tuple[Any, TensorProxy]], lin
             axes = tuple(range(proxy.ndim))
             proxy = prims.transpose(proxy, axes) if 1 in shape else prims.reshape(proxy, proxy.shape)
     elif any(proxy.storage is arg.storage for _, arg in inputs):
-        return prims.restride(proxy, strides_like(real, proxy.shape))
+        return clang.clone(proxy) if is_sample else prims.restride(proxy, strides_like(real, proxy.shape))
     elif not same_layout:
         opaque_if(not layout.is_dense(real.shape, real.stride()) and 0 in real.stride(), "an expanded result")
         if not _is_only_described(proxy, lines):
             return prims.restride(proxy, strides_like(real, proxy.shape))
         proxy.strides = strides_like(real, proxy.shape)
-    if not any(isinstance(size, Size) for size in (*proxy.shape, *proxy.strides)):
+    if not is_sample and not any(isinstance(size, Size) for size in (*proxy.shape, *proxy.strides)):
         proxy.strides = real.stride()  # they may still differ on axes of size 1
     return proxy
 

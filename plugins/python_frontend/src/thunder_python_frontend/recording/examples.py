@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from thunder_python_frontend import private
 from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 from thunder_torch_ops.dispatch.overlay import Geometry
+from thunder_torch_ops.private import are_transforms_active, outside_transforms
 
 
 class _History(torch.autograd.Function):
@@ -36,8 +38,15 @@ class _History(torch.autograd.Function):
 
 def with_history(values: Sequence[torch.Tensor], parents: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Give aliases of `values` that autograd takes to have been computed from `parents`."""
+    if are_transforms_active():  # they would need rules for the function, and have them for `where`
+        return tuple(functools.reduce(_depending_on, parents, value) for value in values)
     aliases: tuple[torch.Tensor, ...] = _History.apply(values, *parents)
     return aliases
+
+
+def _depending_on(value: torch.Tensor, parent: torch.Tensor) -> torch.Tensor:
+    never = torch.zeros((), dtype=torch.bool, device=value.device)
+    return torch.where(never, parent.sum().to(value.device, value.dtype), value)
 
 
 def zeros_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -83,7 +92,7 @@ class Examples:
 
     def add_external(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
         """Register an external tensor as the argument `proxy`."""
-        with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+        with outside_transforms(), torch.inference_mode(tensor.is_inference()), torch.enable_grad():
             alias = tensor.data.requires_grad_(tensor.requires_grad)
             if not tensor.is_leaf:
                 (alias,) = with_history([alias], [alias])
@@ -145,14 +154,18 @@ class Examples:
         tensors = (reference() for reference, _ in list(self._proxies.values()))
         return [tensor for tensor in tensors if tensor is not None]
 
+    def by_name(self) -> dict[str, torch.Tensor]:
+        """What operators run on for each tensor that the program can still name, by the name of its proxy."""
+        return {self.proxy(tensor).name: self.real(tensor) for tensor in self._held()}
+
     def placeholder(self, value: object, parents: Sequence[torch.Tensor]) -> Any:
         """Give zeros in place of a result that must not be computed twice."""
         if not isinstance(value, TensorProxy):
             return value
         shape, strides = ([example(size) for size in sizes] for sizes in (value.shape, value.strides))
         tensor = self.run(zeros_strided, shape, strides, value.dtype, value.device)
-        if is_inexact(value.dtype):
-            (tensor,) = with_history([tensor], parents)
+        if is_inexact(value.dtype) or are_transforms_active():
+            (tensor,) = self.run(with_history, [tensor], parents)
         self.placeholder_storages.add(value.storage)
         self.bind(tensor, value)
         return tensor

@@ -39,7 +39,7 @@ from thunder_python_frontend.recording.examples import Examples, require_ordinar
 from thunder_torch_ops.autocast import autocast_state
 from thunder_torch_ops.dispatch.calls import AtenCall
 from thunder_torch_ops.opaque import OpaqueCall, name_of, opaque_symbol
-from thunder_torch_ops.private import AtenWatcher, storage_identity
+from thunder_torch_ops.private import AtenWatcher, is_tracked, storage_identity
 
 _CONVERTING = (torch.as_tensor, torch.asarray)  # they may give a tensor back as it is
 
@@ -166,9 +166,9 @@ def record_opaque(
     positions = tuple(tuple(i for i, leaf in enumerate(leaves) if leaf is leaves[last]) for last in written)
     symbol = opaque_symbol(function, tags, autocast_state(), positions)
     line = symbol.bind(*proxy_args, output=outputs, **proxy_kwargs)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(map(is_tracked, tensors)):
         for tensor in describer.written:
-            describer.copies[id(tensor)].requires_grad = tensor.requires_grad
+            describer.copies[id(tensor)].requires_grad = is_tracked(tensor)
         results = enumerate(tensors_among(line.flat_proxy_outs))
         symbol.constant_outputs = tuple(position for position, out in results if not out.requires_grad)
     if written:
@@ -262,7 +262,7 @@ class _Describer:
 
     def _tensor(self, real: torch.Tensor) -> TensorProxy:
         proxy = TensorProxy(shape=real.shape, strides=real.stride(), dtype=real.dtype, device=real.device)
-        proxy.requires_grad = real.requires_grad
+        proxy.requires_grad = is_tracked(real)
         memory = storage_identity(real)
         for base in self.arguments:
             if storage_identity(base) == memory:

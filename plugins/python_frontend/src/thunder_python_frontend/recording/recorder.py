@@ -37,7 +37,7 @@ from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims.annotations import ArgumentFacts
 from thunder_prims.tags import AutogradTag
 from thunder_python_frontend import private
-from thunder_python_frontend.recording import autograd
+from thunder_python_frontend.recording import autograd, transforms
 from thunder_python_frontend.recording.attention import with_choice
 from thunder_python_frontend.recording.callables import function_behind, is_operator, takes_proxies
 from thunder_python_frontend.recording.context import AutogradNotes
@@ -55,6 +55,7 @@ from thunder_torch_ops.autograd_symbols import autograd_grad
 from thunder_torch_ops.definition import Undecomposed, opaque_if, path_of, resolve, spellings, with_out
 from thunder_torch_ops.gaps import note_gap
 from thunder_torch_ops.opaque import name_of, opaque_symbol
+from thunder_torch_ops.private import close_transforms, is_batched
 
 _CONSTANTS = (
     int, float, complex, str, type(None), type(Ellipsis), type, range, enum.Enum, Size, Proxy, torch.Tensor,
@@ -109,6 +110,8 @@ class Recorder:
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        if self.autograd.has_transforms:
+            close_transforms()
         self._exit.close()
         self.examples.close()
 
@@ -201,7 +204,7 @@ class Recorder:
             if function in _RESHAPING_IN_PLACE:
                 return self._reshape_in_place(function, args, kwargs)
             result = self._operator(self._replacements.get(function, function), tuple(args), kwargs)
-            if function in ATTENTION_FUNCTIONS:
+            if function in ATTENTION_FUNCTIONS and not self.autograd.levels:  # a transform takes its decomposition
                 lines = self.builder.lines[first_new:]
                 chosen = (with_choice(line, self.examples, args, kwargs, self._outer_switches) for line in lines)
                 self.builder.lines[first_new:] = chosen
@@ -321,11 +324,11 @@ class Recorder:
     def _with_run_time_bounds(self, index: object) -> Any:
         """Turn each 0-d integer tensor in an index into a number, since eager then gives a view."""
 
-        def number(value: object) -> Any:
+        def number(value: Any) -> Any:
             is_number = (
                 isinstance(value, torch.Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.int32)
             )
-            return self.call(torch.Tensor.item, (value,), {}) if is_number else value
+            return self.call(torch.Tensor.item, (value,), {}) if is_number and not is_batched(value) else value
 
         parts = index if type(index) is tuple else (index,)
         parts = tuple(tree_map(number, part) if isinstance(part, slice) else number(part) for part in parts)
@@ -387,7 +390,7 @@ class Recorder:
         """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""
         if any(leaf is inner for leaf in tree_leaves(output) for inner in self.autograd.new_leaves):
             raise CannotCompile("a tensor that it makes a leaf of autograd outlives the call")
-        lines = list(self.trace.bound_symbols)
+        lines = autograd.with_flags_set_late(self.trace, self.trace.bound_symbols)
         autograd.require_unwritten(lines, self.autograd.read_by_backward)
         effect = None
         for line in lines:
@@ -401,10 +404,14 @@ class Recorder:
             lambda leaf: self._reshaped[id(leaf)] if id(leaf) in self._reshaped else self.examples.proxy(leaf), output
         )
         examples = self.examples
+        runs_in_order = self._backward_would_raise(lines, output)
+        if self.autograd.has_transforms:
+            transforms.require_closed(self, tree_leaves(output))
+            runs_in_order |= transforms.shares_across_transforms(lines, self.trace.args, proxies)
         return self.trace.with_body(
             lines + self._last_lines,
             proxies,
-            is_imperative=self._backward_would_raise(lines, output),
+            is_imperative=runs_in_order,
             parameters=self.examples.parameters(),
             annotations=(ArgumentFacts(examples.weights(), examples.overlapping(), examples.hooked_views()),),
         )

@@ -56,6 +56,8 @@ class Shadow:
         self.reads: dict[Any, Any] = {}
         self.pending: list[tuple[str, tuple[Any, ...]]] = []  # writes that needed no knowledge of the contents
         self.is_written = False
+        self.write_count = 0
+        self.undone_count = 0  # of those writes, the ones that have been taken out of the log again
         self._length: Any = None
         self._watched: Reads = None  # what a guard on the contents reads, if a watch would see them change
 
@@ -138,6 +140,7 @@ class Shadow:
         else:
             result = getattr(self.copy, method)(*args)
         self.is_written = True
+        self.write_count += 1
         self._log(method, args)
         return result
 

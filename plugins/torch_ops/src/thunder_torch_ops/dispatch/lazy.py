@@ -7,7 +7,7 @@ should hold is kept beside it, as the operator that would give it. A write chang
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -15,7 +15,7 @@ import torch
 
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_torch_ops import private
-from thunder_torch_ops.dispatch.calls import AtenCall, has_plain_memory, tensors_in
+from thunder_torch_ops.dispatch.calls import AtenCall, Schema, has_plain_memory, tensors_in
 from thunder_torch_ops.dispatch.draws import Draws, default_generator, dropout_in_steps
 from thunder_torch_ops.dispatch.overlay import Geometry, Overlay
 from thunder_torch_ops.dispatch.trials import Argument, Fresh, Outcome, Trials, outcome_of
@@ -90,6 +90,16 @@ class LazyMemory:
         with private.AtenWatcher(lambda *call: self._run_now(AtenCall.of(*call), is_lazy=False)):
             copy: torch.Tensor = torch.ops.aten.clone.default(tensor)
         return copy
+
+    def deferred(
+        self, function: Callable[..., Any], tensors: Sequence[torch.Tensor], results: Sequence[tuple[Geometry, Any]]
+    ) -> list[torch.Tensor]:
+        """Stand-ins for the list that `function(*tensors)` gives, whose layouts and devices are known."""
+        schema = Schema("deferred", ("tensors",), (), has_results=True, is_view=False, is_custom=True, is_seeded=False)
+        call = AtenCall(lambda tensors: function(*tensors), schema, {"tensors": list(tensors)})
+        outcome = Outcome([Fresh(geometry, device) for geometry, device in results], {})
+        stand_ins: list[torch.Tensor] = self._stand_ins(call, self._step(call), outcome)
+        return stand_ins
 
     def _handle(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = AtenCall.of(operator, args, kwargs)

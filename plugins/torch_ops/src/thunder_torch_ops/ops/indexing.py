@@ -23,7 +23,8 @@ def _parts(index: Any, ndim: int) -> list[Any]:
     for part in parts:
         known = part is None or part is Ellipsis or isinstance(part, (int, Size, slice, TensorProxy))
         opaque_if(not known or isinstance(part, bool), f"a {type(part).__name__} as an index")
-        opaque_if(isinstance(part, TensorProxy) and (part.dtype is torch.uint8 or not part.ndim), "a byte or 0-d index")
+        if isinstance(part, TensorProxy) and part.dtype not in (torch.int64, torch.int32):
+            opaque_if(part.dtype is torch.uint8 or not part.ndim, "a byte or 0-d index")
     covered = sum(part.ndim if _is_mask(part) else 1 for part in parts if part is not None and part is not Ellipsis)
     opaque_if(covered > ndim, "too many indices")
     position = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))

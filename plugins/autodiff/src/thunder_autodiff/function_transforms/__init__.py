@@ -1,0 +1,1 @@
+"""Expands the transforms of `torch.func`, and dual tensors, into ordinary lines."""
