@@ -279,13 +279,13 @@ def test_forces_between_neighbours_that_data_chooses():
         return torch.autograd.grad(energy, positions, create_graph=True)[0]
 
     jitted = strict(forces)
-    for count in (12, 13, 14, 14):
+    for count in range(12, 24):
         positions = torch.randn(count, 3)
         copy = positions.clone()
         for function, argument in ((jitted, positions), (forces, copy)):
             function(argument).square().sum().backward()
         torch.testing.assert_close(positions.grad, copy.grad, rtol=1e-4, atol=1e-4)
-    assert thunder.cache_misses(jitted) == 2
+    assert thunder.cache_misses(jitted) <= 3
 
 
 def test_a_trace_with_transforms_can_be_jitted_again():

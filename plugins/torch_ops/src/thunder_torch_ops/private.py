@@ -25,6 +25,7 @@ __all__ = [
     "is_batched",
     "is_tracked",
     "is_wrapper",
+    "is_zero",
     "outside_transforms",
     "set_attention_order",
     "storage_identity",

@@ -9,7 +9,10 @@ from typing import Any
 from thunder_core import Symbol, TensorProxy
 from thunder_core.ir.sizes import Int
 
+__all__ = ["PRIMITIVES"]
+
 PRIMITIVES: dict[str, Symbol] = {}
+"""The built-in primitives, by id."""
 
 
 def make_prim(

@@ -172,7 +172,7 @@ def requires_grad_(recorder: RecordingContext, tensor: torch.Tensor, requires_gr
         raise CannotCompile("it turns off requires_grad on an outside tensor")
     real.requires_grad_(requires_grad)
     if external:
-        symbol = symbols.require_grad
+        symbol = symbols.as_if_required
     elif requires_grad:
         symbol = symbols.new_leaf
         recorder.autograd.new_leaves.append(tensor)
@@ -185,12 +185,14 @@ def requires_grad_(recorder: RecordingContext, tensor: torch.Tensor, requires_gr
 def with_flags_set_late(trace: Trace, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """The lines with each `requires_grad_()` on an argument put off until no check can start the call again."""
     end = max((index + 1 for index, line in enumerate(lines) if Tag.CHECK in line.tags), default=0)
-    early = [line for line in lines[:end] if line.sym is symbols.require_grad]
     with trace.recording() as late:
-        for line in early:
-            symbols.require_grad(line.args[0])
-    moved = [line.replace(sym=symbols.as_if_required) if line in early else line for line in lines[:end]]
-    return [*moved, *late, *lines[end:]]
+        for line in lines[:end]:
+            if line.sym is symbols.as_if_required:
+                symbols.require_grad(line.args[0])
+    rest = (
+        line.replace(sym=symbols.require_grad) if line.sym is symbols.as_if_required else line for line in lines[end:]
+    )
+    return [*lines[:end], *late, *rest]
 
 
 def _grad_line(recorder: RecordingContext, outputs: Any, inputs: Any, cotangents: Any, create_graph: bool) -> Any:
