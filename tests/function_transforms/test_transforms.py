@@ -203,6 +203,16 @@ def test_randomness():
     assert len(different.amin(1).frac().unique()) == 4 and len(different.amin(1).floor().unique()) > 1
 
 
+def test_the_gradient_of_attention_sees_the_mask_that_its_dropout_drew():
+    def total(value):
+        return F.scaled_dot_product_attention(value.detach(), value.detach(), value, dropout_p=0.5).sum()
+
+    values = torch.randn(1, 2, 6, 4).expand(3, 1, 2, 6, 4)
+    slopes, totals = strict(vmap(grad_and_value(total), randomness="different"))(values)
+    torch.testing.assert_close((slopes * values).flatten(1).sum(1), totals)  # it is linear in the values
+    assert len(totals.unique()) == 3
+
+
 def test_python_can_branch_on_a_result():
     def newton(x):
         loss = lambda x: (x.exp() - 2 * x).sum()  # noqa: E731

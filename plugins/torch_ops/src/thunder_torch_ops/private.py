@@ -310,7 +310,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 
 def are_operators_watched() -> bool:
     """Whether a transform or a mode has to see each operator."""
-    has_mode = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled() and _has_own_mode()
+    has_mode = torch._C._len_torch_dispatch_stack() > 0 or _has_own_mode()
     return has_mode or are_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 

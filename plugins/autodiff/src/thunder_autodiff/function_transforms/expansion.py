@@ -11,6 +11,7 @@ from thunder_autodiff.function_transforms.tangents import Tangents, exposing
 from thunder_autodiff.nested import expand_gradient
 from thunder_core import (
     BoundSymbol,
+    Builder,
     Compilation,
     Storage,
     TensorProxy,
@@ -28,6 +29,7 @@ from thunder_core.ir.trace import redirect, with_own_proxies
 from thunder_prims import clang, prims
 from thunder_torch_ops import transform_symbols as steps
 from thunder_torch_ops.autograd_symbols import autograd_grad
+from thunder_torch_ops.ops.attention import attention_in_steps, attention_with_dropout
 
 
 def _has_transforms(trace: Trace) -> bool:
@@ -93,6 +95,7 @@ class _Expansion:
         self.trace = trace
         self.compilation = compilation
         self.lines: list[BoundSymbol] = []
+        self.depth = 0  # of the open transforms
         self.tangents: list[Tangents] = []  # of each open `jvp` and dual level
         self.moved: dict[Storage, tuple[Storage, Int]] = {}  # where the memory of each result of a `vmap` really is
         self.samples: dict[str, Batch] = {}  # the variables that closed `vmap`s have replaced
@@ -101,6 +104,7 @@ class _Expansion:
         """Take the next line of the trace."""
         self.bring_out(line.flat_proxy_args)
         self._follow_moves(line)
+        self.depth += (line.sym in steps.ENTRIES) - (line.sym in steps.EXITS)
         if line.sym is autograd_grad:
             self.lines = expand_gradient(self.trace, self.compilation, self.lines, line)
         elif line.sym is steps.exit_vmap:
@@ -132,8 +136,21 @@ class _Expansion:
             self.tangents[-1].set(line.output, line.args[1] if line.sym is steps.make_dual else None)
         if line.sym in (steps.make_dual, steps.primal_of, steps.wrap, steps.unwrap):
             line = _as_alias(line)
-        propagate_requires_grad(line)
-        self.lines.append(line)
+        if self.depth and any(leaf.sym is attention_with_dropout for leaf in line.leaves()):
+            self._extend([new for leaf in line.leaves() for new in self._with_visible_mask(leaf)])
+        else:
+            self._extend([line])
+
+    def _with_visible_mask(self, leaf: BoundSymbol) -> list[BoundSymbol]:
+        """Decompose attention with dropout, whose derivatives need the mask that PyTorch's kernel keeps to itself."""
+        if leaf.sym is not attention_with_dropout:
+            return [leaf]
+
+        def in_steps(*args: Any, **kwargs: Any) -> Any:
+            return prims.restride(attention_in_steps(*args, **kwargs), leaf.output.strides)
+
+        with Builder(self.trace, language="clang").active():
+            return self.trace.rewrite(leaf, in_steps)
 
     def _add_tangent(self, line: BoundSymbol) -> None:
         with self.trace.recording(like=line) as new:

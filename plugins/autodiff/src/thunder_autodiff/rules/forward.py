@@ -115,6 +115,11 @@ def affine(symbol: Symbol, tangent: Tangent, out: T, input: T, weight: T, bias: 
     return _total(terms)
 
 
+@forward_rule(ops.bernoulli)
+def constant(symbol: Symbol, *args: Any, **kwargs: Any) -> None:
+    return None
+
+
 # Layers have grad rules only to save less, so their decompositions serve.
 
 

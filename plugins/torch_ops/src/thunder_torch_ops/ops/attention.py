@@ -10,7 +10,10 @@ from thunder_core import Tag, TensorProxy
 from thunder_prims import clang, prims
 from thunder_torch_ops.definition import composite, opaque_if, torch_symbol, widened
 from thunder_torch_ops.ops.joining import repeat_interleave
+from thunder_torch_ops.ops.random import dropout
 from thunder_torch_ops.ops.softmaxes import row_maximum
+
+__all__ = ["attention_in_steps", "attention_with_dropout"]
 
 
 @composite(torch.nn.functional.scaled_dot_product_attention, tags={Tag.RANDOM})
@@ -38,6 +41,14 @@ def scaled_dot_product_attention(
         return attention_with_dropout(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    return attention_in_steps(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def attention_in_steps(
+    query: TensorProxy, key: TensorProxy, value: TensorProxy, attn_mask: TensorProxy | None, dropout_p: float,
+    is_causal: bool, *, scale: float | None, enable_gqa: bool,
+) -> TensorProxy:  # fmt: skip
+    """The decomposition of attention. It holds all the scores."""
     q, k, v = map(widened, (query, key, value))
     if enable_gqa:
         k, v = (
@@ -54,4 +65,5 @@ def scaled_dot_product_attention(
     is_masked_out = largest == -math.inf  # such a row attends to nothing, and gives zeros
     weights = (scores - clang.where(is_masked_out, 0, largest)).exp()
     weights = weights * clang.where(is_masked_out, 1, weights.sum(-1, True)).reciprocal()
+    weights = dropout(weights, dropout_p) if dropout_p else weights
     return clang.convert(prims.matmul(weights, v), query.dtype)
