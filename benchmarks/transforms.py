@@ -5,6 +5,7 @@ python benchmarks/transforms.py [WORD ...]
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
 import warnings
@@ -18,6 +19,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import thunder
 from thunder.cli.timing import largest_error
+from thunder_core.pytree import tree_leaves
 
 Workload = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -25,7 +27,7 @@ ROUNDS = 15
 
 
 def perceptron(*widths: int) -> nn.Module:
-    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.GELU())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
     return nn.Sequential(*layers[:-1]).requires_grad_(False)
 
 
@@ -79,7 +81,7 @@ def compare(workload: Callable[[], Workload]) -> None:
         started = time.perf_counter()
         found = contenders[name](*arguments)
         firsts[name] = time.perf_counter() - started
-        assert largest_error(found, expected) < 1e-4, name
+        assert largest_error(tree_leaves(found), tree_leaves(expected)) < 1e-4, name
     least = least_seconds(contenders, arguments)
     print(f"{workload.__name__}: eager {least['eager'] * 1e3:.2f} ms")
     for name, first in firsts.items():

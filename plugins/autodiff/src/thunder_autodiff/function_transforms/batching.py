@@ -74,8 +74,8 @@ class Batch:
             builder.extend(new)
 
     def _apply(self, line: BoundSymbol) -> None:
-        if line.sym is prims.shape_of:
-            current_builder().record(line.replace(args=(self.first(line.args[0]),)))
+        if line.sym in (prims.shape_of, prims.size_of):
+            current_builder().record(line.replace(args=(self.first(line.args[0]), *line.args[1:])))
             return
         if (rule := registry().rule(BatchingRule, line.sym.id)) is not None:
             try:
