@@ -28,6 +28,12 @@ def handles() -> tuple[type, ...]:
 
 
 @functools.cache
+def values() -> tuple[type, ...]:
+    """List the types whose instances never change, and are guarded by equality."""
+    return tuple(kind for language in registry().all("thunder_languages") for kind in language.values)
+
+
+@functools.cache
 def folders() -> tuple[str, ...]:
     """List the folders that hold the stand-ins."""
     return tuple({os.path.dirname(function.__code__.co_filename) + os.sep for function in stand_ins().values()})

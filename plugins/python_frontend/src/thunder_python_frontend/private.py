@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -284,6 +284,28 @@ def jagged_axis(batch: Any) -> Any:
 def longest_sequence(batch: Any) -> Any:
     """The greatest length in a jagged tensor, or `None` if that would have to be computed."""
     return batch._maybe_max_seqlen
+
+
+def like_its_gradient(tensor: Any) -> Any:
+    """Make a subclass's tensor with the metadata that it asks its gradient to have. Its values do not matter."""
+    if type(tensor).__name__ != "DTensor":
+        return tensor.__coerce_tangent_metadata__()
+    from torch.distributed.tensor import Replicate  # its own method would use up the mask of a partial embedding
+
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return tensor.from_local(
+        tensor._local_tensor, tensor.device_mesh, placements, shape=tensor.shape, stride=tensor.stride()
+    )
+
+
+def masks_in(values: Iterable[Any]) -> list[Any]:
+    """Find the buffers in which `DTensor` keeps the mask of a partial embedding, between two operators."""
+    return [value for value in values if type(value).__name__ == "MaskBuffer" and value.refcount]
+
+
+def release_mask(buffer: Any) -> None:
+    """Empty such a buffer. It is cached, so a later call would find it full."""
+    buffer.data, buffer.refcount = None, 0
 
 
 def is_pending(tensor: torch.Tensor) -> bool:

@@ -27,6 +27,7 @@ __all__ = [
     "is_wrapper",
     "is_zero",
     "outside_transforms",
+    "qualified_name",
     "set_attention_order",
     "storage_identity",
 ]  # fmt: skip
@@ -126,8 +127,8 @@ def operator_name(function: Any) -> str:
 
 def qualified_name(function: Any) -> str:
     """`namespace::name` for one of `torch.ops`, with or without an overload, and nothing for any other function."""
-    packet = function.overloadpacket if isinstance(function, torch._ops.OpOverload) else function
-    return str(packet._qualified_op_name) if isinstance(packet, torch._ops.OpOverloadPacket) else ""
+    packet = function.overloadpacket if issubclass(type(function), torch._ops.OpOverload) else function
+    return str(packet._qualified_op_name) if type(packet) is torch._ops.OpOverloadPacket else ""
 
 
 def is_native_operator(function: Any) -> bool:

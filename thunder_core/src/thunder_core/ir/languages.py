@@ -14,9 +14,11 @@ class Language:
 
     `missing` makes a callable for a method name or a function that the tables lack, or returns `None`.
 
-    Three tables tell a frontend of Python about a library. It traces a function's stand-in in its place. It calls a
+    Four tables tell a frontend of Python about a library. It traces a function's stand-in in its place. A function that
+    may not be loaded yet is given as `"module:qualified name"`, and an operator as `"namespace::name"`. It calls a
     query, which only reads hidden state, and guards the answer. It guards an instance of one of the `handles` by
-    identity, and lets symbols take it as an argument.
+    identity, and lets symbols take it as an argument. Instances of `values` never change, so it guards them by
+    equality, and runs their constructors and native methods while tracing.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Language:
     stand_ins: dict[Any, Callable[..., Any]] = attrs.Factory(dict)
     queries: tuple[Callable[..., Any], ...] = ()
     handles: tuple[type, ...] = ()
+    values: tuple[type, ...] = ()
     is_default: bool = False  # whether proxies have its methods where no language is named
 
     def method(self, name: str) -> Callable[..., Any]:

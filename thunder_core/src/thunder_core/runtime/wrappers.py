@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 __all__ = [
-    "call_with_items", "passes_on", "set_items",
+    "call_with_items", "lend_items", "passes_on", "set_items",
 ]  # fmt: skip
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +33,14 @@ def call_with_items(
         return function(*args, **kwargs)
     finally:
         set_items(places, previous)
+
+
+def lend_items(places: Sequence[Place], values: Sequence[Any]) -> None:
+    """Store values for a part of a call, as a pair of hooks does. The caller puts the former ones back in this way.
+
+    A frontend then knows that the writes cancel, as for `call_with_items`.
+    """
+    set_items(places, values)
 
 
 def set_items(places: Sequence[Place], values: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from thunder_core.runtime.wrappers import call_with_items, set_items
+from thunder_core.runtime.wrappers import call_with_items, lend_items, set_items
 from thunder_python_frontend.handlers import Handlers
 from thunder_python_frontend.semantics import mappings, operators
 from thunder_python_frontend.state.tracing import TracingState
@@ -58,9 +58,17 @@ def _release(state: TracingState, lock: Any, *exception: Any) -> None:
     state.scopes.release_lock()
 
 
+def _shadowed(state: TracingState, places: Any) -> list[tuple[Any, Any]]:
+    return [(state.shadows.contents(table), key) for table, key in operators.iterate(state, places)]
+
+
+def _lend_items(state: TracingState, places: Any, values: Any) -> None:
+    set_items(_shadowed(state, places), operators.as_list(state, values))
+
+
 def _call_with_items(state: TracingState, places: Any, values: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Replace the items in the shadows alone, which leaves nothing for the epilogue."""
-    shadowed = [(state.shadows.contents(table), key) for table, key in operators.iterate(state, places)]
+    shadowed = _shadowed(state, places)
     previous = [table[key] for table, key in shadowed]
     try:
         set_items(shadowed, operators.as_list(state, values))
@@ -75,6 +83,7 @@ def handlers() -> Handlers:
     """Give the handlers of this module."""
     found: dict[Any, Callable[..., Any]] = {
         call_with_items: _call_with_items,
+        lend_items: _lend_items,
         contextvars.ContextVar.get: _get,
         contextvars.ContextVar.set: _set,
         contextvars.ContextVar.reset: _reset,

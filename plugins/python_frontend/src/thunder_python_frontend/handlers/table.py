@@ -51,6 +51,7 @@ from thunder_python_frontend.semantics import attributes, callbacks, operators, 
 from thunder_python_frontend.semantics.plain_values import concrete, plain
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.values import ABSENT, ATOMS, NAMED, has_type
+from thunder_torch_ops.private import qualified_name
 
 # The methods of these depend on nothing but their arguments.
 PURE_TYPES = (
@@ -269,6 +270,11 @@ _BY_NAME: dict[tuple[str, str], Handler] = {
     ("torch._compile", "_disable_dynamo.<locals>.inner"): _unwrapped,
     ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"): _unwrapped,
     ("torch._dynamo.external_utils", "wrap_inline.<locals>.inner"): _unwrapped,
+    ("torch.distributed.fsdp._fully_shard._fsdp_common", "_dynamo_disable.<locals>.wrapper"): _unwrapped,
+    (
+        "torch.distributed.fsdp._fully_shard._fsdp_state",
+        "disable_if_config_true.<locals>.fsdp_hook_wrapper",
+    ): _unwrapped,
     ("torch.autograd.function", "once_differentiable.<locals>.wrapper"): _unwrapped,
     ("torch.utils.checkpoint", "checkpoint"): lambda _, /, *args, **kwargs: autograd.checkpoint(*args, **kwargs),
     ("torch._higher_order_ops.wrap", "TagActivationCheckpoint.__call__"): (
@@ -300,8 +306,12 @@ def find_handler(function: object) -> Handler | None:
     entry = _table().get(id(function))
     if entry is not None:
         return entry[1]
+    if (name := qualified_name(function)) in libraries.stand_ins():
+        return functools.partial(_polyfilled, libraries.stand_ins()[name])
     if type(function) is types.FunctionType:
         module = function.__globals__.get("__name__", "")
+        if (stand_in := libraries.stand_ins().get(f"{module}:{function.__code__.co_qualname}")) is not None:
+            return functools.partial(_polyfilled, stand_in)
         handler = _BY_NAME.get((module, function.__code__.co_qualname))
         if handler is not None:
             return functools.partial(handler, function)

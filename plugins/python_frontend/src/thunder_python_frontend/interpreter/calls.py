@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from thunder_core.runtime.jit import compiler_of
-from thunder_python_frontend import polyfills
+from thunder_python_frontend import libraries, polyfills
 from thunder_python_frontend.bytecode.sites import NULL
 from thunder_python_frontend.codegen.sources import Attribute
 from thunder_python_frontend.handlers import containers, table
@@ -92,6 +92,8 @@ def _call_object(state: TracingState, function: Any, args: tuple[Any, ...], kwar
     kind = type(function)
     if kind is ContextMethod:
         return function(*args)
+    if args and has_type(args[0], libraries.values()) and kind.__module__ == "builtins":  # a native method
+        return function(*args, **kwargs)
     if kind in _C_METHODS:
         return _call_c_method(state, function, args, kwargs)
     if kind.__module__ in ("numpy", "builtins") and callbacks.is_numpy_function(function):
@@ -102,6 +104,8 @@ def _call_object(state: TracingState, function: Any, args: tuple[Any, ...], kwar
         if table.is_pure(function):
             return table.call_pure(function, state, *args, **kwargs)
         return state.cursor.fall_back_on_call(function)
+    if issubclass(kind, type) and issubclass(function, libraries.values()):
+        return state.externals.pin(table.call_pure(function, state, *args, **kwargs)).value
     method = attributes.special_method(state, function, "__call__")
     if method is ABSENT:
         raise TypeError(f"{type_of(function).__name__!r} object is not callable")

@@ -26,6 +26,8 @@ from thunder_python_frontend.state.modes import as_inference_tensor
 from thunder_python_frontend.state.subclasses import Flat
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.subclasses import gradients
+from thunder_python_frontend.subclasses.dispatch import Member
+from thunder_python_frontend.subclasses.forms import attributes_in
 from thunder_python_frontend.values import (
     ABSENT,
     MAPPINGS,
@@ -179,6 +181,8 @@ class EpilogueBuilder:
         return variable
 
     def _subclass(self, flat: Flat) -> Variable:
+        if any(type(value) is Member for value in attributes_in(flat.form.context)):
+            self.state.fall_back(f"it returns a {flat.form.kind.__name__} that has a tensor in its metadata")
         gradient = Constant(flat.carriers[0][0], "gradient") if flat.carriers else None
         parts = Constant(flat.form, "form"), self._operand(tuple(flat.leaves)), self._operand(flat.sizes), gradient
         return self.script.make(flat.form.kind.__name__.lower(), Call(gradients.result, parts))

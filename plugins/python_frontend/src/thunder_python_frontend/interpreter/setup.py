@@ -83,6 +83,7 @@ class Activation:
         """Put back all that tracing has switched. If this is interrupted, it can be called again."""
         self._state.cursor.close_generators()
         self._state.modes.restore()
+        self._state.subclasses.close()
         self._state.recorder.__exit__()
         stack.give_room_back(self)
         twins.active.find_hooks = self._outer

@@ -80,7 +80,10 @@ def prepared(state: TracingState, function: Any, value: Any) -> Any:
         return use(state, value)
     if is_atom(value):
         return value.item() if kind.__module__ == "numpy" and hasattr(value, "item") else value
-    if issubclass(kind, (*RUN_TIME_NUMBERS, type, *libraries.handles())) or kind in (torch.Size, torch.SymInt):
+    if issubclass(kind, (*RUN_TIME_NUMBERS, type, *libraries.handles(), *libraries.values())) or kind in (
+        torch.Size,
+        torch.SymInt,
+    ):
         return value
     if issubclass(kind, (tuple, list)):
         items = [prepared(state, function, item) for item in items_of(state, value)]

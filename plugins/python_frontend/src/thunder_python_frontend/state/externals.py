@@ -146,6 +146,10 @@ class Externals:
             return self._guard_method(value, variable, path)
         elif value is ABSENT:
             self._check(IsSame(variable, self.pin(ABSENT, "ABSENT").source))
+        elif issubclass(kind, libraries.values()):
+            self.prologue.note(path, repr(value))
+            self._check(TypeIs(variable, self.pin(kind).source))
+            self._check(Equals(variable, self.pin(value).source))
         elif id(value) in self._table:
             self.prologue.note(path, f"the same object as {self._table[id(value)].path}")
             self._check(IsSame(variable, self._table[id(value)].source))

@@ -8,6 +8,8 @@ from typing import Any
 import attrs
 import torch
 
+from thunder_python_frontend import private
+
 
 @attrs.define(eq=False)
 class Flat:
@@ -31,10 +33,16 @@ class Subclasses:
         self.members: dict[int, Any] = {}  # the wrapper of each integer tensor that a subclass's code has seen
         self.watched: dict[int, tuple[Any, str]] = {}  # the state that a subclass's code names, and the subclass
         self.functions: list[Any] = []  # the user's own among that code
+        self.masks: list[Any] = []  # the buffers of `DTensor` that tracing has filled
         self._flat: dict[int, tuple[Any, Flat]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._flat)
+
+    def close(self) -> None:
+        """Leave nothing of this tracing in the libraries' caches."""
+        while self.masks:
+            private.release_mask(self.masks.pop())
 
     def find(self, tensor: object) -> Flat | None:
         """Give the flat form of a tensor, if it has one."""

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import CannotCompile, Size, Tag, TensorProxy
+from thunder_core import CannotCompile, Size, TensorProxy
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_python_frontend import libraries, private
 from thunder_python_frontend.files import is_installed_file
@@ -23,7 +23,7 @@ from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.subclasses import gradients, jagged
 from thunder_python_frontend.subclasses.arguments import carriers_for, flat_form
 from thunder_python_frontend.subclasses.dispatch import Dispatcher, Member, member_for
-from thunder_python_frontend.subclasses.forms import Form, flatten, is_flattenable, leaf_names, unflatten
+from thunder_python_frontend.subclasses.forms import Form, attributes_in, flatten, is_flattenable, leaf_names, unflatten
 from thunder_python_frontend.subclasses.gradients import GradientForm
 from thunder_python_frontend.subclasses.purity import guard_code, without_effects
 from thunder_python_frontend.subclasses.sizes import from_torch, to_torch
@@ -126,28 +126,23 @@ class _Call:
 
     def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         state = self._state
-        lines = state.recorder.builder.lines
         args, kwargs = tree_map(self._to_inner, (args, kwargs))
         self._dispatcher = Dispatcher(state, is_tracked=torch.is_grad_enabled() and bool(self._inputs))
-        first = len(lines)
+        self._dispatcher.given = {
+            state.recorder.proxy_of(each.example).storage for each in self._inner.values() if type(each) is Member
+        }
         result = self._dispatcher.run(function, *args, **kwargs)
         for tensor, form, members in self._rebuilt:
             now = dict(zip(leaf_names((flat := flatten(tensor))[0]), flat[1]))
             if any(now.get(name) is not member for name, member in zip(leaf_names(form), members)):
                 raise CannotCompile(f"it replaces a tensor inside a {form.kind.__name__}")
-        if torch.is_grad_enabled() and self._inputs and any(Tag.WRITE in line.tags for line in lines[first:]):
-            self._require_unwritten(lines[first:])
+        if any(inner.grad_fn is not None for inner in self._inner.values()):
+            raise CannotCompile("it writes with a tensor subclass to an argument other than the first, under autograd")
         for leaf in tree_leaves(result):
             self._note_result(leaf)
         if self._outputs:
             self._attach_backward()
         return self._to_shown(result)
-
-    def _require_unwritten(self, lines: Sequence[Any]) -> None:
-        proxy_of = self._state.recorder.proxy_of
-        given = {proxy_of(member.example).storage for member in self._inner.values() if type(member) is Member}
-        if any(tensor.storage in given for line in lines for tensor in line.written):
-            raise CannotCompile("it writes in place with a tensor subclass while autograd is recording")
 
     def _to_inner(self, value: Any, is_carrier: bool = False) -> Any:
         """Give a new leaf for each tensor, so that autograd goes no further back than this call."""
@@ -193,6 +188,7 @@ class _Call:
         is_tracked = value.grad_fn is not None
         if form.requires_grad and not is_tracked and torch.is_grad_enabled():
             raise CannotCompile(f"it makes a {form.kind.__name__} that is a new leaf of autograd")
+        state.subclasses.masks += private.masks_in(attributes_in(form.context))
         flat = Flat(_with_constants(form), [], tree_map(from_torch, sizes))
         state.subclasses.add(value, flat)
         self._shown[id(value)] = value
@@ -219,7 +215,7 @@ class _Call:
         with self._state.recorder.builder.recording(), torch.no_grad():
             like = self._dispatcher.run(torch.Tensor.detach, tensor)
             if hasattr(like, "__coerce_tangent_metadata__"):
-                like = self._dispatcher.run(like.__coerce_tangent_metadata__)
+                like = self._dispatcher.run(private.like_its_gradient, like)
         own = flatten(tensor)[0]
         if type(like) is not own.kind:
             raise CannotCompile(f"{own.kind.__name__}.detach() gives a {type(like).__name__}")
@@ -323,7 +319,7 @@ class _Call:
         return tree_map(self._leaf_to_shown, result)
 
     def _leaf_to_shown(self, value: Any) -> Any:
-        if isinstance(value, libraries.handles()):
+        if isinstance(value, (*libraries.handles(), *libraries.values())):
             self._state.externals.pin(value)
         return self._shown[id(value)] if isinstance(value, torch.Tensor) else from_torch(value)
 
@@ -362,26 +358,21 @@ def _form_of_gradient(tensor: Any, grad: Any) -> GradientForm:
         return GradientForm(None)
     (form, leaves, _), (other, members, _) = flatten(tensor), flatten(grad)
     positions = gradients.carried_positions(tensor, leaves)
-    if other.kind is not form.kind or not positions or any(members[at].shape != leaves[at].shape for at in positions):
-        if not hasattr(grad, "__coerce_same_metadata_as_tangent__") or not positions:
-            raise CannotCompile(f"the gradient of a {form.kind.__name__} has other members than it has")
-        other = flatten(tensor.detach())[0]
-    return GradientForm(_with_constants(form._replace(context=other.context)), positions)
+    if other.kind is not form.kind or not positions:
+        raise CannotCompile(f"the gradient of a {form.kind.__name__} has other members than it has")
+    is_alike = all(members[at].shape == leaves[at].shape for at in positions)
+    shapes = () if is_alike else tuple(tuple(map(int, members[at].shape)) for at in positions)
+    return GradientForm(_with_constants(form._replace(context=other.context)), positions, shapes)
 
 
 def _with_constants(form: Form) -> Form:
     """Give a form that the epilogue can keep, with the present value of each symbolic size in it."""
 
-    def constant(value: Any, depth: int = 0) -> Any:
-        if (size := from_torch(value)) is not value:
-            if depth:
-                raise CannotCompile(f"a {form.kind.__name__} keeps a size that changes in an object")
-            return size.__index__() if type(size) is Size else size
-        if depth < 3 and not isinstance(value, (type, types.ModuleType, torch.Tensor, *libraries.handles())):
-            for inner in tree_leaves(getattr(value, "__dict__", None)):
-                if inner is not None:
-                    constant(inner, depth + 1)
-        return value
+    def constant(value: Any) -> Any:
+        size = from_torch(value)
+        return size.__index__() if type(size) is Size else size
 
+    if any(from_torch(value) is not value for value in attributes_in(form.context)):
+        raise CannotCompile(f"a {form.kind.__name__} keeps a size that changes in an object")
     members = {name: _with_constants(each) if type(each) is Form else each for name, each in form.members.items()}
     return form._replace(context=tree_map(constant, form.context), members=members)

@@ -7,13 +7,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from thunder_core import CannotCompile, Size
+from thunder_core import CannotCompile, Size, Storage
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_python_frontend import private
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.subclasses.forms import is_flattenable
 from thunder_python_frontend.subclasses.sizes import from_torch, to_torch
 from thunder_python_frontend.values import RUN_TIME_NUMBERS
+from thunder_torch_ops.dispatch.calls import AtenCall
+from thunder_torch_ops.private import qualified_name
 
 _aten = torch.ops.aten
 
@@ -72,6 +74,7 @@ class Dispatcher:
     def __init__(self, state: TracingState, is_tracked: bool) -> None:
         self._state = state
         self._is_tracked = is_tracked
+        self.given: set[Storage] = set()  # the arguments' memory. Autograd has not seen a write to that
         self.used: dict[int, torch.Tensor] = {}  # the examples that operators have taken
         self._above_autograd = private.restoring_dispatch_keys()
 
@@ -102,7 +105,11 @@ class Dispatcher:
         given = {id(tensor.example): tensor for tensor in tensors if type(tensor) is Member}
         self.used |= {key: member.example for key, member in given.items()}
         args, kwargs = tree_map(lambda leaf: leaf.example if type(leaf) is Member else from_torch(leaf), (args, kwargs))
-        with self._above_autograd(), torch.set_grad_enabled(self._is_tracked):
+        written = AtenCall.of(function, args, kwargs).written if qualified_name(function) else ()
+        is_hidden = any(
+            state.recorder.knows(each) and state.recorder.proxy_of(each).storage in self.given for each in written
+        )
+        with self._above_autograd(), torch.set_grad_enabled(self._is_tracked and not is_hidden):
             result = state.call(function, tuple(args), kwargs)
         is_view = getattr(function, "is_view", False)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
 
 Sizes = tuple[Any, ...]
@@ -67,6 +69,14 @@ def _unflatten(form: Form, leaves: Iterator[torch.Tensor], sizes: Iterator[Any])
         for name, member in form.members.items()
     }
     return form.kind.__tensor_unflatten__(members, form.context, torch.Size(shape), tuple(strides))
+
+
+def attributes_in(context: Any, depth: int = 3) -> Iterator[Any]:
+    """Yield what the objects in a form's context hold, a few levels deep."""
+    for value in tree_leaves(context):
+        if depth and hasattr(value, "__dict__") and not isinstance(value, (type, types.ModuleType, torch.Tensor)):
+            yield from tree_leaves(vars(value))
+            yield from attributes_in(vars(value), depth - 1)
 
 
 def leaf_names(form: Form) -> list[str]:

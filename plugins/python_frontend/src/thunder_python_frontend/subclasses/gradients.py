@@ -19,6 +19,7 @@ class GradientForm(NamedTuple):
 
     form: Form | None
     positions: tuple[int, ...] = ()  # of the carried members. The others are those of the tensor itself
+    shapes: tuple[Sizes, ...] = ()  # of the carried members, if they are not those of the tensor's own
 
 
 def carried_positions(tensor: torch.Tensor, leaves: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -37,7 +38,10 @@ def join(form: GradientForm, grads: Sequence[torch.Tensor], leaves: Sequence[tor
     members = list(leaves)
     for position, grad in zip(form.positions, grads):
         like = members[position]
-        members[position] = grad if grad.stride() == like.stride() else torch.empty_like(like).copy_(grad)
+        if form.shapes:
+            members[position] = grad.contiguous()
+        else:
+            members[position] = grad if grad.stride() == like.stride() else torch.empty_like(like).copy_(grad)
     return unflatten(form.form, members, sizes)
 
 
@@ -85,7 +89,10 @@ class _Carriers(torch.autograd.Function):
         ctx.kind, ctx.form, ctx.leaves = type(tensor), form, leaves
         ctx.set_materialize_grads(False)
         likes = [tensor] if form.form is None else [leaves[position] for position in form.positions]
-        return tuple(torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape) for like in likes)
+        shapes = form.shapes or [like.shape for like in likes]
+        return tuple(
+            torch.zeros((), dtype=like.dtype, device=like.device).expand(shape) for like, shape in zip(likes, shapes)
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
