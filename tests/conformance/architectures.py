@@ -53,7 +53,7 @@ VISION = {
 ARCHITECTURES = [*CAUSAL, *MASKED, *SEQ2SEQ, *VISION]
 
 
-def _config(name, overrides):
+def tiny_config(name, overrides):
     kind = type(transformers.AutoConfig.for_model(name))
     defaults = kind().to_dict()
     settings = {key: value for key, value in SIZES.items() if key in defaults}
@@ -65,10 +65,10 @@ def build(name):
     """A model in training mode, and a batch with labels."""
     torch.manual_seed(0)
     if name in VISION:
-        model = transformers.AutoModelForImageClassification.from_config(_config(name, VISION[name]))
+        model = transformers.AutoModelForImageClassification.from_config(tiny_config(name, VISION[name]))
         return model.train(), {"pixel_values": torch.randn(4, 3, 32, 32), "labels": torch.randint(2, (4,))}
     auto = "CausalLM" if name in CAUSAL else "MaskedLM" if name in MASKED else "Seq2SeqLM"
-    config = _config(name, (CAUSAL | MASKED | SEQ2SEQ)[name])
+    config = tiny_config(name, (CAUSAL | MASKED | SEQ2SEQ)[name])
     model = getattr(transformers, f"AutoModelFor{auto}").from_config(config)
     mask = (torch.arange(7) < torch.tensor([[7], [5]])).long()
     tokens = torch.randint(3, VOCAB, (2, 7)) * mask

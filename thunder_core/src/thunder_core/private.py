@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +26,19 @@ def hidden_from_dynamo(function: Function) -> Function:
     frames.set_code_exec_strategy(hidden.__code__, frames._FrameExecStrategy(skip, skip))
     hidden._torchdynamo_disable = True
     return function
+
+
+def open_to_export(hidden: Function, original: Callable[..., Any]) -> Function:
+    """Have a strict `torch.export` trace `original` in place of a function that is hidden from Dynamo."""
+    plain: Any = hidden
+    same: Any = types.FunctionType(plain.__code__, plain.__globals__, closure=plain.__closure__)
+
+    def seen_by_dynamo(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if torch.compiler.is_exporting() else same(*args, **kwargs)
+
+    same._torchdynamo_disable = vars(plain).pop("_torchdynamo_disable")
+    plain._torchdynamo_inline = seen_by_dynamo
+    return hidden
 
 
 set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond

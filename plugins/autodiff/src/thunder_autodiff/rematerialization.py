@@ -206,6 +206,8 @@ class Rematerializer:
             return False
         if line.is_view:
             return True
+        if AutogradTag.KEPT in line.marks:
+            return False
         if (region := checkpoint_of(line)) is not None:
             # What leaves a checkpoint is where the next one starts from. A graph of PyTorch's must not be kept, though.
             outs = line.flat_proxy_outs

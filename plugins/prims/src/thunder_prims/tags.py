@@ -9,6 +9,7 @@ class AutogradTag(enum.StrEnum):
     """How a line bears on autograd."""
 
     RECOMPUTE = "recompute"  # its results are never saved: a backward that needs one runs the line again
+    KEPT = "kept"  # it is in a checkpoint, whose policy is to save its results
     UNCOUNTED = "uncounted"  # a view, or a write through it, that autograd's version counter does not see
     FREES_GRAPH = "frees graph"  # it takes gradients for its first argument, and does not retain the graph
     HOOK = "hook"  # it has autograd call something with the gradient of its first argument

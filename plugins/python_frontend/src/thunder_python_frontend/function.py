@@ -13,6 +13,7 @@ from typing import Any
 
 from thunder_core.runtime.compiler import Compiler
 from thunder_core.runtime.jit import jit
+from thunder_python_frontend import private
 
 
 class JittedCallable:
@@ -25,7 +26,7 @@ class JittedCallable:
 
     def __init__(self, jitted: Callable[..., Any]) -> None:
         object.__setattr__(self, "__call__", jitted)
-        vars(self).update(vars(jitted))
+        vars(self).update(private.without_redirection(vars(jitted)))
         for name in functools.WRAPPER_ASSIGNMENTS:
             vars(self)[name] = getattr(jitted, name)
 

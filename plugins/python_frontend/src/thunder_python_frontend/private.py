@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._library import custom_ops
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
@@ -138,6 +139,11 @@ def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def without_redirection(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what has Dynamo trace another function. `functools.wraps` would pass that on to a user's wrapper."""
+    return {name: value for name, value in attributes.items() if name != "_torchdynamo_inline"}
+
+
 def install_call(module: torch.nn.Module, function: Callable[..., Any]) -> None:
     """Make calls of `module` go to `function`, in the way that `Module.compile` does. Copies do not inherit it."""
     module._compiled_call_impl = function
@@ -240,6 +246,7 @@ def _saved_attributes(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]
 
 
+IGNORED_BY_POLICIES = torch.utils.checkpoint.SAC_IGNORED_OPS
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 ITEM = torch.ops.aten._local_scalar_dense.default
 without_subclass_functions = _C.DisableTorchFunctionSubclass

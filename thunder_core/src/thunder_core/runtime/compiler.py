@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import torch
 
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
 from thunder_core.ir.journal import Journal
@@ -20,7 +21,7 @@ from thunder_core.pipeline.executable import Executable
 from thunder_core.pipeline.frontends import Fallback, Frontend, Program
 from thunder_core.pipeline.lowering import lower
 from thunder_core.plugins import registry
-from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, top_saved_tensor_hooks
+from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, open_to_export, top_saved_tensor_hooks
 from thunder_core.runtime.budget import Budget
 from thunder_core.runtime.collector import collecting_rarely
 from thunder_core.runtime.disk_cache import DiskCache
@@ -103,7 +104,7 @@ class Compiler:
                 return self._recover(entry, failure, None, args, kwargs)
             return self._search(set(entries), None, args, kwargs)
 
-        return jitted
+        return open_to_export(jitted, self.data.fn)
 
     def _hit(self, entry: Entry, inputs: Any, entries: tuple[Entry, ...], args: Any, kwargs: Any) -> Any:
         """Run the first of `entries` whose prologue has accepted the call, if it is a fallback or needs a journal."""
@@ -157,7 +158,7 @@ class Compiler:
 
     def _search(self, tried: set[Entry], journal: Journal | None, args: Any, kwargs: Any) -> Any:
         """Go on with the entries that have not been tried, and then compile one."""
-        if _is_replaying.get():
+        if _is_replaying.get() or torch.compiler.is_exporting():  # an export is to record the original
             return self.data.fn(*args, **kwargs)
         if journal is not None and journal.has_writes:
             return self._finish_in_python(tried, journal, args, kwargs)

@@ -13,7 +13,7 @@ from torch.utils.hooks import BackwardHook
 
 from thunder_core import CannotCompile
 from thunder_core.pytree import tree_leaves
-from thunder_python_frontend.handlers import Handlers
+from thunder_python_frontend.handlers import Handlers, selective
 from thunder_python_frontend.semantics import attributes, functions, tensors
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.values import has_type
@@ -155,8 +155,9 @@ def checkpoint(
     **kwargs: Any,
 ) -> Any:
     """Stand for `torch.utils.checkpoint`: trace the function once, and have the backward recompute its lines."""
-    if context_fn is not None:
-        state.fall_back("it gives checkpoint() a context_fn")
+    if context_fn not in (None, torch.utils.checkpoint.noop_context_fn) and use_reentrant is not False:
+        raise ValueError("Passing `context_fn` or `debug` is only supported when use_reentrant=False.")
+    policy = selective.policy_of(state, context_fn)
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
     if not torch.is_grad_enabled():
@@ -165,7 +166,11 @@ def checkpoint(
     if use_reentrant is not False and not any(tensors.get_field(state, arg, "requires_grad") for arg in arguments):
         state.fall_back("a reentrant checkpoint has no argument that requires grad")
     with _recording(state), _without_effects(state, "a checkpointed function, which eager runs twice,"):
-        return state.recorder.checkpoint(lambda: state.call(function, args, kwargs), use_reentrant is not False)
+        first = len(state.recorder.builder.lines)
+        result = state.recorder.checkpoint(lambda: state.call(function, args, kwargs), use_reentrant is not False)
+        if policy is not None:
+            selective.mark_kept(state, policy, first)
+        return result
 
 
 class HookHandle:

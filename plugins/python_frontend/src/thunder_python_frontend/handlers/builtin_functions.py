@@ -49,7 +49,7 @@ def _check_class(state: TracingState, subject: Any, classes: Any, check: str) ->
         classes = classes.__args__
     if has_type(classes, tuple):
         return any(_check_class(state, subject, cls, check) for cls in classes)
-    if check == "__instancecheck__" and type_of(subject) is classes:
+    if check == "__instancecheck__" and type_of(state.arrays.real(subject)) is classes:
         return True
     checker = attributes.special_method(state, classes, check)
     if checker is ABSENT:
@@ -66,7 +66,7 @@ def _is_subclass(state: TracingState, cls: type, subclass: Any) -> bool:
 
 
 def _claimed_classes(state: TracingState, instance: object) -> list[type]:
-    cls = type_of(instance)
+    cls = type_of(state.arrays.real(instance))
     if state.classes.attribute(cls, "__class__") is vars(object)["__class__"]:
         return [cls]
     return [cls, attributes.get_attribute(state, instance, "__class__")]
@@ -86,7 +86,7 @@ def _is_virtual_instance(state: TracingState, cls: type, instance: object) -> bo
 
 
 def _type(state: TracingState, value: object, *rest: Any) -> type:
-    return state.fall_back("it makes a class") if rest else type_of(value)
+    return state.fall_back("it makes a class") if rest else type_of(state.arrays.real(value))
 
 
 def _id(state: TracingState, value: object) -> Address:

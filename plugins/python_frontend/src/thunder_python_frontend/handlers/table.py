@@ -42,6 +42,7 @@ from thunder_python_frontend.handlers import (
     output,
     randomness,
     scopes,
+    selective,
     tensor_functions,
     transformer,
     transforms,
@@ -240,6 +241,7 @@ def _table() -> dict[int, tuple[Any, Handler]]:
         **modes.handlers(),
         **randomness.handlers(),
         **scopes.handlers(),
+        **selective.handlers(),
         **tensor_functions.handlers(),
         vars(itertools.chain)["from_iterable"]: lambda state, _, items: state.call(
             polyfills.chain_from_iterable, (items,), {}
@@ -251,6 +253,7 @@ def _table() -> dict[int, tuple[Any, Handler]]:
         sys.exc_info: _current_exception,
         is_tracing: lambda state: True,
         jit: _jit,
+        torch.compile: lambda state, model=None, **options: _jit(state, model),
         str.join: lambda state, separator, parts: text.join(state, separator, operators.as_list(state, parts)),
         str.format: text.format_string,
         contextvars.copy_context: lambda state: state.cursor.fall_back_on_call(contextvars.copy_context),
@@ -262,6 +265,8 @@ def _table() -> dict[int, tuple[Any, Handler]]:
     return {id(function): (function, handler) for function, handler in (*handlers.items(), *queries)}
 
 
+_HINTS_FOR_DYNAMO = ("mark_dynamic", "maybe_mark_dynamic", "mark_static", "mark_static_address", "mark_unbacked")
+
 # Python functions of libraries that may not be loaded, by module and qualified name. Each handler gets the function.
 _BY_NAME: dict[tuple[str, str], Handler] = {
     **transforms.BY_NAME,
@@ -269,6 +274,13 @@ _BY_NAME: dict[tuple[str, str], Handler] = {
     **flex_attention.BY_NAME,
     ("torch._compile", "_disable_dynamo.<locals>.inner"): _unwrapped,
     ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"): _unwrapped,
+    ("torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"): _unwrapped,
+    ("torch._dynamo.eval_frame", "OptimizedModule.__call__"): lambda _, state, /, *args, **kwargs: state.call(
+        torch.nn.Module.__call__, args, kwargs
+    ),
+    ("torch.compiler", "disable"): lambda _, state, fn=None, *args, **kwargs: _jit(state, fn),
+    ("torch._dynamo.decorators", "disable"): lambda _, state, fn=None, *args, **kwargs: _jit(state, fn),
+    **{("torch._dynamo.decorators", name): lambda *args, **kwargs: None for name in _HINTS_FOR_DYNAMO},
     ("torch._dynamo.external_utils", "wrap_inline.<locals>.inner"): _unwrapped,
     ("torch.distributed.fsdp._fully_shard._fsdp_common", "_dynamo_disable.<locals>.wrapper"): _unwrapped,
     (

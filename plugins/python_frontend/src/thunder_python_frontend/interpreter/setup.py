@@ -56,7 +56,7 @@ def new_state(name: str, history: History, cursor: Cursor, journal: Journal | No
         externals=externals,
         shadows=shadows,
         classes=Classes(externals, shadows),
-        arrays=Arrays(cursor, externals, recorder),
+        arrays=Arrays(cursor, externals, recorder, history),
         effects=effects,
         modes=Modes(cursor, externals, effects, backward, recorder),
         scopes=scopes,

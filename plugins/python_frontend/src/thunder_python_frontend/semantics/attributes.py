@@ -199,7 +199,7 @@ def _read_field(state: TracingState, field: Any, instance: Any) -> Any:
     """An attribute that is stored in the object's C structure."""
     name = field.__name__
     if name == "__class__":
-        return type_of(instance)
+        return type_of(state.arrays.real(instance))
     if name == "__dict__" and not has_type(instance, type):
         return instance_dict(state, instance)
     if has_type(instance, torch.Tensor):

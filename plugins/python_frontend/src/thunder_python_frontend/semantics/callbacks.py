@@ -11,9 +11,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from thunder_python_frontend.semantics import live_arrays
 from thunder_python_frontend.semantics.plain_values import copy_containers, plain
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_python_frontend.values import has_type, is_array, is_immutable_class, name_of
+from thunder_python_frontend.values import ABSENT, has_type, is_array, is_immutable_class, name_of
 
 _IMPURE_MODULES = ("numpy.random", "numpy.lib._npyio", "numpy._core._ufunc_config", "numpy.ctypeslib", "numpy.testing")
 _IMPURE_NAMES = ("load", "save", "from", "to_file", "tofile", "dump", "set", "genfromtxt", "memmap", "ctypes", "resize")
@@ -68,7 +69,11 @@ def _has_state(function: Callable[..., Any]) -> bool:
 
 def call_numpy(state: TracingState, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a function of NumPy now, on guarded copies of the external arrays."""
+    if args and (scalar := state.arrays.real(args[0])) is not args[0] and hasattr(function, "__objclass__"):
+        function = getattr(type(scalar), function.__name__)  # the scalar's method, for that of the array in its place
     if _has_state(function) and (external := state.externals.find(function)) is not None:
         state.fall_back(f"it calls {external.path}, an object of NumPy's whose state cannot be guarded")
+    if not _has_state(function) and (result := live_arrays.call(state, function, args, kwargs)) is not ABSENT:
+        return result
     result = call_with_callbacks(function, state, *args, **kwargs)
     return state.arrays.original_of(result, args) if is_array(result) else result

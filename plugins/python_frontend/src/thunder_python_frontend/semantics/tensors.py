@@ -92,6 +92,8 @@ def prepared(state: TracingState, function: Any, value: Any) -> Any:
         return {key: prepared(state, function, item) for key, item in items_of(state, value)}
     if kind is slice:
         return slice(*prepared(state, function, (value.start, value.stop, value.step)))
+    if is_array(value) and (number := state.arrays.as_number(value)) is not None:
+        return number
     if is_array(value):
         return use(state, state.arrays.as_tensor(value, shares_memory=False))
     if kind is torch.Generator and (external := state.externals.find(value)) is not None:

@@ -29,7 +29,7 @@ class History:
 
     def __init__(self, cache: CACHE_OPTIONS) -> None:
         self.cache = cache
-        self._is_suspended = False
+        self.is_suspended = False
         self._last: dict[Hashable, object] = {}
         self._changed: set[Hashable] = set()
         self._length: int | None = None  # of the last token ids, once that varies
@@ -44,11 +44,11 @@ class History:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Keep every number and size constant within the block."""
-        self._is_suspended = True
+        self.is_suspended = True
         try:
             yield
         finally:
-            self._is_suspended = False
+            self.is_suspended = False
 
     def knowledge(self) -> Knowledge:
         """Give the sizes that it has seen last, and what has changed. Other numbers may be the user's data."""
@@ -100,7 +100,7 @@ class History:
         return self._observe((path, what), value, False)
 
     def _observe(self, key: Hashable, value: object, is_data: bool) -> bool:
-        if self._is_suspended or self.cache not in (CACHE_OPTIONS.AUTO, CACHE_OPTIONS.SYMBOLIC_VALUES):
+        if self.is_suspended or self.cache not in (CACHE_OPTIONS.AUTO, CACHE_OPTIONS.SYMBOLIC_VALUES):
             return False
         if self._last.setdefault(key, value) != value:
             self._last[key] = value
