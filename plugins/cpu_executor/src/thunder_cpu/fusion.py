@@ -121,11 +121,11 @@ class _Recovery:
         return compilation_of(self._region).recompile("larger matmuls", self._region, executors)
 
     def specialized(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        """Run code that is made for these very sizes and strides."""
+        """Run code that is made for these very sizes and strides, or PyTorch's if they keep changing."""
         key = tuple(a.stride() if isinstance(a, torch.Tensor) else a if isinstance(a, int) else None for a in arguments)
         if (variant := self._variants.get(key)) is None:
             if len(self._variants) >= MAX_VARIANTS:
-                self._variants.clear()
+                return self._unfused(*arguments)
             work = functools.partial(self._compile_for, arguments)
             variant = self._variants[key] = compilation_of(self._region).resume("other strides", work)
         return variant(*arguments)

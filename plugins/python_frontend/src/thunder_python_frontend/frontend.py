@@ -106,7 +106,7 @@ class PythonTracer(Tracer):
         call = _Call(args, kwargs, journal)
         self._history.begin_call()
         with contextlib.ExitStack() as cleanup:
-            attempt = self._best_attempt(call, cleanup)
+            attempt = self._attempt_with_routing(call, cleanup)
             if attempt.has_succeeded and (cause := self._unstable_line(attempt)) is not None:
                 attempt = self._best_attempt(call, cleanup)  # it now stops at that line, and finds its callers
                 attempt.cursor.cause = attempt.cursor.cause or cause
@@ -146,6 +146,21 @@ class PythonTracer(Tracer):
         with self._history.suspended():
             constant = self._attempt(call, cleanup)
         return constant if constant.has_succeeded else attempt
+
+    def _attempt_with_routing(self, call: _Call, cleanup: contextlib.ExitStack) -> Attempt:
+        """Trace the call, and again for sizes of any value if its data decides many."""
+        history = self._history.routing
+        if not history.has_many_sizes:
+            attempt = self._best_attempt(call, cleanup)
+            if history.has_many_sizes is False or not attempt.has_succeeded or not attempt.state.routing.has_many_sizes:
+                return attempt
+            history.has_many_sizes = True
+        while not (attempt := self._attempt(call, cleanup)).has_succeeded and (body := attempt.state.routing.body):
+            history.kept_tests.add(body.location)
+        if attempt.has_succeeded:
+            return attempt
+        history.has_many_sizes = False
+        return self._best_attempt(call, cleanup)
 
     def _unstable_line(self, attempt: Attempt) -> FallbackCause | None:
         """Find a line whose checks on data would need an entry for nearly every call, as routing to experts does."""

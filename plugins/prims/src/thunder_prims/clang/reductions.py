@@ -65,6 +65,6 @@ def var_mean(a: TensorProxy, dims: Any, keepdim: bool = False, correction: float
 def sum_to(a: TensorProxy, shape: Sequence[Int]) -> TensorProxy:
     """Undo a broadcast from `shape`, by summing."""
     extra = a.ndim - len(shape)
-    stretched = (i for i, size in enumerate(shape, extra) if known_equal(size, 1) and not known_equal(a.shape[i], 1))
+    stretched = (i for i, size in enumerate(shape, extra) if not known_equal(size, a.shape[i]) and size == 1)
     dims = (*range(extra), *stretched)
     return reshape(sum(a, dims, dtype=a.dtype) if dims else a, shape)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from thunder_core import Symbol, Tag, TensorProxy
-from thunder_core.ir.sizes import Int
+from thunder_core.ir.sizes import Int, example, known_equal
 from thunder_prims.prims.definition import declare, fresh, primitive, require
 
 
@@ -47,10 +47,13 @@ def broadcast_shapes(*shapes: Sequence[Int]) -> tuple[Int, ...]:
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size is result[axis] or size == 1:
-                continue
-            require(result[axis] == 1 or result[axis] == size, lambda: f"The shapes {shapes} do not broadcast")
-            result[axis] = size
+            # In this order, so that nothing is assumed of a symbolic size that meets only itself or a plain 1.
+            old = result[axis]
+            if known_equal(old, 1):
+                result[axis] = size
+            elif not known_equal(size, 1) and (example(size) != example(old) or size != old):
+                require(size == 1 or old == 1, lambda: f"The shapes {shapes} do not broadcast")
+                result[axis] = old if size == 1 else size
     return tuple(result)
 
 

@@ -117,6 +117,7 @@ class Attempt:
 
     def _finish(self, result: object) -> None:
         state = self.state
+        state.routing.end_body()
         self.cursor.cause = self.cursor.cause or self.cursor.cause_if_caught
         if self.cursor.cause is not None:
             return

@@ -24,6 +24,7 @@ from thunder_python_frontend.subclasses.forms import is_flattenable
 from thunder_python_frontend.values import ABSENT, MAPPINGS, has_type, name_of, type_of
 
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_IN_C = (*_C_METHODS, types.BuiltinFunctionType)
 
 
 class ContextMethod:
@@ -54,6 +55,8 @@ def prepare_call(
         namespace = sys._getframe(2).f_globals
         return lambda: state.externals.pin_globals(namespace)
     handler = table.find_handler(function)
+    if state.routing.body and (handler or type(function) in _IN_C) and not table.is_operator(state.recorder, function):
+        state.routing.note_untraced_call(function, args, kwargs)
     if handler is not None:
         return functools.partial(handler, state, *args, **kwargs)
     if table.is_operator(state.recorder, function):

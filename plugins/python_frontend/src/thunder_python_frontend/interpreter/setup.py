@@ -25,6 +25,7 @@ from thunder_python_frontend.state.externals import Externals
 from thunder_python_frontend.state.history import History
 from thunder_python_frontend.state.inputs import Inputs
 from thunder_python_frontend.state.modes import Modes
+from thunder_python_frontend.state.routing import Routing
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.state.shadows import ShadowContext, Shadows
 from thunder_python_frontend.state.tracing import TracingState
@@ -61,6 +62,7 @@ def new_state(name: str, history: History, cursor: Cursor, journal: Journal | No
         modes=Modes(cursor, externals, effects, backward, recorder),
         scopes=scopes,
         backward=backward,
+        routing=Routing(history.routing, cursor, recorder, externals, effects),
     )
     return state
 
@@ -96,4 +98,6 @@ class Activation:
         if previous is None or site.lineno != previous.lineno or site.code is not previous.code:
             cursor.enter_line(site)
             state.prologue.location = state.recorder.location = cursor.location
+        if state.routing.body is not None:
+            state.routing.arrive_at(site)
         return self._hooks

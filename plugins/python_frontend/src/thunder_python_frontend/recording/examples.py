@@ -16,6 +16,7 @@ from thunder_core.ir.sizes import example
 from thunder_core.private import is_hooked_view
 from thunder_prims.dtypes import is_inexact
 from thunder_python_frontend import private
+from thunder_python_frontend.recording.data_sizes import DataSizes
 from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 from thunder_torch_ops.dispatch.overlay import Geometry
@@ -83,6 +84,7 @@ class Examples:
         self.memory = LazyMemory(self._held, self.journal.draws)
         self.placeholder_storages: set[Storage] = set()  # memory whose example values are placeholders
         self.has_placeholder_gradients = False
+        self.data_sizes = DataSizes()
 
     def close(self) -> None:
         """Drop every tensor, and any dispatch mode that an interrupt has left on."""

@@ -14,7 +14,6 @@ import torch
 
 from thunder_core import (
     CannotCompile,
-    IntegerProxy,
     NumberProxy,
     Proxy,
     Size,
@@ -26,13 +25,14 @@ from thunder_core import (
     tensors_among,
 )
 from thunder_core.ir.proxies import number_proxy
-from thunder_core.ir.sizes import Condition, Int
+from thunder_core.ir.sizes import Int
 from thunder_core.ir.symbol import UNREPEATABLE
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
 from thunder_prims.dtypes import is_inexact
 from thunder_prims.tags import OperatorTag
 from thunder_python_frontend import private
+from thunder_python_frontend.recording.data_sizes import only_mask
 from thunder_python_frontend.recording.direct_reads import reads_directly
 from thunder_python_frontend.recording.eager_layout import specialize, strides_like
 from thunder_python_frontend.recording.examples import Examples, require_ordinary, zeros_strided
@@ -155,11 +155,13 @@ def record_opaque(
     proxy_args, proxy_kwargs = tree_map(examples.proxy, (args, kwargs))
     describer = _Describer(trace, examples, seen, tensors, [leaves[position] for position in written])
     describer.symbolic = _run_time_numbers((proxy_args, proxy_kwargs))
+    describer.mask = only_mask((proxy_args, proxy_kwargs))
     output = tree_map(describer.describe, result)
     numbers = (isinstance(leaf, (Size, NumberProxy)) for leaf in tree_leaves((args, kwargs)))
     if describer.returns_an_argument and any(numbers):  # with other numbers it may have work to do
         describer.specialize()
-    if type(result) in (tuple, list) and len(result) in seen.piece_counts:  # other sizes give other counts
+    has_pieces = type(result) in (tuple, list) and len(result) in seen.piece_counts
+    if has_pieces and not seen.data_dependent_sizes:  # other sizes give other counts, unless they are a mask's axes
         describer.specialize()
     outputs = (output, *describer.copies.values()) if written else output
     tags = frozenset(seen.tags | ({Tag.VIEW} if describer.makes_views else set()))
@@ -229,6 +231,7 @@ class _Describer:
     arguments: list[torch.Tensor]
     written: list[torch.Tensor]
     symbolic: list[Size | NumberProxy] = attrs.Factory(list)
+    mask: TensorProxy | None = None
     copies: dict[int, TensorProxy] = attrs.field(init=False)
     fresh: dict[int, tuple[torch.Tensor, TensorProxy]] = attrs.Factory(dict)
     numbers: list[Any] = attrs.Factory(list)
@@ -295,23 +298,19 @@ class _Describer:
             return
         guesses = {size.example: size for size in reversed(self.symbolic) if isinstance(size, Size)}
         variables: dict[int, Size] = {}
+        sizes = self.examples.data_sizes
+        sizes.count += bool(self.seen.data_dependent_sizes)
+        varying = set(filter(sizes.is_variable, self.seen.data_dependent_sizes))
         for real, proxy in self.fresh.values():
             shape: list[Int] = [guesses.get(size, size) if size > 1 else size for size in real.shape]
-            axis = next((a for a, n in enumerate(real.shape) if n > 1 and n in self.seen.data_dependent_sizes), None)
+            axis = next((axis for axis, size in enumerate(real.shape) if size in varying), None)
             actual = prims.shape_of(proxy)
             if axis is not None:
                 if real.shape[axis] not in variables:
-                    variables[real.shape[axis]] = self._variable(proxy, axis, real.shape[axis])
+                    variables[real.shape[axis]] = sizes.variable(proxy, axis, real.shape[axis], self.mask)
                 shape[axis] = variables[real.shape[axis]]
             current_builder().check(actual, tuple(shape))
             proxy.shape, proxy.strides = tuple(shape), strides_like(real, tuple(shape))
-
-    def _variable(self, proxy: TensorProxy, axis: int, value: int) -> Size:
-        variable: IntegerProxy = prims.size_of(proxy, axis, value)
-        # Sizes of 0 and 1 broadcast and squeeze, so they get entries of their own.
-        current_builder().assume(Condition(f"{variable.name} >= 2", [variable]))
-        variable.minimum = 2
-        return variable.as_size()
 
     def visible(self, value: object) -> Any:
         """Give what the program gets for one leaf of the result."""

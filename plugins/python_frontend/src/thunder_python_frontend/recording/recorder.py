@@ -390,6 +390,7 @@ class Recorder:
         """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""
         if any(leaf is inner for leaf in tree_leaves(output) for inner in self.autograd.new_leaves):
             raise CannotCompile("a tensor that it makes a leaf of autograd outlives the call")
+        self.examples.data_sizes.fix_ambiguous_layouts(self.builder.lines, tree_map(self.examples.proxy, output))
         lines = autograd.with_flags_set_late(self.trace, self.trace.bound_symbols)
         autograd.require_unwritten(lines, self.autograd.read_by_backward)
         effect = None

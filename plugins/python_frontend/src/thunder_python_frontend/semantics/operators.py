@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thunder_core import Size
 from thunder_python_frontend import polyfills
 from thunder_python_frontend.semantics import attributes, mappings, tensors, text
 from thunder_python_frontend.semantics.plain_values import concrete, items_of
@@ -118,6 +119,8 @@ def compare(state: TracingState, left: object, right: object, name: str) -> Any:
     if type(left) is Address and type(right) is Address and name in ("eq", "ne"):
         return is_same(state, left.owner, right.owner) == (name == "eq")
     if _are_run_time_numbers(left, right):
+        if (outcome := state.routing.comparison(left, name, right)) is not None:
+            return outcome
         return bool(function(_as_python_number(state, left), _as_python_number(state, right)))
     result = _dispatch(state, left, right, f"__{name}__", f"__{_MIRRORED[name]}__", True)
     if result is not NotImplemented:
@@ -153,6 +156,8 @@ def is_same(state: TracingState, left: object, right: object) -> bool:
 def truth(state: TracingState, value: object) -> bool:
     """Do what `bool` does."""
     kind = type(value)
+    if (kind is Size or kind is torch.Tensor) and (outcome := state.routing.truth(value)) is not None:
+        return outcome
     if kind in ATOMS or kind is tuple or has_type(value, RUN_TIME_NUMBERS):
         return bool(value)
     if kind in _PLAIN_CONTAINERS:

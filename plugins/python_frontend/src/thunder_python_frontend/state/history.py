@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Iterator
 
+import attrs
 import torch
 
+from thunder_core import SourceLocation
 from thunder_core.options import CACHE_OPTIONS
 
 _ARGUMENTS = "argument "
@@ -24,11 +26,20 @@ def is_argument_path(path: str) -> bool:
     return path.startswith(_ARGUMENTS)
 
 
+@attrs.define
+class RoutingHistory:
+    """What a function's earlier tracings have found out about its sizes from data."""
+
+    has_many_sizes: bool | None = None  # `False` once tracing has failed on that assumption
+    kept_tests: set[SourceLocation | None] = attrs.Factory(set)
+
+
 class History:
     """Remembers the numbers and sizes of earlier calls, each under its *path*: the words for how it was reached."""
 
     def __init__(self, cache: CACHE_OPTIONS) -> None:
         self.cache = cache
+        self.routing = RoutingHistory()
         self.is_suspended = False
         self._last: dict[Hashable, object] = {}
         self._changed: set[Hashable] = set()

@@ -18,6 +18,7 @@ from thunder_python_frontend.state.effects import Effects
 from thunder_python_frontend.state.externals import Externals
 from thunder_python_frontend.state.inputs import Inputs
 from thunder_python_frontend.state.modes import Modes
+from thunder_python_frontend.state.routing import Routing
 from thunder_python_frontend.state.scopes import Scopes
 from thunder_python_frontend.state.shadows import Shadows
 from thunder_python_frontend.state.subclasses import Subclasses
@@ -52,6 +53,7 @@ class TracingState:
     modes: Modes
     scopes: Scopes
     backward: Backward
+    routing: Routing
     tensor_fields: TensorFields = attrs.Factory(TensorFields)
     subclasses: Subclasses = attrs.Factory(Subclasses)
     _seen: set[Hashable] = attrs.Factory(set)
