@@ -81,6 +81,14 @@ def test_a_counter_may_be_an_int():
 
     count, x = strict(doubled)(torch.ones(2))
     assert count == 3 and x.tolist() == [8, 8]
+    halved = strict(lambda x: torch.while_loop(lambda n, x: x.sum() > 1, lambda n, x: (n + 1, x / 2), (0, x)))
+    assert [halved(torch.tensor([2.0**n]))[0] for n in range(12)] == list(range(12))
+    assert thunder.cache_misses(halved) == 1
+
+
+def test_the_branch_not_taken_gives_zeros_and_may_have_another_size():
+    assert_like_eager(lambda a, b: torch.cond(a.sum() < 99, lambda: a * 2, lambda: b * 3), leaf(3), leaf(3))
+    assert_like_eager(lambda a: torch.cond(a.sum() < 99, lambda: a[:2] * 2, lambda: a * 3), torch.randn(3))
 
 
 @pytest.mark.parametrize("options", [{}, {"dim": 1, "reverse": True}])

@@ -129,6 +129,7 @@ OPTIONS = {
     "no_grad inside": lambda x, y: grad(lambda a: (a * torch.no_grad()(torch.sin)(a)).sum())(x),
     "no_grad around": lambda x, y: torch.no_grad()(grad(lambda a: (a * a * y).sum()))(x) * x,
     "tangents under no_grad": lambda x, y: torch.no_grad()(hessian(lambda a: (a.sin() * y).sum()))(x),
+    "batched cotangents": lambda x, y: torch.autograd.functional.jacobian(torch.mul, (x, y), True, vectorize=True),
     "plain autograd inside": lambda x, y: vmap(lambda v: torch.autograd.grad(x * y, x, v, create_graph=True))(
         torch.ones(2, 3, 4)
     ),

@@ -61,6 +61,27 @@ def repeat(step: Step, holds: Any, values: Sequence[Any]) -> list[Any]:
     return repeat_in_python(step, holds, values)
 
 
+def repeat_on_tensors(step: Step, holds: Tensor, values: Sequence[Tensor]) -> list[Any] | None:
+    """As `repeat`, in one line. It gives `None` if `step` cannot be a subprogram."""
+    return repeat_in_python(step, holds, values)
+
+
+def with_ints_as_tensors(step: Step, holds: Any, values: Sequence[Any]) -> list[Any] | None:
+    """Call `repeat_on_tensors`, with each counter held in a tensor from one step to the next."""
+    if not isinstance(holds, Tensor):
+        return None
+    are_ints = [type(value) is int for value in values]
+
+    def packed(values: Sequence[Any]) -> list[Any]:
+        return [torch.full((), value, device="cpu") if type(value) is int else value for value in values]
+
+    def unpacked(values: Sequence[Any]) -> list[Any]:
+        return [value.item() if is_int else value for value, is_int in zip(values, are_ints)]
+
+    results = repeat_on_tensors(lambda *values: packed(step(*unpacked(values))), holds, packed(values))
+    return None if results is None else unpacked(results)
+
+
 def repeat_in_python(step: Step, holds: Any, values: Sequence[Any]) -> list[Any]:
     """As `repeat`, for the tracer to unroll."""
     values = [value.clone() if isinstance(value, Tensor) else value for value in values]

@@ -49,12 +49,16 @@ def _are_tensors(values: Sequence[Any]) -> bool:
     return all(has_type(value, (torch.Tensor, TensorProxy)) for value in values)
 
 
-def _require_alike(state: TracingState, first: Sequence[TensorProxy], second: Sequence[TensorProxy], what: str) -> None:
+def _have_one_shape(first: Sequence[TensorProxy], second: Sequence[TensorProxy], what: str) -> bool:
     described = ([(each.dtype, each.device, each.ndim) for each in some] for some in (first, second))
     if next(described) != next(described):
         raise RuntimeError(f"{what} differ in number, dtype, device or rank")
-    if any(a.shape != b.shape for a, b in zip(first, second)):
-        state.fall_back(f"{what} differ in shape")
+    return all(a.shape == b.shape for a, b in zip(first, second))
+
+
+def _require_one_shape(first: Sequence[TensorProxy], second: Sequence[TensorProxy], what: str) -> None:
+    if not _have_one_shape(first, second, what):
+        raise RuntimeError(f"{what} differ in shape")
 
 
 def _fresh(like: TensorProxy) -> TensorProxy:
@@ -69,8 +73,8 @@ def _choose(state: TracingState, predicate: torch.Tensor, if_true: Any, if_false
         bodies = [
             traced_body(state, name, branch, ()) for name, branch in (("true_fn", if_true), ("false_fn", if_false))
         ]
-        if all(body.can_stand_alone and _are_tensors(body.results) for body in bodies):
-            _require_alike(state, bodies[0].results, bodies[1].results, "the results of the branches of torch.cond")
+        are_plain = all(body.can_stand_alone and _are_tensors(body.results) for body in bodies)
+        if are_plain and _have_one_shape(bodies[0].results, bodies[1].results, "The results of two branches"):
             captured = proxies_in([body.captured for body in bodies])
             results = list(map(_fresh, bodies[0].results))
             branches = (body.as_subprogram(recorder, captured) for body in bodies)
@@ -80,17 +84,22 @@ def _choose(state: TracingState, predicate: torch.Tensor, if_true: Any, if_false
 
 
 def _repeat(state: TracingState, step: Any, holds: Any, carried: Any) -> Any:
+    results = state.call(polyfills.with_ints_as_tensors, (step, holds, carried), {})
+    return state.call(polyfills.repeat_in_python, (step, holds, carried), {}) if results is None else results
+
+
+def _repeat_on_tensors(state: TracingState, step: Any, holds: Any, carried: Any) -> Any:
     recorder = state.recorder
     holds, *carried = _used(state, [holds, *carried])
     if not recorder.autograd.levels and _are_tensors([holds, *carried]):
         body = traced_body(state, "body_fn", step, [parameter_like(recorder, each) for each in carried])
         if body.can_stand_alone and _are_tensors(body.results):
-            _require_alike(state, body.parameters, body.results[1:], "the values before and after a step of while_loop")
+            _require_one_shape(body.parameters, body.results[1:], "The values before and after a step of while_loop")
             results = list(map(_fresh, body.parameters))
             values = recorder.proxy_of(holds), list(map(recorder.proxy_of, carried))
             args = (body.as_subprogram(recorder, body.captured), *values, body.captured, list(map(order_of, results)))
             return _record(state, control_flow.while_loop, [body], args, results)
-    return state.call(polyfills.repeat_in_python, (step, holds, carried), {})
+    return None
 
 
 def _fold(state: TracingState, step: Any, carried: Any, sequences: Any) -> Any:
@@ -102,7 +111,7 @@ def _fold(state: TracingState, step: Any, carried: Any, sequences: Any) -> Any:
         body = traced_body(state, "combine_fn", step, parameters)
         if body.can_stand_alone and _are_tensors(body.results):
             before, count = body.parameters[: len(carried)], recorder.proxy_of(sequences[0]).shape[0]
-            _require_alike(state, before, body.results[: len(carried)], "the values before and after a step of scan")
+            _require_one_shape(before, body.results[: len(carried)], "The values before and after a step of scan")
             stacks = [TensorProxy(like=each, shape=(count, *each.shape)) for each in body.results[len(carried) :]]
             results = [*map(_fresh, before), *stacks]
             values = ([recorder.proxy_of(each) for each in some] for some in (carried, sequences))
@@ -130,6 +139,7 @@ def in_place_of(polyfill: Callable[..., Any]) -> Handler:
 HANDLERS: Handlers = {
     polyfills.choose: _choose,
     polyfills.repeat: _repeat,
+    polyfills.repeat_on_tensors: _repeat_on_tensors,
     polyfills.fold: _fold,
     control_flow.cond.python_impl: functools.partial(in_place_of(polyfills.cond_line), None),
     control_flow.while_loop.python_impl: functools.partial(in_place_of(polyfills.while_loop_line), None),

@@ -84,6 +84,14 @@ def _undoing_its_writes(function: Any, state: TracingState, /, *args: Any, **kwa
     return result
 
 
+def _in_any_order(function: Any, state: TracingState, /, *args: Any) -> Any:
+    """Trace a function that goes through sets of names, where their order changes nothing in the program."""
+    reason = state.cursor.unsaveable_because
+    result = functions.call_python(state, function, args, {})
+    state.cursor.unsaveable_because = reason
+    return result
+
+
 def _item_set_by(statement: Any) -> tuple[Any, Any] | None:
     """The container and the key, if the statement sets an item by a name."""
     if type(statement) is Assign and type(target := statement.target) is Item:
@@ -116,5 +124,6 @@ BY_NAME: dict[tuple[str, str], Handler] = {
     ("torch._dynamo.compiled_autograd", "_disable"): empty_block,
     ("torch._functorch.eager_transforms", "_jvp_with_argnums"): _undoing_its_writes,
     ("torch.nn.utils.stateless", "_functional_call"): _undoing_its_writes,
+    ("torch.nn.utils.stateless", "_untie_named_tensors_map"): _in_any_order,
 }
 """The handlers of Python functions, as in the table of that name."""

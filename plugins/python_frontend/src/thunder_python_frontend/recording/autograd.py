@@ -79,8 +79,11 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:
     """Record `torch.autograd.grad`."""
-    if is_grads_batched or isinstance(inputs, dict):
-        raise CannotCompile("it calls torch.autograd.grad on a batch of cotangents or a dict of inputs")
+    if isinstance(inputs, dict):
+        raise CannotCompile("it calls torch.autograd.grad on a dict of inputs")
+    if is_grads_batched:
+        options = retain_graph, create_graph, only_inputs, allow_unused, False, materialize_grads
+        return _for_each_sample(recorder, grad_outputs, lambda some: grad(recorder, outputs, inputs, some, *options))
     examples = recorder.examples
     outputs = _as_tuple(outputs)
     inputs = _as_tuple(inputs)
@@ -121,6 +124,20 @@ def grad(
         if examples.has_placeholder_gradients or examples.placeholder_storages:
             examples.placeholder_storages.add(proxy.storage)
     return tuple(results)
+
+
+def _for_each_sample(recorder: RecordingContext, cotangents: Any, pull_back: Callable[[Any], Any]) -> Any:
+    """Record `pull_back` under a `vmap` over the cotangents."""
+    stacks = _as_tuple(cotangents)
+    if not all(isinstance(stack, torch.Tensor) and stack.ndim for stack in stacks):
+        raise CannotCompile("it calls torch.autograd.grad with is_grads_batched=True, and a cotangent has no batch")
+    size = recorder.proxy_of(stacks[0]).shape[0]
+    level = recorder.call(transform_symbols.enter_vmap, (size, "error"), {})
+    found = pull_back([recorder.call(transform_symbols.remove_batch_axis, (stack, 0, level), {}) for stack in stacks])
+    stack = transform_symbols.add_batch_axis
+    results = tuple(None if each is None else recorder.call(stack, (each, level, size, 0), {}) for each in found)
+    recorder.call(transform_symbols.exit_vmap, (), {})
+    return results
 
 
 def _copied_like(source: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from thunder_core import (
     Symbol,
     Tag,
     TensorProxy,
+    names_in,
     proxies_in,
     swap_proxies,
     tensors_among,
@@ -23,7 +24,7 @@ from thunder_core import (
 from thunder_core.ir import layout
 from thunder_core.ir.sizes import example, variables_in
 from thunder_core.ir.symbol import propagate_requires_grad
-from thunder_core.pytree import tree_map
+from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import prims
 from thunder_python_frontend.recording.context import Level, RecordingContext
 from thunder_python_frontend.recording.examples import with_history
@@ -57,13 +58,14 @@ class Body:
 
     @property
     def can_stand_alone(self) -> bool:
-        """Whether it only computes: it neither asks about data nor talks to autograd."""
+        """Whether it only computes: it does not branch on data, take its shapes from data, or talk to autograd."""
         guesses = {line.output.name for line in self.lines if line.sym is prims.shape_of}
         for line in self.lines:
             is_guess = Tag.CHECK in line.sym.tags and getattr(line.args[0], "name", None) in guesses
-            if line.sym in _NEEDING_THE_WHOLE_TRACE or (not is_guess and line.tags & {Tag.BARRIER, Tag.LEAF}):
+            if line.sym in _NEEDING_THE_WHOLE_TRACE or (not is_guess and line.tags & {Tag.CHECK, Tag.LEAF}):
                 return False
-        return True
+        own = names_in([line.flat_proxy_outs for line in self.lines])
+        return own.isdisjoint(names_in([result.shape for result in tensors_among(tree_leaves(self.results))]))
 
     def as_subprogram(self, recorder: RecordingContext, captured: Sequence[Proxy]) -> Subprogram:
         """The function of its parameters, and then of `captured`."""

@@ -127,7 +127,10 @@ def _dual(recorder: RecordingContext, step: Symbol, *args: torch.Tensor) -> torc
         return None
     if step is symbols.tangent_of:  # it may be the tensor that `make_dual` was given, or have no memory
         result = recorder.examples.run(torch.clone, result)
-    return _record(recorder, step, args, _distinct(recorder, result))
+    result = _record(recorder, step, args, _distinct(recorder, result))
+    if step is symbols.tangent_of and recorder.examples.placeholder_storages:
+        recorder.examples.placeholder_storages.add(recorder.proxy_of(result).storage)
+    return result
 
 
 def require_closed(recorder: RecordingContext, results: Sequence[Any]) -> None:

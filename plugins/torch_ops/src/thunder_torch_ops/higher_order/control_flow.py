@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from thunder_prims.dtypes import is_inexact
 from thunder_torch_ops.higher_order.subprograms import Subprogram, as_described, higher_order
 
 __all__ = ["cond", "scan", "while_loop"]
@@ -26,11 +27,34 @@ def _results(found: Tensors, orders: Orders, arguments: Sequence[Any]) -> list[t
     return results
 
 
+class _AlsoFrom(torch.autograd.Function):
+    """A result that gives other tensors a gradient of zeros, as eager's does to those of the branch not taken."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(result: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.others = [(other.shape, other.dtype, other.device) for other in inputs[1:]]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.others)
+
+
 def run_cond(
     if_true: Subprogram, if_false: Subprogram, predicate: torch.Tensor, captured: Sequence[Any], orders: Orders
 ) -> Tensors:
     """Run one of two subprograms."""
-    return _results((if_true if predicate else if_false).compiled(*captured), orders, captured)
+    branch = if_true if predicate else if_false
+    results = branch.compiled(*captured)
+    unread = [captured[at] for at in branch.unread if getattr(captured[at], "requires_grad", False)]
+    if unread and torch.is_grad_enabled():
+        results = [_AlsoFrom.apply(each, *unread) if is_inexact(each.dtype) else each for each in results]
+    return _results(results, orders, captured)
 
 
 def run_while_loop(step: Subprogram, holds: torch.Tensor, carried: Tensors, captured: Any, orders: Orders) -> Tensors:

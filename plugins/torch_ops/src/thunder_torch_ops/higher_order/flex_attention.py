@@ -15,7 +15,6 @@ import attrs
 import torch
 from torch import Tensor
 
-from thunder_core import names_in
 from thunder_torch_ops.higher_order.subprograms import CompiledOnDemand, Subprogram, higher_order
 from thunder_torch_ops.higher_order.tiling import Problem, Tile, plan_tiles
 
@@ -154,9 +153,7 @@ class Modifications:
 
     def _seen_by(self, positions: Positions, captured: Sequence[Any], rows: slice) -> Tensor:
         assert self.mask_mod is not None
-        trace = self.mask_mod.trace
-        read = names_in([trace.output, [leaf.flat_proxy_args for line in trace.body for leaf in line.leaves()]])
-        batches, heads = (each if arg.name in read else each[:1] for each, arg in zip(positions[:2], trace.args))
+        batches, heads = (positions[axis][:1] if axis in self.mask_mod.unread else positions[axis] for axis in (0, 1))
         visible: Tensor = self._visible((batches, heads, positions[2][rows], positions[3]), captured)
         return visible
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Proxy, Symbol, Tag, Trace, get_compile_data, is_tracing, tracectx
+from thunder_core import BoundSymbol, Proxy, Symbol, Tag, Trace, get_compile_data, is_tracing, names_in, tracectx
 from thunder_core.ir import layout
 from thunder_core.ir.printing import Printer, comment
 from thunder_core.pipeline.eager import imperative_callable
@@ -53,6 +53,8 @@ class Subprogram:
     def __init__(self, trace: Trace, options: dict[str, Any]) -> None:
         self.trace = trace
         self.options = options
+        read = names_in([trace.output, [leaf.flat_proxy_args for line in trace.body for leaf in line.leaves()]])
+        self.unread = [position for position, arg in enumerate(trace.args) if arg.name not in read]
         with tracectx(None):
             self.function = imperative_callable(trace)
         self.compiled = CompiledOnDemand(self.function, options)
