@@ -67,6 +67,17 @@ def test_a_loop_runs_as_long_as_its_data_says():
     assert_same(jitted, halved, torch.zeros(5), rate.detach())
 
 
+def test_what_a_loop_captures_gets_the_gradient_of_every_step():
+    def power(base):
+        return torch.while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, x * base), (torch.tensor(0), torch.ones(())))[
+            1
+        ]
+
+    base = torch.tensor(2.0, requires_grad=True)
+    strict(power, executors=[])(base).backward()
+    assert base.grad == 12
+
+
 def test_python_can_read_what_a_loop_gives():
     def steps(x):
         count, _ = torch.while_loop(lambda n, x: x.sum() < 50, lambda n, x: (n + 1, x * 2), (torch.tensor(0), x))

@@ -11,7 +11,9 @@ from torch import nn
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import thunder
-from thunder_core import FallbackError, Tag
+from thunder_core import BatchingRule, FallbackError, ForwardRule, Tag, TensorProxy, hookimpl
+from thunder_core.plugins import registry
+from thunder_prims import prims
 
 
 def assert_expanded(jitted):
@@ -178,6 +180,12 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx, inputs, output):
         ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx, of_x, of_scale):
+        x, scale = ctx.saved_tensors
+        return of_x * x.sin() * scale + of_scale * 2
 
     @staticmethod
     def backward(ctx, grad):
@@ -185,12 +193,56 @@ class Cube(torch.autograd.Function):
         return grad * x * scale, grad * x  # not the derivative, so that a test sees whether it ran
 
 
-@pytest.mark.parametrize("order", [("vmap",), ("grad",), ("vmap", "grad"), ("grad", "vmap"), ("jacrev",)])
-def test_a_custom_function_keeps_its_backward(order):
+@pytest.mark.parametrize("order", [*zip(TRANSFORMS), *itertools.permutations(("vmap", "grad", "jvp"), 2)], ids="-".join)
+def test_a_custom_function_keeps_its_backward_and_its_jvp(order):
     function = Cube.apply
     for name in reversed(order):
         function = TRANSFORMS[name](function)
     assert_like_eager(function, leaf(3), leaf(3), executors=[])
+
+
+def test_a_custom_function_in_a_dual_level():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.result = x.exp()
+            return ctx.result.clone()
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return tangent * ctx.result * 5
+
+    def function(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(Exp.apply(forward_ad.make_dual(x, x.cos())).sin()).tangent
+
+    assert_like_eager(function, torch.randn(3))
+
+
+def test_a_plugin_contributes_rules_and_a_primitive_without_any_is_looped_over():
+    def twice(name):
+        meta = lambda a: TensorProxy(like=a)  # noqa: E731
+        return prims.make_prim(name, name, meta=meta, python_impl=lambda a: a * 2)
+
+    ruled, plain = twice("ruled"), twice("plain")
+
+    class Plugin:
+        @hookimpl
+        def thunder_grad_rules(self):
+            return [
+                BatchingRule(ruled, lambda batch, a: ruled(batch.of(a))),
+                ForwardRule(ruled, lambda tangent, out, a: ruled(tangent(a))),
+            ]
+
+    registry().register(Plugin(), "rules")
+    try:
+        x = torch.randn(3, 4)
+        jitted = strict(vmap(lambda row: plain(jvp(ruled, (row,), (row.sin(),))[1])))
+        torch.testing.assert_close(jitted(x), x.sin() * 4)
+        assert {"ruled", "plain_vmap"} <= set(names(thunder.last_traces(jitted)[-1]))
+    finally:
+        registry().manager.unregister(name="rules")
+        registry()._contributions.clear()
 
 
 def test_randomness():
@@ -252,6 +304,7 @@ MISTAKES = {
         lambda a: torch.utils.checkpoint.checkpoint(torch.sin, a, use_reentrant=False).sum()
     )(x),
     "an index out of range": lambda x: vmap(lambda row, i: row[i])(x, torch.tensor([0, 4, 1])),
+    "under jvp, run in order": lambda x: jvp(lambda a: a.mul_(2)[torch.tensor([7])], (x,), (x.cos(),)),
     "the same, run in order": lambda x: vmap(lambda row, i: row.mul_(2)[i])(x, torch.tensor([0, 4, 1])),
 }
 
@@ -264,6 +317,8 @@ def test_mistakes_raise_eagers_error_and_leave_no_transform_open(name):
         thunder.jit(MISTAKES[name])(torch.ones(3, 4))
     assert str(actual.value) == str(expected.value)
     torch.ones(1).requires_grad_()  # inside a transform this raises
+    with forward_ad.dual_level():  # and so does this inside another
+        pass
 
 
 def test_a_pullback_that_outlives_the_call_runs_as_python():

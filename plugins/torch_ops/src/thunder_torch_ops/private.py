@@ -258,13 +258,14 @@ def exit_duals() -> None:
     torch._C._exit_dual_level(level=0)
 
 
-def close_transforms() -> None:
-    """Leave every transform of `torch.func`, and the dual level."""
+def close_transforms(may_have_duals: bool) -> None:
+    """Leave every transform of `torch.func`, and the dual level if a trace has opened it."""
     exits = {"Vmap": exit_vmap, "Grad": exit_grad, "Jvp": exit_jvp}
     while (innermost := _functorch.peek_interpreter_stack()) is not None:
         exits[innermost.key().name]()
-    with contextlib.suppress(RuntimeError):  # nothing tells whether it is open
-        exit_duals()
+    if may_have_duals and torch.autograd.forward_ad._current_level < 0:  # or else it is another thread's
+        with contextlib.suppress(RuntimeError):  # nothing tells whether it is open
+            exit_duals()
 
 
 def differentiate_by(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,9 +14,26 @@ from thunder_prims.prims.views import view_of
 from thunder_torch_ops import private
 
 __all__ = [
-    "ENTRIES", "EXITS", "add_batch_axis", "close_transforms", "differentiate_by", "enter_duals", "enter_grad",
-    "enter_jvp", "enter_vmap", "exit_duals", "exit_grad", "exit_jvp", "exit_vmap", "make_dual", "primal_of",
-    "remove_batch_axis", "tangent_of", "unwrap", "wrap",
+    "ENTRIES",
+    "EXITS",
+    "add_batch_axis",
+    "close_transforms",
+    "differentiate_by",
+    "enter_duals",
+    "enter_grad",
+    "enter_jvp",
+    "enter_vmap",
+    "exit_duals",
+    "exit_grad",
+    "exit_jvp",
+    "exit_vmap",
+    "make_dual",
+    "primal_of",
+    "remove_batch_axis",
+    "tangent_of",
+    "unwrap",
+    "with_jvp",
+    "wrap",
 ]  # fmt: skip
 
 
@@ -59,7 +76,7 @@ ENTRIES = (enter_vmap, enter_grad, enter_jvp, enter_duals)
 EXITS = (exit_vmap, exit_grad, exit_jvp, exit_duals)
 
 close_transforms = _boundary("close_transforms", private.close_transforms)
-"""Leaves whatever an exception has left open."""
+"""(may have duals): leaves whatever an exception has left open."""
 
 remove_batch_axis = _symbol("remove_batch_axis", _sample, private.remove_batch_axis)
 """(tensor, axis, level): one sample of an argument of `vmap`."""
@@ -84,3 +101,14 @@ primal_of = _symbol("primal_of", _alias, private.primal_of, Tag.VIEW)
 
 tangent_of = _symbol("tangent_of", lambda dual: TensorProxy(like=dual), private.tangent_of)
 """(dual): its innermost tangent."""
+
+
+def _only_expanded(*args: Any) -> Any:
+    raise NotImplementedError("The jvp of an autograd.Function cannot run in a trace whose writes have no pure form")
+
+
+with_jvp = _symbol("with_jvp", _alias, _only_expanded, Tag.VIEW)
+"""(output, jvp, inputs, captured): a result of an `autograd.Function`, with its traced `jvp` attached.
+
+`jvp` takes `captured` and then a tangent for each input, and gives the result's.
+"""

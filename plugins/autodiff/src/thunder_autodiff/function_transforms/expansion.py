@@ -58,11 +58,12 @@ def close_on_error(trace: Trace) -> Trace:
     if not _has_transforms(trace):
         return trace
     printed = attrs.evolve(steps.close_transforms, python_printer=_print_closing)
-    return trace.with_body(trace.body, frame=trace.frame.inside((), [BoundSymbol(printed, (), {}, None)]))
+    closing = BoundSymbol(printed, (any(line.sym is steps.enter_duals for line in trace.body),), {}, None)
+    return trace.with_body(trace.body, frame=trace.frame.inside((), [closing]))
 
 
 def _print_closing(line: BoundSymbol, printer: Printer) -> str:
-    return f"{printer.reference(line.sym.python_impl, line.sym.name)}()"
+    return f"{printer.reference(line.sym.python_impl, line.sym.name)}({line.args[0]})"
 
 
 def _as_alias(line: BoundSymbol) -> BoundSymbol:
@@ -72,7 +73,7 @@ def _as_alias(line: BoundSymbol) -> BoundSymbol:
 
 
 def _without_variables(line: BoundSymbol) -> BoundSymbol:
-    if line.sym is steps.differentiate_by:
+    if line.sym in (steps.differentiate_by, steps.with_jvp):
         return _as_alias(line)
     parts = tuple(map(_without_variables, line.subsymbols))
     return line if parts == line.subsymbols else line.replace(subsymbols=parts)

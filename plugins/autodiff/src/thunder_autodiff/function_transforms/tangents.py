@@ -11,7 +11,6 @@ from thunder_autodiff.rulebook import UseDecomposition, UsePyTorch, rule_for
 from thunder_autodiff.tape import FREED
 from thunder_core import (
     BoundSymbol,
-    CannotCompile,
     Compilation,
     ForwardRule,
     Tag,
@@ -27,7 +26,7 @@ from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves
 from thunder_prims import clang, prims
 from thunder_prims.dtypes import is_inexact
-from thunder_torch_ops.autograd_symbols import autograd_grad, with_backward
+from thunder_torch_ops.autograd_symbols import autograd_grad
 from thunder_torch_ops.transform_symbols import differentiate_by
 
 
@@ -88,8 +87,6 @@ class Tangents:
 
     def _tangents(self, line: BoundSymbol) -> list[Any]:
         """Record a tangent for each leaf of a line's result."""
-        if line.sym is with_backward:
-            raise CannotCompile("it takes a forward-mode derivative through an autograd.Function", line.location)
         rule = registry().rule(ForwardRule, line.sym.id)
         is_pytorchs = line.sym.calls_pytorch and not line.subsymbols
         try:

@@ -36,7 +36,7 @@ from thunder_prims.prims.definition import PRIMITIVES
 from thunder_prims.prims.views import view_of, view_strides
 from thunder_torch_ops import ops
 from thunder_torch_ops.autograd_symbols import with_backward
-from thunder_torch_ops.transform_symbols import differentiate_by
+from thunder_torch_ops.transform_symbols import differentiate_by, with_jvp
 
 T = TensorProxy
 
@@ -329,30 +329,47 @@ def batched_grad(compilation: Compilation, *call: Any) -> Any:
     return stacks
 
 
-@batching_rule(with_backward)
-def custom_function(
-    symbol: Symbol, batch: Batch, backward: Trace, outputs: Any, inputs: Any, captured: Any, **options: Any
-) -> Any:
-    """Attach the batched backward of an `autograd.Function` to its batched results."""
-    stacks = {output.name: batch.of(output) for output in outputs}
-    new_captured = tuple(stacks.get(each.name, batch.of(each) if batch.has(each) else each) for each in captured)
+def _batched_trace(batch: Batch, trace: Trace, captured: Any, ranks: Sequence[int]) -> tuple[Trace, tuple[Any, ...]]:
+    """A backward or a `jvp` for the batch, and what it captures. Its results get `ranks` axes besides the batch."""
     inner = Batch(batch.size, batch.randomness)
     parameters = []
-    for sample, given in zip(backward.args, (*captured, *outputs), strict=True):
-        varies = batch.has(given) or given.name in stacks
+    for position, sample in enumerate(trace.args):
+        varies = position >= len(captured) or batch.has(captured[position])
         parameters.append(TensorProxy(like=sample, shape=(batch.size, *sample.shape)) if varies else sample)
         if varies:
             inner.set(sample, parameters[-1])
     with current_builder().recording() as lines:
-        inner.run(backward.body)
-        grads = tuple(
-            None if grad is None else _with_rank(inner, grad, max(grad.ndim, input.ndim))
-            for grad, input in zip(backward.output, inputs)
-        )
-    new_inputs = tuple(batch.of(input) if batch.has(input) else input for input in inputs)
-    results = tuple(view_of(stack, stack.shape, stack.strides) for stack in stacks.values())
-    traced = backward.with_body(lines, grads, args=tuple(parameters))
-    line = symbol.bind(traced, tuple(stacks.values()), new_inputs, new_captured, output=results, **options)
+        inner.run(trace.body)
+        results = [
+            None if result is None else _with_rank(inner, result, max(result.ndim, rank))
+            for result, rank in zip(tree_leaves(trace.output), ranks)
+        ]
+    output = tuple(results) if isinstance(trace.output, tuple) else results[0]
+    stacks = tuple(batch.of(each) if batch.has(each) else each for each in captured)
+    return trace.with_body(lines, output, args=tuple(parameters)), stacks
+
+
+@batching_rule(with_backward)
+def custom_backward(
+    symbol: Symbol, batch: Batch, backward: Trace, outputs: Any, inputs: Any, captured: Any, **options: Any
+) -> Any:
+    """Attach the batched backward of an `autograd.Function` to its batched results."""
+    for output in outputs:  # the backward may read them, and must then see the same stacks
+        batch.set(output, batch.of(output))
+    stacks = tuple(map(batch.of, outputs))
+    traced, captured = _batched_trace(batch, backward, captured, [input.ndim for input in inputs])
+    inputs = tuple(batch.of(input) if batch.has(input) else input for input in inputs)
+    results = tuple(view_of(stack, stack.shape, stack.strides) for stack in stacks)
+    line = symbol.bind(traced, stacks, inputs, captured, output=results, **options)
     propagate_requires_grad(line)
     current_builder().record(line)
     return results
+
+
+@batching_rule(with_jvp)
+def custom_jvp(symbol: Symbol, batch: Batch, output: T, jvp: Trace, inputs: Any, captured: Any) -> Any:
+    current_builder().grad_enabled = True  # an outer gradient of the tangent goes through these
+    traced, captured = _batched_trace(batch, jvp, captured, [output.ndim])
+    inputs = tuple(map(batch.of, inputs))
+    current_builder().grad_enabled = False
+    return symbol(batch.of(output), traced, inputs, captured)

@@ -9,11 +9,24 @@ from typing import Any
 from thunder_autodiff.function_transforms.tangents import UseGradRule
 from thunder_autodiff.rulebook import Derivative, UseDecomposition, contributed_rule
 from thunder_autodiff.rules.definition import POINTWISE_OPERATORS, RULES, Function
-from thunder_core import ForwardRule, Symbol, Tag, TensorProxy, current_builder, prune, put_grad, tensors_among
+from thunder_autodiff.rules.functions import renamed
+from thunder_core import (
+    ForwardRule,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    current_builder,
+    prune,
+    put_grad,
+    swap_proxies,
+    tensors_among,
+)
 from thunder_prims import clang, prims
 from thunder_prims.prims.definition import PRIMITIVES
 from thunder_torch_ops import ops
-from thunder_torch_ops.transform_symbols import differentiate_by
+from thunder_torch_ops.autograd_symbols import with_backward
+from thunder_torch_ops.transform_symbols import differentiate_by, with_jvp
 
 T = TensorProxy
 Tangent = Callable[[Any], T | None]
@@ -92,6 +105,25 @@ def update(symbol: Symbol, tangent: Tangent, out: T, a: T, dim: int, index: T, s
 @forward_rule(prims.index_put)
 def index_put(symbol: Symbol, tangent: Tangent, out: T, a: T, indices: Any, values: T, accumulate: bool) -> Any:
     return symbol(_or_zeros(tangent, a), indices, _or_zeros(tangent, values), accumulate)
+
+
+@forward_rule(with_backward)
+def custom_backward(
+    symbol: Symbol, tangent: Tangent, out: Any, backward: Trace, outputs: Any, *rest: Any, **_: Any
+) -> Any:
+    return list(map(tangent, outputs))
+
+
+@forward_rule(with_jvp)
+def custom_jvp(symbol: Symbol, tangent: Tangent, out: T, output: T, jvp: Trace, inputs: Any, captured: Any) -> Any:
+    """Record the traced `jvp` of an `autograd.Function`, on this call's values."""
+    if all(tangent(input) is None for input in inputs):
+        return None
+    current_builder().grad_enabled = True
+    tangents = [_or_zeros(tangent, input) for input in inputs]
+    bindings = dict(zip((arg.name for arg in jvp.args), (*captured, *tangents)))
+    current_builder().extend(renamed(jvp.body, bindings))
+    return swap_proxies(jvp.output, bindings)
 
 
 # Products are linear in each factor.

@@ -44,7 +44,7 @@ def custom_function(
         copies = [clang.clone(cotangent) for cotangent in cotangents]
     captured = swap_proxies(captured, {output.name: result for output, result in zip(outputs, results)})
     bindings = dict(zip((arg.name for arg in backward.args), (*captured, *copies)))
-    body = _renamed(backward.body, bindings)
+    body = renamed(backward.body, bindings)
     grads = backward.output
     block = trace.with_body([*copying, *body], swap_proxies(grads, bindings), args=(*captured, *cotangents))
     if any(Tag.WRITE in line.tags for line in body):
@@ -60,7 +60,7 @@ def custom_function(
     return results
 
 
-def _renamed(lines: Sequence[BoundSymbol], bindings: dict[str, Any]) -> list[BoundSymbol]:
+def renamed(lines: Sequence[BoundSymbol], bindings: dict[str, Any]) -> list[BoundSymbol]:
     """The lines on other arguments, with new names for all that they define. `bindings` gains those too."""
     storages = {}
     for line in lines:

@@ -78,8 +78,8 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
     forward = attributes.get_attribute(state, cls, "forward")
     setup = attributes.get_attribute(state, cls, "setup_context")
     has_setup = setup is not torch.autograd.Function.setup_context
-    if state.recorder.autograd.levels:
-        _require_transformable(state, cls, has_setup)
+    entries = {level.entry for level in state.recorder.autograd.levels}
+    _require_transformable(state, cls, entries, has_setup)
     if has_setup:
         bound = inspect.signature(forward).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -112,18 +112,23 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
             for device_type in autocasting:
                 torch.set_autocast_enabled(device_type, True)
 
+    def run_jvp(context: Any, *tangents: Any) -> Any:
+        with _without_effects(state, f"the jvp of {cls.__name__}"):
+            return _used(state, state.call(attributes.get_attribute(state, cls, "jvp"), (context, *tangents), {}))
+
+    jvp = run_jvp if transform_symbols.enter_duals in entries else None
     with _recording(state):
-        result = state.recorder.custom_function(args, run_forward, run_backward, _is_once_differentiable(cls))
+        result = state.recorder.custom_function(args, run_forward, run_backward, _is_once_differentiable(cls), jvp)
     state.effects.note_result(result)
     return result
 
 
-def _require_transformable(state: TracingState, cls: type, has_setup: bool) -> None:
+def _require_transformable(state: TracingState, cls: type, entries: set[Any], has_setup: bool) -> None:
     """Fall back if an open transform would call a method of the function that is not traced, or would refuse it."""
-    entries = {level.entry for level in state.recorder.autograd.levels}
-    if transform_symbols.enter_duals in entries:
-        state.fall_back(f"it takes a forward-mode derivative around {cls.__name__}, whose jvp is not compiled")
-    if not has_setup:
+    is_forward = transform_symbols.enter_duals in entries
+    if is_forward and attributes.get_attribute(state, cls, "jvp") is torch.autograd.Function.jvp:
+        state.fall_back(f"it takes a forward-mode derivative around {cls.__name__}, which has no jvp")
+    if entries - {transform_symbols.enter_duals} and not has_setup:
         state.fall_back(f"it calls {cls.__name__} inside a transform of torch.func, and that has no setup_context")
     if transform_symbols.enter_vmap in entries and not attributes.get_attribute(state, cls, "generate_vmap_rule"):
         state.fall_back(f"it calls {cls.__name__} inside vmap, and that does not set generate_vmap_rule")

@@ -15,17 +15,17 @@ from thunder_core import (
     TensorProxy,
     Trace,
     names_in,
-    proxies_in,
     tensors_among,
 )
-from thunder_core.ir.sizes import variables_in
 from thunder_core.pytree import tree_leaves
 from thunder_prims import prims
+from thunder_prims.dtypes import is_inexact
 from thunder_prims.tags import AutogradTag
 from thunder_python_frontend.recording.context import RecordingContext
 from thunder_python_frontend.recording.eager_layout import strides_like
 from thunder_python_frontend.recording.examples import with_history
 from thunder_python_frontend.recording.queries import QUERIES, query
+from thunder_python_frontend.recording.subprograms import captured_by, parameter_like
 from thunder_torch_ops import autograd_symbols as symbols
 from thunder_torch_ops import transform_symbols
 from thunder_torch_ops.private import are_transforms_active, is_batched, is_tracked, is_wrapper
@@ -37,6 +37,7 @@ class FunctionContext:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
+        self.saved_for_forward: tuple[Any, ...] = ()
         self.dirty_tensors: tuple[Any, ...] = ()
         self.non_differentiable: tuple[Any, ...] = ()
         self.materialize_grads = True
@@ -46,7 +47,8 @@ class FunctionContext:
         self.saved_tensors = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """Do nothing, since forward-mode autograd is never compiled."""
+        """Keep tensors for `jvp`."""
+        self.saved_for_forward = tensors
 
     def mark_dirty(self, *tensors: Any) -> None:
         """Declare the arguments that the forward has written to."""
@@ -263,8 +265,9 @@ def custom_function(
     forward: Callable[..., Any],
     backward: Callable[..., Any],
     once: bool,
+    jvp: Callable[..., Any] | None,
 ) -> Any:
-    """Record the forward of an `autograd.Function`, and attach its traced backward to the results."""
+    """Record the forward of an `autograd.Function`, and attach its traced backward and `jvp` to the results."""
     examples = recorder.examples
     tracked = torch.is_grad_enabled()
     needs_grad = tuple(isinstance(a, torch.Tensor) and is_tracked(examples.real(a)) for a in args)
@@ -278,6 +281,8 @@ def custom_function(
         if isinstance(out, torch.Tensor) and (out.is_floating_point() or out.is_complex())
         if not any(out is other for other in context.non_differentiable)
     ]
+    if jvp is not None and outputs:
+        result, outputs = _attach_jvp(recorder, context, args, result, outputs, jvp)
     if not (tracked and any(needs_grad) and outputs):
         return result
     if len(set(map(id, outputs))) < len(outputs) or (not context.materialize_grads and len(outputs) > 1):
@@ -317,6 +322,40 @@ def custom_function(
     return replacements[id(result)]
 
 
+def _attach_jvp(
+    recorder: RecordingContext, context: FunctionContext, args: Sequence[Any], result: Any, outputs: list[torch.Tensor],
+    jvp: Callable[..., Any],
+) -> tuple[Any, list[torch.Tensor]]:  # fmt: skip
+    """Trace a function's `jvp`, and give its result and its differentiable outputs with that attached."""
+    examples = recorder.examples
+    inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and is_inexact(arg.dtype)]
+    if context.dirty_tensors or not context.materialize_grads:
+        raise CannotCompile("an autograd.Function with a jvp writes to an input, or takes None for a tangent")
+    tangents = [parameter_like(recorder, input) for input in inputs]
+    parameters = tuple(map(recorder.proxy_of, tangents))
+    saved, context.saved_tensors = context.saved_tensors, context.saved_for_forward
+    with recorder.builder.recording() as lines:
+        remaining = iter(tangents)
+        found = _as_tuple(jvp(context, *(next(remaining) if any(a is i for i in inputs) else None for a in args)))
+    if any(line.tags & {Tag.BARRIER, Tag.EFFECT, Tag.WRITE} for line in lines) or len(found) != len(_as_tuple(result)):
+        raise CannotCompile("the jvp of an autograd.Function depends on data, writes, or gives too few tangents")
+    by_output = {id(out): examples.proxy(tangent) for out, tangent in zip(_as_tuple(result), found)}
+    examples.has_placeholder_gradients = True
+    recorder.builder.grad_enabled = False
+    with torch.no_grad():
+        attached = examples.run(with_history, list(map(examples.real, outputs)), list(map(examples.real, inputs)))
+    for out, new in zip(outputs, attached):
+        captured = captured_by(lines, parameters, by_output[id(out)])
+        traced = recorder.trace.with_body(lines, by_output[id(out)], name="jvp", args=(*captured, *parameters))
+        operands = tuple(map(recorder.proxy_of, inputs))
+        examples.bind(new, transform_symbols.with_jvp(recorder.proxy_of(out), traced, operands, captured))
+    replacements = {id(out): new for out, new in zip(outputs, attached) if not any(out is arg for arg in args)}
+    context.saved_tensors = tuple(replacements.get(id(each), each) for each in saved)
+    replacements |= {id(out): new for out, new in zip(outputs, attached)}
+    results = tuple(replacements.get(id(out), out) for out in _as_tuple(result))
+    return results if isinstance(result, tuple) else results[0], list(attached)
+
+
 def _trace_backward(
     recorder: RecordingContext,
     context: FunctionContext,
@@ -341,10 +380,7 @@ def _trace_backward(
     if len(returned) < len(needs_grad) or any(extra is not None for extra in returned[len(needs_grad) :]):
         raise CannotCompile("the backward of an autograd.Function returns a wrong number of gradients")
     output = tuple(examples.proxy(gradient) for gradient, needed in zip(returned, needs_grad) if needed)
-    own = {proxy.name for line in lines for proxy in line.flat_proxy_outs} | {proxy.name for proxy in parameters}
-    touched = proxies_in([[line.flat_proxy_args for line in lines], output])
-    sizes = [size for tensor in tensors_among((*touched, *parameters)) for size in (*tensor.shape, *tensor.strides)]
-    captured = proxies_in([proxy for proxy in (*touched, *variables_in(sizes)) if proxy.name not in own])
+    captured = captured_by(lines, parameters, output)
     kept = {tensor.storage for tensor in tensors_among(captured)}
     for line in lines:
         if not line.tags.isdisjoint({Tag.BARRIER, Tag.EFFECT}) or any(t.storage in kept for t in line.written):

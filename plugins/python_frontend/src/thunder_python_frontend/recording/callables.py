@@ -14,9 +14,10 @@ from thunder_torch_ops.definition import language, resolve
 
 
 @functools.cache
-def _of_languages() -> frozenset[int]:
+def _of_languages() -> dict[int, Any]:
+    """The functions by their ids. It holds them, or a new function could take the id of one that has been replaced."""
     languages = registry().all("thunder_languages")
-    return frozenset(id(f) for each in languages for f in (*each.methods.values(), *each.functions.values()))
+    return {id(f): f for each in languages for f in (*each.methods.values(), *each.functions.values())}
 
 
 def takes_proxies(function: object) -> bool:

@@ -29,7 +29,12 @@ class _History(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Sequence[torch.Tensor], *parents: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.parents = [(parent.shape, parent.dtype, parent.device) for parent in parents]
+        ctx.values = [(value.shape, value.dtype, value.device) for value in values]
         return tuple(value.data for value in values)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.values)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:

@@ -56,6 +56,7 @@ from thunder_torch_ops.definition import Undecomposed, opaque_if, path_of, resol
 from thunder_torch_ops.gaps import note_gap
 from thunder_torch_ops.opaque import name_of, opaque_symbol
 from thunder_torch_ops.private import close_transforms, is_batched
+from thunder_torch_ops.transform_symbols import enter_duals
 
 _CONSTANTS = (
     int, float, complex, str, type(None), type(Ellipsis), type, range, enum.Enum, Size, Proxy, torch.Tensor,
@@ -111,7 +112,7 @@ class Recorder:
 
     def __exit__(self, *exception: Any) -> None:
         if self.autograd.has_transforms:
-            close_transforms()
+            close_transforms(any(level.entry is enter_duals for level in self.autograd.levels))
         self._exit.close()
         self.examples.close()
 
@@ -378,13 +379,14 @@ class Recorder:
         return autograd.checkpoint(self, run, is_reentrant)
 
     def custom_function(
-        self, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any], once: bool = False
-    ) -> Any:
+        self, args: Sequence[Any], forward: Callable[..., Any], backward: Callable[..., Any], once: bool = False,
+        jvp: Callable[..., Any] | None = None,
+    ) -> Any:  # fmt: skip
         """`Function.apply(*args)`: calls `forward(ctx)`, and then `backward(ctx, *grads)` if gradients are needed.
 
-        `once` says that the backward is `once_differentiable`.
+        `once` says that the backward is `once_differentiable`. `jvp(ctx, *tangents)` is given inside a dual level.
         """
-        return autograd.custom_function(self, args, forward, backward, once)
+        return autograd.custom_function(self, args, forward, backward, once, jvp)
 
     def finish(self, output: Any) -> Trace:
         """The computation that gives `output`: a tree of tensors, run-time numbers and constants."""

@@ -38,6 +38,15 @@ _NEEDING_THE_WHOLE_TRACE = (
 )  # fmt: skip
 
 
+def captured_by(lines: Sequence[BoundSymbol], parameters: Sequence[TensorProxy], results: Any) -> tuple[Proxy, ...]:
+    """The variables that a function's lines read from around it, with those of its sizes."""
+    own = names_in([line.flat_proxy_outs for line in lines]) | {parameter.name for parameter in parameters}
+    touched = proxies_in([[line.flat_proxy_args for line in lines], results])
+    tensors = tensors_among((*touched, *parameters))
+    sizes = variables_in([size for tensor in tensors for size in (*tensor.shape, *tensor.strides)])
+    return proxies_in([proxy for proxy in (*touched, *sizes) if proxy.name not in own])
+
+
 @attrs.frozen
 class Body:
     """The lines that a function has recorded, which are not in the computation."""
@@ -50,11 +59,7 @@ class Body:
     @property
     def captured(self) -> tuple[Proxy, ...]:
         """The variables of the computation that it reads, with those of its sizes."""
-        own = {proxy.name for proxy in proxies_in([self.parameters, [line.flat_proxy_outs for line in self.lines]])}
-        touched = proxies_in([[line.flat_proxy_args for line in self.lines], self.results])
-        tensors = tensors_among((*touched, *self.parameters))
-        sizes = variables_in([size for tensor in tensors for size in (*tensor.shape, *tensor.strides)])
-        return proxies_in([proxy for proxy in (*touched, *sizes) if proxy.name not in own])
+        return captured_by(self.lines, self.parameters, self.results)
 
     @property
     def can_stand_alone(self) -> bool:

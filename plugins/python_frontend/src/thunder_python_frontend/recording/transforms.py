@@ -120,6 +120,7 @@ def _differentiate_by(recorder: RecordingContext, step: Symbol, tensor: torch.Te
 @_records(symbols.make_dual, symbols.primal_of, symbols.tangent_of)
 def _dual(recorder: RecordingContext, step: Symbol, *args: torch.Tensor) -> torch.Tensor | None:
     levels = recorder.autograd.levels
+    examples = recorder.examples
     if not levels or levels[-1].entry not in (symbols.enter_duals, symbols.enter_jvp):
         raise CannotCompile("it packs or unpacks a dual tensor inside another transform")
     result = _run(recorder, step, *args)
@@ -128,8 +129,8 @@ def _dual(recorder: RecordingContext, step: Symbol, *args: torch.Tensor) -> torc
     if step is symbols.tangent_of:  # it may be the tensor that `make_dual` was given, or have no memory
         result = recorder.examples.run(torch.clone, result)
     result = _record(recorder, step, args, _distinct(recorder, result))
-    if step is symbols.tangent_of and recorder.examples.placeholder_storages:
-        recorder.examples.placeholder_storages.add(recorder.proxy_of(result).storage)
+    if step is symbols.tangent_of and (examples.placeholder_storages or examples.has_placeholder_gradients):
+        examples.placeholder_storages.add(recorder.proxy_of(result).storage)
     return result
 
 
