@@ -7,7 +7,7 @@ import sys
 import warnings
 
 import torch
-from opinfo.judge import ENTRIES, Mismatch, Verdict, callee, compare, has_arbitrary_values, run, spread
+from opinfo.judge import ENTRIES, TOLERANCES, Mismatch, Verdict, callee, compare, has_arbitrary_values, run, spread
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import thunder
@@ -108,8 +108,9 @@ def judge_call(verdict, label, function, args, options):
     try:
         # A tangent or a gradient is dense, where eager may give a view of a larger one.
         has_strides = "jvp" not in label and "vjp" not in label
+        precision = max(TOLERANCES.get(arg.dtype, 0) for arg in args)  # some samples have float32 weights
         for what, wanted, found in zip(("result", "arguments", "gradients"), want, got):
-            compare(wanted, found, what, True, what == "result" and has_strides)
+            compare(wanted, found, what, True, what == "result" and has_strides, precision)
     except Mismatch as mismatch:
         verdict.wrong.append(f"{mismatch} [{label}]")
 
