@@ -13,7 +13,18 @@ from typing import Any
 import attrs
 import torch
 
-from thunder_core import BoundSymbol, CompileData, Fallback, Frontend, Program, Proxy, SourceLocation, Tag, Tracer
+from thunder_core import (
+    BoundSymbol,
+    CompileData,
+    Fallback,
+    Frontend,
+    Program,
+    Proxy,
+    SourceLocation,
+    Tag,
+    Trace,
+    Tracer,
+)
 from thunder_core.errors import TOO_DEEP
 from thunder_core.ir.journal import Journal
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS
@@ -36,6 +47,7 @@ from thunder_python_frontend.options import SHARP_EDGES_OPTIONS
 from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_python_frontend.state.cursor import UNSTABLE, FallbackCause
 from thunder_python_frontend.state.history import History
+from thunder_python_frontend.state.reasons import remedy_for
 
 MAX_OUTCOMES = 8
 """How many ways the data may go at one line before that line is left to Python."""
@@ -116,7 +128,9 @@ class PythonTracer(Tracer):
         """Give a fallback that jits nothing, and holds for as long as `guard` does."""
         prologue = Prologue()
         prologue.check(guard)
-        return Program(prologue.trace(), fallback=Fallback(self.name, reason, None, self.target))
+        return Program(
+            prologue.trace(), fallback=Fallback(self.name, reason, None, self.target, remedy=remedy_for(reason))
+        )
 
     def _program(self, attempt: Attempt) -> Program:
         if attempt.cursor.cause is not None:
@@ -218,7 +232,10 @@ class PythonTracer(Tracer):
 
     def why_miss(self, old: Program, new: Program) -> str | None:
         """Describe the first guarded fact in which two programs differ."""
-        return old.log.first_difference(new.log) if old.log and new.log else None
+        fact = old.log.first_difference(new.log) if old.log and new.log else None
+        if fact is not None or old.computation is None or new.computation is None:
+            return fact
+        return _other_decision(old.computation, new.computation)
 
     def _fallback(self, guarded: Program, cause: FallbackCause) -> Program:
         self._runner.block(cause.callers)
@@ -227,7 +244,9 @@ class PythonTracer(Tracer):
             run = functools.partial(AdaptiveCall(run, self._settings.payoff).call, self.target)
         is_unstable = cause.location is not None and cause.location in self._settings.unstable_lines
         replaces = functools.partial(_checks_at, cause.location) if is_unstable else None
-        fallback = Fallback(self.name, cause.reason, cause.location, run, replaces=replaces)
+        fallback = Fallback(
+            self.name, cause.reason, cause.location, run, replaces=replaces, remedy=remedy_for(cause.reason)
+        )
         return attrs.evolve(guarded, computation=None, epilogue=None, fallback=fallback)
 
     def _jit_callee(self, name: str) -> Callable[..., Any]:
@@ -249,6 +268,20 @@ class PythonTracer(Tracer):
             if policy is SHARP_EDGES_OPTIONS.ERROR:
                 raise SharpEdgeError(message)
             warnings.warn(message, SharpEdgeWarning, stacklevel=6)
+
+
+def _other_decision(old: Trace, new: Trace) -> str | None:
+    """Describe the first decision on sizes or on data that two computations have made differently."""
+    decided = set(new.assumptions.locations.values())
+    for text, location in old.assumptions.locations.items():
+        if text not in new.assumptions.conditions and location in decided:
+            return f"its sizes no longer satisfy {text}" + (f"\n  {location}" if location else "")
+    checks = ([line for line in trace.bound_symbols if Tag.CHECK in line.tags] for trace in (old, new))
+    for before, after in zip(*checks):
+        outcomes = [[_outcome(leaf) for leaf in line.leaves() if Tag.CHECK in leaf.tags] for line in (before, after)]
+        if outcomes[0] != outcomes[1] and before.location is not None:
+            return f"the data took another path\n  {before.location}"
+    return None
 
 
 def _checks_at(location: SourceLocation | None, program: Program) -> bool:

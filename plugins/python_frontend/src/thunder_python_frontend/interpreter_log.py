@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import dis
+import re
 import types
 
 import attrs
 
 from thunder_core import SourceLocation
 from thunder_python_frontend.bytecode.rewriter import instructions_on_line
+from thunder_python_frontend.files import is_library_file
 from thunder_python_frontend.guards.prologue import STANDS_FOR, Facts
+
+_HALF = 30
+_TABLE_OF_A_MODULE = re.compile(r"\.(__dict__|_modules|_parameters|_buffers)(?=\.)")
 
 
 @attrs.frozen
@@ -49,10 +54,24 @@ class InterpreterLog:
         """The bytecode of all the steps."""
         return [instruction for step in self.steps for instruction in step.instructions]
 
+    def _definition(self) -> SourceLocation | None:
+        """Give the line that defines the user's outermost function, which is where its arguments are."""
+        code = next((step.code for step in self.steps if not is_library_file(step.code.co_filename)), None)
+        return None if code is None else SourceLocation(code.co_filename, code.co_firstlineno, code.co_qualname)
+
     def first_difference(self, newer: InterpreterLog) -> str | None:
         """Describe the first fact that this tracing relied on and that differs in the newer one."""
         for path, (old, location) in self.facts.items():
             new = newer.facts.get(path, (old,))[0]
             if new.rpartition(STANDS_FOR)[2] != old.rpartition(STANDS_FOR)[2]:
-                return f"{path} was {old} and is now {new}" + (f"\n  {location}" if location else "")
+                location = location or newer._definition()
+                return f"{_short(path)} was {_short(old)} and is now {_short(new)}" + (
+                    f"\n  {location}" if location else ""
+                )
         return None
+
+
+def _short(text: str) -> str:
+    """Keep the two ends of a long text, on one line. A path reads as the attributes that the program wrote."""
+    text = " ".join(_TABLE_OF_A_MODULE.sub("", text).split())
+    return text if len(text) <= 2 * _HALF else f"{text[:_HALF]}...{text[-_HALF:]}"

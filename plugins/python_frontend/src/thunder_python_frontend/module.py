@@ -141,8 +141,10 @@ def _class_for(original: type[torch.nn.Module]) -> type:
 
         @functools.wraps(_forward_of(original), updated=())  # trainers read the signature
         def forward(self: ThunderModule, *args: Any, **kwargs: Any) -> Any:
-            if self._jitted_forward is None or type(self._model).forward is not self._forward:
-                return self._model.forward(*args, **kwargs)
+            if self._jitted_forward is None:
+                return self._thunder_parts.call(self._model.forward, *args, **kwargs)
+            if type(self._model).forward is not self._forward:  # the class has been changed
+                return self._thunder_parts.call(type(self._model).forward, self._model, *args, **kwargs)
             return self._jitted_forward(*args, **kwargs)
 
         # The name is kept, because libraries record it in checkpoints and look it up in tables.

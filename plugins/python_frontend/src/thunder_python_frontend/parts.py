@@ -70,7 +70,7 @@ class Parts(PythonRunner):
         if kind is ModuleMethod and args and self._is_part(args[0]):
             return self.prepare_call(function.function, args, kwargs)
         if (function is map or function is torch.utils.checkpoint.checkpoint) and args:
-            return functools.partial(function, functools.partial(self._call, args[0]), *args[1:], **kwargs)
+            return functools.partial(function, functools.partial(self.call, args[0]), *args[1:], **kwargs)
         if kind is types.FunctionType:
             return self._prepare_function(function, args, kwargs)
         if issubclass(kind, torch.nn.Module) and compiler_of(function) is None:
@@ -82,8 +82,9 @@ class Parts(PythonRunner):
             return self._as_python(function, args, kwargs)
         return functools.partial(function, *args, **kwargs)
 
-    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.prepare_call(function, args, kwargs)()
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call as a method of the module would."""
+        return function(*args, **kwargs) if is_tracing() else self.prepare_call(function, args, kwargs)()
 
     def _prepare_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         owner = args[0] if args else None

@@ -54,10 +54,25 @@ SETTING_QUERIES = (
     _C._get_privateuse1_backend_name,
     _C._is_autocast_available,
     *CUDNN_ATTENTION_QUERIES,
-    _C._get_mkldnn_enabled,
+    _C._get_cpu_capability,
+    _C._get_warnAlways,
     _C._get_default_device,
     _C._is_fwd_grad_enabled,
 )
+_FLAGS = {
+    **{
+        f"_get_{name}": f"_set_{name}"
+        for name in (
+            "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cudnn_allow_tf32", "cudnn_depthwise_kernel",
+            "mkldnn_enabled", "mkldnn_deterministic", "onednn_allow_tf32", "cublas_allow_tf32",
+        )
+    },
+    "_cuda_get_cudnn_benchmark_limit": "_cuda_set_cudnn_benchmark_limit",
+    "_get_fp32_precision_getter": "_set_fp32_precision_setter",
+}  # fmt: skip
+# By name, the getter and the setter of each flag of `torch.backends` that this build has.
+BACKEND_FLAGS = {get: (getattr(_C, get), getattr(_C, set_)) for get, set_ in _FLAGS.items() if hasattr(_C, get)}
+has_compatible_copy_type = torch._has_compatible_shallow_copy_type
 group_tensors = _C._group_tensors_by_device_and_dtype
 parse_to = _C._nn._parse_to
 

@@ -156,7 +156,7 @@ def name_of(function: Any) -> str:
     names = (getattr(function, attribute, None) for attribute in ("__qualname__", "__name__"))
     name = next((name for name in names if isinstance(name, str)), type(function).__name__)
     name = name.rpartition(".")[2] if name.startswith(("pybind11_", "_VariableFunctions", "PyCapsule")) else name
-    module = getattr(function, "__module__", None)
+    module = "torch" if vars(torch).get(name) is function else getattr(function, "__module__", None)
     return f"{module}.{name}" if module and module not in ("builtins", "__main__") else name
 
 

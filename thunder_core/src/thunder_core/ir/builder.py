@@ -77,6 +77,7 @@ class Builder:
             return
         if names_in(condition) <= names_in(self.trace.args):
             known.conditions[condition.text] = condition
+            known.locations[condition.text] = self.location
             if isinstance(zero, Size):
                 known.solve(zero)
         else:  # it depends on data, so it cannot be checked before the computation starts

@@ -399,6 +399,7 @@ class Assumptions:
     conditions: dict[str, Condition] = attrs.Factory(dict)
     replacements: dict[str, Int] = attrs.Factory(dict)
     unsolved: list[Int] = attrs.Factory(list)  # each is 0, but eliminates no variable: `s0 // 2 - 1`
+    locations: dict[str, Any] = attrs.Factory(dict)  # the source line that first relied on each of the conditions
     on_data: dict[str, Condition] = attrs.Factory(dict)  # about sizes that only the computation finds out
     _simplest: dict[str, Int] = attrs.field(factory=dict, init=False, repr=False, eq=False)  # by a size's text
 

@@ -29,10 +29,12 @@ class Fallback:
     run: Callable[..., Any]
     unless_it_raises: bool = False
     replaces: Callable[[Program], bool] | None = None  # tells the programs that are no longer worth trying before it
+    remedy: str | None = None  # a sentence on how to avoid it
 
     def __str__(self) -> str:
         where = f"\n  {self.location}" if self.location else ""
-        return f"{self.function} must run as Python on every call, because {self.reason}{where}"
+        remedy = f"\n{self.remedy}" if self.remedy else ""
+        return f"{self.function} must run as Python on every call, because {self.reason}{where}{remedy}"
 
 
 @attrs.frozen

@@ -321,8 +321,8 @@ class Compiler:
 
     def _report(self, fallback: Fallback) -> None:
         if self.data.fallback is FALLBACK_OPTIONS.ERROR:
-            remedy = 'Move that out of the jitted function, or pass fallback="eager" to compile the rest around it.'
-            raise FallbackError(f"{fallback}\n{remedy}")
+            start = "Or" if fallback.remedy else "Move that out of the jitted function, or"
+            raise FallbackError(f'{fallback}\n{start} pass fallback="eager" to compile the rest around it.')
         if all(str(fallback) != str(known) for known in self.stats.fallbacks):
             self.stats.fallbacks.append(fallback)
             logger.info("%s", fallback)

@@ -24,7 +24,15 @@ def handlers() -> Handlers:
     def set_(getter: Callable[..., Any], state: TracingState, *args: Any) -> None:
         state.modes.set(getter, *plain(state, args))
 
+    def get_flag(name: str, state: TracingState, *args: Any) -> Any:
+        return state.modes.flags.get(name, *plain(state, args))
+
+    def set_flag(name: str, state: TracingState, *args: Any) -> None:
+        state.modes.flags.set(name, *plain(state, args))
+
     return {
+        **{getter: functools.partial(get_flag, name) for name, (getter, _) in private.BACKEND_FLAGS.items()},
+        **{setter: functools.partial(set_flag, name) for name, (_, setter) in private.BACKEND_FLAGS.items()},
         **{getter: functools.partial(get, getter) for getter in SETTINGS},
         **{setter: functools.partial(set_, getter) for getter, setter in SETTINGS.items()},
         torch.autocast_increment_nesting: lambda state: state.modes.nest_autocast(1),

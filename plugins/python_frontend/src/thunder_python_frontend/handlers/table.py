@@ -122,6 +122,7 @@ _ITERATORS: dict[Any, int] = {
 _QUERIES = (
     weakref.ref.__call__, os.getpid, os.cpu_count, threading.get_ident, abc.get_cache_token,
     importlib.import_module, gc.isenabled, torch.get_num_threads, torch.is_anomaly_enabled, torch.cuda.is_available,
+    torch.get_num_interop_threads, torch.is_anomaly_check_nan_enabled,
     torch.cuda.is_initialized, torch.cuda.current_device, torch.cuda.device_count, torch.cuda.get_device_capability,
     torch.cuda.is_bf16_supported, torch.get_float32_matmul_precision, torch.accelerator.is_available,
     torch.accelerator.current_accelerator, torch.cuda.is_current_stream_capturing, re.compile, *private.SETTING_QUERIES,

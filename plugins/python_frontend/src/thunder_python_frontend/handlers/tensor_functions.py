@@ -22,6 +22,9 @@ _LEGACY_TYPES: tuple[Any, ...] = (
     torch.LongTensor,
     torch.IntTensor,
     torch.BoolTensor,
+    torch.ByteTensor,
+    torch.ShortTensor,
+    torch.HalfTensor,
 )
 
 
@@ -57,8 +60,11 @@ def _legacy_constructor(dtype: torch.dtype | None) -> Callable[..., Any]:
         options = {"dtype": dtype or torch.get_default_dtype()}
         if len(args) == 1 and type_of(args[0]) in (list, tuple):
             return tensors.call(state, torch.tensor, args, options)
+        if len(args) == 1 and is_array(args[0]):
+            tensor = state.arrays.as_tensor(args[0], shares_memory=True)  # as eager's, if it has that dtype
+            return tensors.call(state, torch.Tensor.to, (tensor,), options)
         if not all(type_of(arg) in (int, torch.Size) for arg in args):
-            state.fall_back("it calls a legacy constructor of tensors on a tensor or an array")
+            state.fall_back("it calls a legacy constructor of tensors on a tensor")
         return tensors.call(state, torch.empty, args or (0,), options)
 
     return construct
@@ -75,6 +81,13 @@ def _has_override(state: TracingState, *values: Any) -> bool:
     kinds = {type_of(value) for value in found if not is_atom(value)} - set(PLAIN_TENSORS)
     methods = (state.classes.attribute(kind, "__torch_function__") for kind in kinds)
     return any(method is not ABSENT and method is not private.NO_TORCH_FUNCTION for method in methods)
+
+
+def _has_compatible_copy_type(state: TracingState, tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Let `Module.to` through where it changes nothing."""
+    if other is not tensor:
+        state.fall_back("it moves or converts the parameters of a module")
+    return True
 
 
 def _parse_to(state: TracingState, *args: Any, **kwargs: Any) -> Any:
@@ -100,6 +113,7 @@ def handlers() -> Handlers:
         torch.autograd.Variable: _variable,
         torch.nn.Parameter.__new__: _new_parameter,
         private.parse_to: _parse_to,
+        private.has_compatible_copy_type: _has_compatible_copy_type,
         **dict.fromkeys(private.OVERRIDE_QUERIES, _has_override),
     }
 

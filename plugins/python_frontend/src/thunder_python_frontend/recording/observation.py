@@ -41,6 +41,7 @@ from thunder_torch_ops.dispatch.calls import AtenCall
 from thunder_torch_ops.opaque import OpaqueCall, name_of, opaque_symbol
 from thunder_torch_ops.private import AtenWatcher, is_tracked, storage_identity
 
+_WITHOUT_EFFECTS = ("torchvision",)  # libraries whose operators may run while tracing, as ATen's do
 _CONVERTING = (torch.as_tensor, torch.asarray)  # they may give a tensor back as it is
 
 
@@ -100,6 +101,9 @@ class Observation:
         if call.is_effect:
             self.tags.add(Tag.EFFECT)
             return None
+        if call.operator.namespace in _WITHOUT_EFFECTS:
+            self.reads_data = True
+            return call.run()
         try:
             fake = private.fake_result(call.operator, args, kwargs)
         except Exception:

@@ -72,6 +72,8 @@ def record(state: TracingState, function: Callable[..., Any], args: Sequence[Any
     first = len(lines)
     with catching() as caught:
         result = state.recorder.call(function, args, kwargs)
+    if state.modes.flags.changed:
+        lines[first:] = map(state.modes.flags.applied_to, lines[first:])
     if not caught:
         return result
     recurring = _recurring(state, caught, function, args, kwargs, lines[first:])

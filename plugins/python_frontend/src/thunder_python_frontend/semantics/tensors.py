@@ -226,6 +226,8 @@ def set_field(state: TracingState, tensor: torch.Tensor, name: str, value: objec
         state.tensor_fields.grads[id(tensor)] = tensor, value
     elif name == "requires_grad":
         call(state, torch.Tensor.requires_grad_, (tensor, value), {})
+    elif name == "data" and value is tensor:
+        return
     elif (
         name != "data" or state.tensor_fields.data_aliases.get(id(value), (None, None))[1] is not tensor
     ):  # `p.data -= step`

@@ -16,6 +16,7 @@ from thunder_python_frontend import polyfills
 from thunder_python_frontend.bytecode.sites import Site
 from thunder_python_frontend.bytecode.twins import original_code, program_frames
 from thunder_python_frontend.files import is_installed_file, is_library_file
+from thunder_python_frontend.state.reasons import in_the_users_words
 from thunder_python_frontend.values import name_of
 
 UNSTABLE = "the data takes another path through it on nearly every call"
@@ -93,7 +94,9 @@ class Cursor:
                 generator.close()
 
     def _cause(self, reason: str) -> FallbackCause:
-        return FallbackCause(reason, self.location, tuple(original_code(frame.f_code) for frame in program_frames()))
+        frames = program_frames()
+        callers = tuple(original_code(frame.f_code) for frame in frames)
+        return FallbackCause(in_the_users_words(reason, frames), self.location, callers)
 
 
 def not_tracing() -> contextlib.AbstractContextManager[None]:

@@ -17,6 +17,7 @@ from thunder_python_frontend.state.backward import Backward
 from thunder_python_frontend.state.cursor import Cursor
 from thunder_python_frontend.state.effects import Effects
 from thunder_python_frontend.state.externals import Externals
+from thunder_python_frontend.state.flags import Flags
 from thunder_torch_ops import private as torch_private
 
 # Each getter with its setter, which takes the getter's arguments and then the value.
@@ -61,6 +62,7 @@ class Modes:
         self._backward = backward
         self._recorder = recorder
         self._initial: dict[tuple[Callable[..., Any], tuple[Any, ...]], Any] = {}
+        self.flags = Flags(externals, effects)
         self._autocast_depth = 0
         self._outer_grad_modes: list[bool] = []  # of the open inference_mode blocks
         self._inference_storages: set[Storage] = set()
@@ -121,6 +123,7 @@ class Modes:
         """Have the epilogue switch the modes that the program leaves changed."""
         if self._autocast_depth or self._outer_grad_modes:
             self._cursor.fall_back("it leaves an autocast or inference_mode block open")
+        self.flags.log_net_changes()
         for (getter, where), initial in self._initial.items():
             if (value := getter(*where)) != initial:
                 self._effects.log_write("a mode of PyTorch", Call(SETTINGS[getter], (*where, value)))

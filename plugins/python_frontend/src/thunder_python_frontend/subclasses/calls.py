@@ -51,6 +51,11 @@ def is_method_of_a_library(function: types.FunctionType) -> bool:
 def call(state: TracingState, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Record a call on arguments that have been guarded, and give its result."""
     name = getattr(function, "__name__", "")
+    if (
+        name == "requires_grad_"
+        and flat_form(state, args[0]).form.requires_grad == (*args[1:], *kwargs.values(), True)[0]
+    ):
+        return args[0]
     if name in _REFUSED:
         raise CannotCompile(f"it calls {name}() on a tensor subclass")
     if isinstance(function, type):
