@@ -127,6 +127,7 @@ OPTIONS = {
     "kinks": lambda x, y: vmap(lambda a: (a * 0).relu().sum() + (a * 0).norm() + (a * 0).max(0)[0])(x),
     "tangents at kinks": lambda x, y: jvp(lambda a: a.relu().sum() + a.clamp(min=0).sum(), (x * 0,), (y,)),
     "indexed by samples": lambda x, y: vmap(lambda a, i: a[i] + y[i, i])(x, torch.tensor([2, 0, -1])),
+    "sizes from data": lambda x, y: vmap(lambda a: torch.linalg.lstsq(y.T, a[:, None]).solution * 2)(x),
     "writes": lambda x, y: vmap(grad(lambda a: (a * 2).mul_(a).sin_().sum()))(x).add_(y),
     "no_grad inside": lambda x, y: grad(lambda a: (a * torch.no_grad()(torch.sin)(a)).sum())(x),
     "no_grad around": lambda x, y: torch.no_grad()(grad(lambda a: (a * a * y).sum()))(x) * x,

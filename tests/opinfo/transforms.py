@@ -7,7 +7,7 @@ import sys
 import warnings
 
 import torch
-from opinfo.judge import ENTRIES, TOLERANCES, Mismatch, Verdict, callee, compare, has_arbitrary_values, run, spread
+from opinfo.judge import ENTRIES, Mismatch, Verdict, callee, compare, has_arbitrary_values, run, spread
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import thunder
@@ -67,12 +67,12 @@ def forms(call, tensors):
 
     def forward(*tensors):
         partial, variables = split(tensors)
-        return torch.func.jvp(partial, variables, tuple(variable.cos() for variable in variables))
+        return torch.func.jvp(partial, variables, tuple(1 - variable / 2 for variable in variables))
 
     def reverse(*tensors):
         partial, variables = split(tensors)
         results, pull_back = torch.func.vjp(partial, *variables)
-        return pull_back([result.detach().nan_to_num(0, 0, 0).cos() for result in results])
+        return pull_back([1 - result.detach().nan_to_num(0, 0, 0) / 2 for result in results])
 
     if any(flags):
         yield "jvp", forward, plain
@@ -108,9 +108,8 @@ def judge_call(verdict, label, function, args, options):
     try:
         # A tangent or a gradient is dense, where eager may give a view of a larger one.
         has_strides = "jvp" not in label and "vjp" not in label
-        precision = max(TOLERANCES.get(arg.dtype, 0) for arg in args)  # some samples have float32 weights
         for what, wanted, found in zip(("result", "arguments", "gradients"), want, got):
-            compare(wanted, found, what, True, what == "result" and has_strides, precision)
+            compare(wanted, found, what, True, what == "result" and has_strides)
     except Mismatch as mismatch:
         verdict.wrong.append(f"{mismatch} [{label}]")
 

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
+
 from thunder_autodiff.function_transforms import opaque
 from thunder_autodiff.rulebook import UseDecomposition, contributed_rule, has_own_rule
 from thunder_core import (
@@ -21,6 +23,15 @@ from thunder_core.ir.sizes import Int
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves, tree_map
 from thunder_prims import clang, prims
+
+
+def _shape_of_sample(stack: Any) -> Any:
+    return stack.shape[1:]
+
+
+shape_of_sample = attrs.evolve(
+    prims.shape_of, name="shape_of_sample", id="autodiff.shape_of_sample", module=None, python_impl=_shape_of_sample
+)
 
 
 class Batch:
@@ -74,8 +85,12 @@ class Batch:
             builder.extend(new)
 
     def _apply(self, line: BoundSymbol) -> None:
-        if line.sym in (prims.shape_of, prims.size_of):
-            current_builder().record(line.replace(args=(self.first(line.args[0]), *line.args[1:])))
+        if line.sym is prims.shape_of:
+            current_builder().record(line.replace(sym=shape_of_sample, args=(self.of(line.args[0]),)))
+            return
+        if line.sym is prims.size_of:
+            sample, axis, example = line.args
+            current_builder().record(line.replace(args=(self.of(sample), axis + 1, example)))
             return
         if (rule := registry().rule(BatchingRule, line.sym.id)) is not None:
             try:
