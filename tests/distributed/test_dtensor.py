@@ -144,3 +144,35 @@ def test_fully_shard_on_two_axes(world, kind):
     else:
         outer = mesh["outer"]
         assert_trains_alike(lambda model: sharded(tensor_parallel(model, mesh["inner"]), outer), outer.get_local_rank())
+
+
+@two_ranks
+def test_ranks_may_branch_on_their_data_after_a_gather(world):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if (x > 0).all() else -x)
+
+    torch.manual_seed(0)
+    reference, model = Branching(3, 4), Branching(3, 4)
+    model.load_state_dict(reference.state_dict())
+    model = strict(fully_shard(model, mesh=init_device_mesh("cpu", (world,))))
+    for step in range(3):
+        x = torch.ones(2, 3) * (-2) ** (step + dist.get_rank())
+        torch.testing.assert_close(model(x), reference(x))
+
+
+@two_ranks
+def test_an_optimizers_step(world):
+    mesh, results = init_device_mesh("cpu", (world,)), []
+    for compile in (lambda step: step, strict):
+        torch.manual_seed(0)
+        weight = nn.Parameter(distribute_tensor(torch.randn(4, 3), mesh, [Shard(0)]))
+        weight.grad = weight.detach().sin()
+        optimizer = torch.optim.AdamW([weight], 0.1)
+        optimizer.step()
+        step = compile(optimizer.step)
+        for _ in range(4):
+            step()
+        results.append(weight.to_local())
+    torch.testing.assert_close(*results)
+    assert thunder.cache_misses(step) == 1

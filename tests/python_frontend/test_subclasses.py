@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance.judging import compiles_like_eager
+from conformance.judging import compiles_like_eager, falls_back_like_eager
 from support import names, strict
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -200,6 +200,28 @@ def test_a_gradient_of_a_gradient_through_a_tracked_subclass_raises():
     x = pair(3).requires_grad_()
     with pytest.raises(RuntimeError, match="create_graph=True cannot go through a Pair"):
         torch.autograd.grad(strict(lambda x: x.sin())(x), x, pair(3), create_graph=True)
+
+
+@compiles_like_eager
+def test_a_custom_function_that_saves_a_frozen_weight(compile):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return F.linear(x, weight)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad @ ctx.saved_tensors[0], None
+
+    weight, x = int8(), torch.randn(2, 4, requires_grad=True)
+    return torch.autograd.grad(compile(lambda x: Product.apply(x, weight))(x).sin().sum(), x)
+
+
+@falls_back_like_eager
+def test_a_subclass_inside_a_transform(compile):
+    weight = int8()
+    return compile(torch.func.vmap(lambda x: F.linear(x, weight)))(torch.randn(2, 4))
 
 
 def test_the_cache_holds_no_member_alive():

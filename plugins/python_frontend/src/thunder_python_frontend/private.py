@@ -291,11 +291,11 @@ def is_faking() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-def symbolic_int(node: Any) -> torch.SymInt:
-    """Make a `SymInt` of a node."""
-    import torch.fx.experimental.sym_node  # which gives the class its operators
+def symbolic_number(node: Any) -> torch.SymInt | torch.SymFloat:
+    """Make a `SymInt` or a `SymFloat` of a node."""
+    import torch.fx.experimental.sym_node  # which gives the classes their operators
 
-    return torch.SymInt(node)
+    return torch.SymInt(node) if node.is_int() else torch.SymFloat(node)
 
 
 def jagged_axis(batch: Any) -> Any:

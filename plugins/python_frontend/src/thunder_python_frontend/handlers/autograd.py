@@ -108,6 +108,7 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
                 return _used(state, state.call(attributes.get_attribute(state, cls, "backward"), (context, *grads), {}))
         finally:
             state.backward.is_running = outer
+            context.saved_tensors = state.subclasses.with_members(context.saved_tensors)
             state.backward.watch_context(context, cls.__name__)
             for device_type in autocasting:
                 torch.set_autocast_enabled(device_type, True)
@@ -117,8 +118,9 @@ def apply_function(state: TracingState, cls: type, *args: Any, **kwargs: Any) ->
             return _used(state, state.call(attributes.get_attribute(state, cls, "jvp"), (context, *tangents), {}))
 
     jvp = run_jvp if transform_symbols.enter_duals in entries else None
+    tracked = [None if (flat := state.subclasses.find(arg)) and not flat.form.requires_grad else arg for arg in args]
     with _recording(state):
-        result = state.recorder.custom_function(args, run_forward, run_backward, _is_once_differentiable(cls), jvp)
+        result = state.recorder.custom_function(tracked, run_forward, run_backward, _is_once_differentiable(cls), jvp)
     state.effects.note_result(result)
     return result
 

@@ -96,7 +96,7 @@ class Attempt:
         """Guard the function and its arguments, and give them as the program gets them."""
         prologue = self.state.prologue
         externals = self.state.externals
-        prologue.note("the arguments", f"{len(args)} by position and {list(kwargs)} by keyword")
+        prologue.note("the list of arguments", f"{len(args)} by position and {list(kwargs)}")
         prologue.check(ArgumentsAre(prologue.args, prologue.kwargs, len(args), tuple(kwargs)))
         if target is None:
             target = args[0]

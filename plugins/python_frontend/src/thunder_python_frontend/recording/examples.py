@@ -137,6 +137,8 @@ class Examples:
         if not isinstance(value, torch.Tensor):
             return value
         found = self._proxies.get(id(self.visible(value)))
+        if found is None and type(value) not in (torch.Tensor, torch.nn.Parameter):
+            raise CannotCompile(f"it gives a {type(value).__name__} to autograd inside the call")
         if found is None:
             raise CannotCompile("it uses a tensor that came from code which cannot be traced")
         return found[1]

@@ -42,6 +42,7 @@ from thunder_python_frontend.recording.attention import with_choice
 from thunder_python_frontend.recording.callables import function_behind, is_operator, takes_proxies
 from thunder_python_frontend.recording.context import AutogradNotes
 from thunder_python_frontend.recording.eager_layout import match_eager_layout
+from thunder_python_frontend.recording.early_checks import with_early_checks
 from thunder_python_frontend.recording.examples import Examples, require_ordinary
 from thunder_python_frontend.recording.observation import record_opaque
 from thunder_python_frontend.recording.python_draws import record_draw
@@ -395,6 +396,7 @@ class Recorder:
         self.examples.data_sizes.fix_ambiguous_layouts(self.builder.lines, tree_map(self.examples.proxy, output))
         lines = autograd.with_flags_set_late(self.trace, self.trace.bound_symbols)
         autograd.require_unwritten(lines, self.autograd.read_by_backward)
+        lines = with_early_checks(lines)
         effect = None
         for line in lines:
             if effect is not None and Tag.CHECK in line.tags:

@@ -14,6 +14,7 @@ from thunder_core.ir.proxies import BoolProxy
 from thunder_core.plugins import registry
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import libraries
+from thunder_python_frontend.files import is_installed_file
 from thunder_python_frontend.recording.callables import is_operator
 from thunder_python_frontend.recording.direct_reads import printing_as
 from thunder_python_frontend.recording.queries import CONSTANT_ATTRIBUTES
@@ -151,8 +152,9 @@ def call_subclass(state: TracingState, function: Any, args: tuple[Any, ...], kwa
     """Run the code of a tensor subclass for real, and record what it does to plain tensors."""
 
     def argument(value: Any) -> Any:
-        value = value.specialize() if has_type(value, NumberProxy) else value
-        is_named = has_type(value, (types.FunctionType, enum.Enum)) or is_operator(value)
+        value = value.specialize() if has_type(value, NumberProxy) and type_of(value) is not float else value
+        is_a_librarys = type(value) is types.FunctionType and is_installed_file(value.__code__.co_filename)
+        is_named = is_a_librarys or has_type(value, enum.Enum) or (callable(value) and is_operator(value))
         return value if is_named else prepared(state, function, value)
 
     args, kwargs = copy_containers(state, (args, kwargs), argument)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -48,6 +49,13 @@ class Subclasses:
         """Give the flat form of a tensor, if it has one."""
         found = self._flat.get(id(tensor))
         return None if found is None else found[1]
+
+    def with_members(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Give the values with its plain tensors in the place of each subclass's."""
+        pairs = [(value, self.find(value)) for value in values]
+        if all(flat is None for _, flat in pairs):
+            return tuple(values)
+        return tuple(leaf for value, flat in pairs for leaf in ([value] if flat is None else flat.leaves))
 
     def add(self, tensor: torch.Tensor, flat: Flat) -> None:
         """Keep the flat form for as long as the program holds the tensor."""

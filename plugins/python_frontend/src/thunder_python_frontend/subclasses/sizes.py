@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from thunder_core import Size
+from thunder_core import FloatProxy, Size
+from thunder_core.ir.proxies import BoolProxy
 from thunder_core.ir.sizes import size_max, size_min
 from thunder_python_frontend import private
 
@@ -20,13 +21,13 @@ class SizeNode:
     shape_env = None
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self.value = bool(value) if isinstance(value, BoolProxy) else value
 
     def is_int(self) -> bool:
         return type(self.value) in (int, Size)
 
     def is_float(self) -> bool:
-        return type(self.value) is float
+        return type(self.value) in (float, FloatProxy)
 
     def is_bool(self) -> bool:
         return type(self.value) is bool
@@ -35,7 +36,7 @@ class SizeNode:
         return False
 
     def is_symbolic(self) -> bool:
-        return type(self.value) is Size
+        return type(self.value) in (Size, FloatProxy)
 
     def is_constant(self) -> bool:
         return not self.is_symbolic()
@@ -108,8 +109,8 @@ for _name, _function in _OPERATIONS.items():
 
 
 def to_torch(value: Any) -> Any:
-    """Give a `SymInt` for a symbolic size, and any other value as it is."""
-    return private.symbolic_int(SizeNode(value)) if type(value) is Size else value
+    """Give a `SymInt` or a `SymFloat` for a run-time number, and any other value as it is."""
+    return private.symbolic_number(SizeNode(value)) if type(value) in (Size, FloatProxy) else value
 
 
 def from_torch(value: Any) -> Any:
