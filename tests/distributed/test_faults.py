@@ -16,7 +16,7 @@ from distributed.training import (
     two_ranks,
     wrapped,
 )
-from support import callees_of, strict
+from support import strict
 from torch import nn
 
 import thunder
@@ -59,13 +59,9 @@ def parting(step, rank):
 @each_strategy
 def test_ranks_that_take_different_branches(world, strategy):
     reference, model = make(Branching)
-    model = wrapped(model, strategy, jit=strict if strategy == "ddp" else thunder.jit)
+    model = wrapped(model, strategy, jit=strict)
     assert_trains_like(reference, model, batch=parting, steps=range(5))
     stats = thunder.compile_stats(model)
-    if strategy != "ddp":  # the gathers precede the check, so they run apart, and the rest is compiled
-        (stats,) = (
-            thunder.compile_stats(each) for each in callees_of(model) if each.__qualname__ == "Branching.forward"
-        )
     assert (stats.cache_misses, stats.fallbacks) == (2, [])
 
 
@@ -113,7 +109,7 @@ def test_a_check_that_fails_on_one_rank_repeats_no_collective(world, place):
             result = jitted(x)
         assert started == ["allreduce"] * 2
         torch.testing.assert_close(result, program(x))
-    assert bool(thunder.compile_stats(jitted).fallbacks) == (place != "before")
+    assert bool(thunder.compile_stats(jitted).fallbacks) == (place == "on the result")
 
 
 @two_ranks

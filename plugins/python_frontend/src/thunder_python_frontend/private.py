@@ -311,8 +311,9 @@ def longest_sequence(batch: Any) -> Any:
 def like_its_gradient(tensor: Any) -> Any:
     """Make a subclass's tensor with the metadata that it asks its gradient to have. Its values do not matter."""
     if type(tensor).__name__ != "DTensor":
-        return tensor.__coerce_tangent_metadata__()
-    from torch.distributed.tensor import Replicate  # its own method would use up the mask of a partial embedding
+        like = tensor.detach()
+        return like.__coerce_tangent_metadata__() if hasattr(like, "__coerce_tangent_metadata__") else like
+    from torch.distributed.tensor import Replicate  # its own methods would use up the mask of a partial embedding
 
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
     return tensor.from_local(

@@ -139,9 +139,7 @@ class SubclassCall:
         if not positions:
             raise CannotCompile(f"it computes a {type(tensor).__name__} whose members cannot hold its gradient")
         with self._state.recorder.builder.recording(), torch.no_grad():
-            like = self._dispatcher.run(torch.Tensor.detach, tensor)
-            if hasattr(like, "__coerce_tangent_metadata__"):
-                like = self._dispatcher.run(private.like_its_gradient, like)
+            like = self._dispatcher.run(private.like_its_gradient, tensor)
         own = flatten(tensor)[0]
         if type(like) is not own.kind:
             raise CannotCompile(f"{own.kind.__name__}.detach() gives a {type(like).__name__}")
