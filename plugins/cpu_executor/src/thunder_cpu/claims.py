@@ -10,19 +10,19 @@ from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
 from thunder_core.ir.sizes import example
 from thunder_cpu.llvm.dtypes import HALVES
 from thunder_cpu.math.operations import supports
+from thunder_cpu.matmul_costs import MANY_ROWS, is_packed
 from thunder_cpu.processor import host
 from thunder_cpu.runtime.launcher import DTYPE_CODES
 from thunder_cpu.target import CPU
-from thunder_cpu.windows.convolutions import Convolution
+from thunder_cpu.windows.convolutions import Convolution, suits_planes
 from thunder_cpu.windows.rules import can_lower_window, is_convolution, is_window
-from thunder_loops import Matmul, Plan, can_lower
-from thunder_loops.ir.extents import estimate, numel
+from thunder_loops import Plan, can_lower
+from thunder_loops.ir.extents import numel
 
 MAX_MATMUL_ROWS = 128
 SMALL_MATMUL = 64**3  # multiply-adds for one matrix of a batch
 MAX_MATMUL_DEPTH = 1 << 15  # terms of one result, which are summed in float32
-FEW_WEIGHTS = 10_000
-SMALL_CONVOLUTION = 100_000_000  # multiply-adds
+FEW_OUTPUTS = 8  # channels of one group
 MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
 
@@ -59,41 +59,32 @@ def _can_fuse_matmul(line: BoundSymbol) -> bool | Decline:
     matrix = math.prod(map(example, right.shape[-2:]))
     if all(isinstance(size, int) and size <= CPU.tiny_matrix for size in right.shape[-2:]):
         return True
-    if left.dtype in HALVES and rows > 8 and host().multiplies_halves:
+    if left.dtype in HALVES and rows > 8 and host().has_matrix_units_for(left.dtype):
         return Decline("PyTorch uses this processor's instructions for 16-bit matmuls")
-    if example(left.shape[-1]) > MAX_MATMUL_DEPTH:
-        return Decline(f"it does not multiply rows of over {MAX_MATMUL_DEPTH} elements")
-    if rows > MAX_MATMUL_ROWS and rows * matrix > SMALL_MATMUL:
-        return Decline(f"PyTorch's BLAS is as fast for a matmul of {rows} rows")
+    if example(left.shape[-1]) > MAX_MATMUL_DEPTH and rows < MANY_ROWS:
+        return Decline(f"it does not multiply a few rows of over {MAX_MATMUL_DEPTH} elements")
+    if rows > MAX_MATMUL_ROWS and rows * matrix > SMALL_MATMUL and not host().packs_well:
+        return Decline(f"on this processor PyTorch's BLAS is as fast for a matmul of {rows} rows")
     return True
 
 
 def _can_convolve(line: BoundSymbol) -> bool | Decline:
-    """Whether a convolution is small enough to gain from fusion.
-
-    PyTorch's convolutions run at the processor's peak once they are large enough to repay rearranging the data.
-    """
-    input, weight, result, window, groups, _, is_gradient = Convolution.of(line)
-    weights = weight.numel()
-    shape = [example(size) for size in result.shape]
-    if groups != 1:
-        return weights <= 25 * groups or Decline("PyTorch is as fast for large windows")
-    if input.dtype in HALVES or (example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1):
-        return Decline("PyTorch is as fast for 16-bit and for channels-last convolutions")
-    if weights > FEW_WEIGHTS and weights * math.prod(shape) // shape[1] > SMALL_CONVOLUTION:
-        return Decline("PyTorch is as fast for a convolution of this size")
-    patches = weights // shape[1] * math.prod(shape) // shape[1] * input.dtype.itemsize
-    if is_gradient and patches > MAX_PATCH_BYTES:
-        return Decline("the gradient of its weights would need too much memory")
-    # Vectors run along the image, and skip the edges that the window overhangs.
-    pixels = shape[2:]
-    computed = pixels[0] * math.prod(
-        n + (k - 1) // s for n, k, s in list(zip(pixels, window.kernel, window.stride))[1:]
-    )
-    lanes = host().vector_bytes // input.dtype.itemsize
-    if math.prod(pixels) < 0.85 * lanes * math.ceil(computed / lanes):
-        return Decline("its image is too small to fill vectors")
-    return True
+    input, weight, result, window, groups, is_transposed, is_gradient = Convolution.of(line)
+    shape = tuple(example(size) for size in result.shape)
+    is_channels_last = example(input.strides[1]) == 1 and math.prod(input.shape[2:]) > 1
+    if groups != 1 and groups == input.shape[1] == shape[1]:
+        return not is_gradient or weight.numel() <= 25 * groups or Decline("PyTorch is as fast for large windows")
+    is_small = groups == 1 and not is_transposed and suits_planes(shape, weight.shape, window, input.dtype)
+    if is_gradient:
+        patches = weight.numel() // shape[1] * math.prod(shape) // shape[1] * input.dtype.itemsize
+        if not is_small or is_channels_last:
+            return Decline("PyTorch is as fast for the gradients of this convolution")
+        return patches <= MAX_PATCH_BYTES or Decline("the gradient of its weights would need too much memory")
+    if is_small and not is_channels_last:
+        return True
+    if not host().packs_well or (input.dtype in HALVES and host().has_matrix_units_for(input.dtype)):
+        return Decline("on this processor PyTorch is as fast for such a convolution")
+    return shape[1] // groups >= FEW_OUTPUTS or Decline("it has too few output channels to fill vectors")
 
 
 def is_worth_compiling(region: Region) -> bool | Decline:
@@ -107,10 +98,12 @@ def is_worth_compiling(region: Region) -> bool | Decline:
 def too_large_conditions(plan: Plan) -> list[str]:
     """Python expressions, any of which means that a call's symbolic sizes are too large for the plan's matmuls."""
     conditions = []
-    for matmul in (part for part in plan.parts if isinstance(part, Matmul)):
-        if not isinstance(depth := matmul.extents[-1], int):
+    for matmul in plan.matmuls:
+        depth = matmul.extents[-1]
+        if not isinstance(depth, int) and not is_packed(matmul.with_axes_joined()):
             conditions.append(f"{depth} > {MAX_MATMUL_DEPTH}")
-        if not isinstance(rows := matmul.extents[-3], int):
-            limit = min(max(8 * estimate(rows), 32), 2 * MAX_MATMUL_ROWS)  # tiles are chosen for the traced size
-            conditions.append(f"{rows} > {limit} and {numel(matmul.extents[-3:])} > {SMALL_MATMUL}")
+        halves = [access.buffer.dtype for access in matmul.accesses if access.buffer.dtype in HALVES]
+        has_faster_library = not host().packs_well or any(map(host().has_matrix_units_for, halves))
+        if not isinstance(rows := matmul.extents[-3], int) and has_faster_library:
+            conditions.append(f"{rows} > {MAX_MATMUL_ROWS} and {numel(matmul.extents[-3:])} > {SMALL_MATMUL}")
     return list(dict.fromkeys(conditions))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from thunder_core import BoundSymbol, Decline, FusionSpec, KernelExecutor, KernelSpec, Region, Tag
+from thunder_core.executors.base import TimedFusion
 
 
 class CpuExecutor(KernelExecutor):
@@ -53,13 +54,13 @@ class CpuExecutor(KernelExecutor):
 
     def lower(self, region: Region) -> FusionSpec | Decline:
         from thunder_cpu.claims import is_worth_compiling
-        from thunder_cpu.lowering import lower
+        from thunder_cpu.lowering import lower, plan_for
         from thunder_loops import Unsupported
 
         if isinstance(verdict := is_worth_compiling(region), Decline):
             return verdict
         try:
-            return lower(region)
+            return lower(plan_for(region), len(region.inputs))
         except Unsupported as error:
             return Decline(str(error))
 
@@ -72,6 +73,11 @@ class CpuExecutor(KernelExecutor):
         from thunder_cpu.fusion import load_fusion
 
         return load_fusion(self, _WithoutMatmuls(), spec, binaries, region)
+
+    def timed(self, region: Region) -> TimedFusion:
+        from thunder_cpu.timing import timed
+
+        return timed(self, region)
 
 
 class _WithoutMatmuls(CpuExecutor):

@@ -13,7 +13,7 @@ from thunder_core.executors.ranking import get_always_executors
 from thunder_core.ir.layout import may_overlap_itself
 from thunder_core.pipeline.compilation import compilation_of
 from thunder_cpu import private
-from thunder_cpu.lowering import lower
+from thunder_cpu.lowering import lower, plan_for
 from thunder_cpu.runtime import guard_zones
 from thunder_cpu.runtime.launcher import DTYPE_CODES, Status, make_builtin
 from thunder_cpu.runtime.pool import pool
@@ -82,6 +82,7 @@ class _Recovery:
         self._region = region
         self._written = spec.launch["written"]
         self._variants: dict[Hashable, Fusion] = {}
+        self._retuned: dict[Hashable, Fusion] = {}
 
     def __call__(
         self, status: int, fusion: Fusion, numbers: Sequence[Any], *arguments: Any
@@ -130,8 +131,19 @@ class _Recovery:
             variant = self._variants[key] = compilation_of(self._region).resume("other strides", work)
         return variant(*arguments)
 
+    def retuned(self, reasons: Hashable, numbers: Sequence[Any], *arguments: Any) -> tuple[torch.Tensor, ...]:
+        """Run code for any sizes, whose tiles were chosen for the first call that came for the same `reasons`."""
+
+        def compile_for_these_sizes() -> Fusion:
+            plan = plan_for(self._region, examples={f"n{position}": n for position, n in enumerate(numbers)})
+            return self._executor.compile_spec(lower(plan, len(arguments), is_retuned=True), self._region)
+
+        if reasons not in self._retuned:
+            self._retuned[reasons] = compilation_of(self._region).resume("other tiles", compile_for_these_sizes)
+        return self._retuned[reasons](*arguments)
+
     def _compile_for(self, arguments: Sequence[Any]) -> Fusion:
-        return self._executor.compile_spec(lower(self._region, arguments), self._region)
+        return self._executor.compile_spec(lower(plan_for(self._region, arguments), len(arguments)), self._region)
 
     def _check(self, position: int, given: Any, shape: tuple[int, ...]) -> None:
         proxy: Any = self._region.inputs[position]

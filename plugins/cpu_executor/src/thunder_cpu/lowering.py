@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from thunder_core import FusionSpec, Region
 from thunder_cpu.claims import too_large_conditions
-from thunder_cpu.codegen.kernel_code import write_kernel
+from thunder_cpu.codegen.kernel_code import CLOCKS, write_kernel
 from thunder_cpu.llvm import linking
+from thunder_cpu.matmul_costs import off_tune_conditions
 from thunder_cpu.private import IS_PROFILING
 from thunder_cpu.processor import host
 from thunder_cpu.runtime.launcher import Argument, Earlier, TensorArgument, encode_arguments
 from thunder_cpu.runtime.pool import MIN_BYTES
-from thunder_cpu.target import CPU
+from thunder_cpu.target import target_for
 from thunder_loops import Extent, Plan, plan_region
 from thunder_loops.ir.extents import estimate
 from thunder_loops.ir.printing import format_dtype, format_tuple
 from thunder_loops.signature import Tensor
 
 
-def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
-    """Plan a region's loops, and write its kernel and its launch.
+def plan_for(region: Region, arguments: Sequence[Any] | None = None, examples: Mapping[str, int] | None = None) -> Plan:
+    """Plan a region's loops.
 
-    With `arguments`, the code is specialized for their integers and strides, in place of those of the region's proxies.
+    With `arguments`, they are specialized for those integers and strides, in place of the proxies'. With `examples`,
+    they are tuned for those values of the run-time numbers.
     """
-    plan = plan_region(region, arguments, target=CPU)
+    return plan_region(region, arguments, target=target_for(region), examples=examples)
+
+
+def lower(plan: Plan, inputs: int, *, is_retuned: bool = False, is_timed: bool = False) -> FusionSpec:
+    """Write a plan's kernel and its launch, which has this many inputs. A timed one also has the global `clocks`."""
     numbers = list(plan.signature.numbers.values())
     used = set(plan.buffers)
     tensors = [tensor for tensor in (*plan.signature.inputs.values(), *plan.signature.outputs) if tensor.buffer in used]
@@ -41,10 +47,14 @@ def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
         TensorArgument(t.buffer.dtype, tuple(map(expected, t.shape)), tuple(map(expected, t.strides))) for t in tensors
     ]
     keys: list[Hashable] = [*(number.name for number in numbers), *extents, *(tensor.buffer for tensor in tensors)]
-    code = write_kernel(plan, keys, host())
     passed = [*(number.name for number in numbers), *map(str, extents), *(tensor.buffer.name for tensor in tensors)]
+    if is_timed:
+        kinds.append(int)
+        keys.append(CLOCKS)
+        passed.append(CLOCKS)
+    code = write_kernel(plan, keys, host())
     launch = {
-        "python": _write_launch(plan, len(region.inputs), passed),
+        "python": _write_launch(plan, inputs, passed, [] if is_retuned else off_tune_conditions(plan)),
         "layouts": _write_layouts(plan),
         "written": _written_inputs(plan),
         "arguments": encode_arguments(kinds),
@@ -54,19 +64,22 @@ def lower(region: Region, arguments: Sequence[Any] | None = None) -> FusionSpec:
     return FusionSpec(tuple(map(linking.spec_for, code.sources)), launch)
 
 
-def _write_launch(plan: Plan, count: int, passed: Sequence[str]) -> str:
+def _write_launch(plan: Plan, count: int, passed: Sequence[str], off_tune: Sequence[str]) -> str:
     signature = plan.signature
     parameters = ", ".join(f"a{position}" for position in range(count))
     lines = [f"{number.name} = {number.expression}" for number in signature.numbers.values()]
     if signature.positive:
         lines.append(f"if {' or '.join(f'{size} < 1' for size in signature.positive)}:")
         lines.append(f"    return recover.specialized({parameters})")
-    if conditions := too_large_conditions(plan):
-        lines.append(f"if {' or '.join(conditions)}:")
+    numbers = format_tuple(number.name for number in signature.numbers.values())
+    if too_large := too_large_conditions(plan):
+        lines.append(f"if {' or '.join(too_large)}:")
         lines.append(f"    return recover.without_matmuls({parameters})")
+    if off_tune:
+        lines.append(f"if {' or '.join(off_tune)}:")
+        lines.append(f"    return recover.retuned(({', '.join(off_tune)},), {numbers}, {parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
     lines.append(f"if status := (recorded if {IS_PROFILING} else kernel)({', '.join(passed)}):")
-    numbers = format_tuple(number.name for number in signature.numbers.values())
     lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
     if written := _written_inputs(plan):
         lines.append(f"mark_written({format_tuple(f'a{position}' for position in written)})")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import torch
 
 from thunder_cpu.settings import vector_bits
 
@@ -33,9 +34,19 @@ class Processor:
         return not self.is_x86 or "+fma" in self.features.split(",")
 
     @property
-    def multiplies_halves(self) -> bool:
-        """Whether it has instructions that multiply 16-bit floats."""
-        return not {"+avx512bf16", "+avx512fp16", "+amx-bf16", "+bf16"}.isdisjoint(self.features.split(","))
+    def packs_well(self) -> bool:
+        """Whether the kernels for large matmuls have been measured on its kind: x86-64 with AVX2 or AVX-512."""
+        return self.is_x86 and self.fuses_multiply_add and "+avx2" in self.features.split(",")
+
+    def has_matrix_units_for(self, dtype: torch.dtype) -> bool:
+        """Whether it multiplies this 16-bit float with instructions that only PyTorch uses, such as AMX."""
+        features = {"+amx-bf16", "+bf16"} if dtype == torch.bfloat16 else {"+amx-fp16", "+avx512fp16", "+fullfp16"}
+        return not features.isdisjoint(self.features.split(","))
+
+    @property
+    def multiplies_bfloat16_pairs(self) -> bool:
+        """Whether it has AVX-512's dot product of bfloat16 pairs."""
+        return "+avx512bf16" in self.features.split(",")
 
     @property
     def converts_float16(self) -> bool:

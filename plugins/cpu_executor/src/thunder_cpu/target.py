@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
+from thunder_core import Region, tensors_among
+from thunder_core.ir.proxies import size_in_bytes
+from thunder_core.ir.sizes import example
+from thunder_cpu.matmul_costs import is_packed, multiplies_narrow, pays_by_rows
 from thunder_cpu.short_axes import with_packed_loads, without_short_axes
-from thunder_cpu.windows.rules import WINDOW_RULES
+from thunder_cpu.windows.rules import RULES_FOR_PLANES, WINDOW_RULES, is_convolution
 from thunder_loops import Target
 
 _INLINE = {"div": 4, "reciprocal": 4, "sqrt": 5, "rsqrt": 8, "exp": 12, "exp2": 12, "log": 16, "tanh": 16, "erf": 16}
@@ -21,6 +27,10 @@ CPU = Target(
     before_merging=without_short_axes,
     after_merging=with_packed_loads,
     tiny_matrix=4,  # such as a change of colour space or a rotation
+    tiles=is_packed,
+    by_rows=pays_by_rows,
+    multiplies_narrow=multiplies_narrow,
+    prologue_elements=1 << 15,
     enough_rows=8,
     short_column=32,
     long_run=64,
@@ -28,6 +38,20 @@ CPU = Target(
     longest_cached_column=1 << 10,
     cached_elements=1 << 18,
 )
+
+_FOR_PLANES = dataclasses.replace(CPU, rules=RULES_FOR_PLANES)
+
+
+def target_for(region: Region) -> Target:
+    """The target for a region. Its images are channels-last, unless many must leave it in the other layout."""
+    convolved = [out for line in region.primitives if is_convolution(line) for out in line.flat_proxy_outs]
+    planar = [
+        tensor
+        for tensor in tensors_among(region.outputs)
+        if tensor.ndim > 2 and example(tensor.strides[1]) > example(tensor.strides[-1])
+    ]
+    return _FOR_PLANES if 4 * sum(map(size_in_bytes, planar)) > sum(map(size_in_bytes, convolved)) else CPU
+
 
 cost_of = CPU.cost_of
 iteration_cost = CPU.iteration_cost

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from thunder_loops.ir.loops import Loop
+import torch
+
+from thunder_loops.ir.extents import Extent
+from thunder_loops.ir.loops import Loop, Matmul
 
 Rule = Callable[..., Any]
 """Takes the shapes of a line's results and then its arguments, with a `Value` for each tensor. Gives the results."""
@@ -55,6 +58,18 @@ class Target:
 
     tiny_matrix: int = 0
     """A matmul with a matrix of at most this many rows and columns is written out as multiplications and sums."""
+
+    tiles: Callable[[Matmul], bool] = lambda matmul: False
+    """Whether a matmul is computed in tiles, which the loops around it may share."""
+
+    by_rows: Callable[[Any], bool] = lambda nest: False
+    """Whether a `MatmulNest` is worth having although each tile must then have all of its matmuls' columns."""
+
+    multiplies_narrow: Callable[[torch.dtype, int, Extent], bool] = lambda dtype, rows, depth: False
+    """Whether both operands of a matmul of 16-bit floats are to stay narrow. Otherwise the left one is widened."""
+
+    prologue_elements: int | None = None
+    """A matmul's right operand of more elements than this is computed as the matmul needs it."""
 
     enough_rows: int = 1
     """The fewest rows of a nest that its threads can share well."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -153,6 +153,20 @@ class FUEL_LEVEL(enum.Enum):
     UNLIMITED = enum.auto()
 
 
+@attrs.frozen
+class TimedPart:
+    """What one step of a fusion, such as a loop or a matmul, took in one call."""
+
+    primitives: Sequence[int]  # their positions in the region
+    seconds: float
+    bytes: int
+    flops: int  # of its matmuls
+
+
+TimedFusion = Callable[..., tuple[Any, Sequence[TimedPart]]]
+"""Takes a region's inputs, and gives its outputs and the parts of that call. There may be no parts."""
+
+
 class FusionExecutor(Executor):
     """An executor that compiles regions of primitives. The core finds the regions."""
 
@@ -172,6 +186,10 @@ class FusionExecutor(Executor):
         """Begin to compile a region, and return what finishes that. A trace's regions all start before any finishes."""
         compiled = self.compile_region(region)
         return compiled if isinstance(compiled, Decline) else lambda: compiled
+
+    def timed(self, region: Region) -> TimedFusion | None:
+        """The region's fusion with a clock on each of its steps, for a profile. Without one it is timed whole."""
+        return None
 
     def spec_of(self, compiled: Callable[..., Any]) -> FusionSpec | None:
         """The data from which one of its compiled regions can be made again, if there is such data."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import operator
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from thunder_cpu.codegen.matmul_tiling import tile_matmul_nest
 from thunder_cpu.codegen.matmuls import tile_matmul
-from thunder_cpu.codegen.phases import BLOCK_LENGTH, CHUNK, WORTH_THREADS, Phase, task_name
+from thunder_cpu.codegen.phases import BLOCK_HEIGHT, BLOCK_LENGTH, CHUNK, WORTH_THREADS, Phase, task_name
 from thunder_cpu.codegen.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.codegen.tiling import tile_nest
 from thunder_cpu.llvm.builder import Function, Module, Value
@@ -18,10 +21,11 @@ from thunder_cpu.llvm.linking import torch_function
 from thunder_cpu.processor import Processor
 from thunder_cpu.runtime import guard_zones
 from thunder_cpu.runtime.launcher import Status, slot_of
-from thunder_loops import Buffer, Extent, Nest, Plan
+from thunder_loops import Buffer, Extent, MatmulNest, Nest, Plan
 from thunder_loops.ir.extents import estimate, known_at_most
 
 MAX_STACK_BYTES = 64 << 10
+CLOCKS = "clocks"
 SLICE = "slice"
 SLICES = "slices"
 THREADS = "threads"
@@ -37,8 +41,13 @@ class KernelCode(NamedTuple):
 
 
 def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
-    """Write the LLVM IR of a plan. `arguments` are its numbers and buffers, in the order of their slots."""
-    phases = _tile(plan, processor)
+    """Write the LLVM IR of a plan. `arguments` are its numbers and buffers, in the order of their slots.
+
+    If `CLOCKS` is among them, it is the address of a `timespec` for the start of each part, and one for the end.
+    """
+    parts = _tile(plan, processor)
+    phases = [phase for part in parts for phase in part]
+    starts = list(itertools.accumulate(map(len, parts), initial=0)) if CLOCKS in arguments else []
     function = Function(Module())
     slots = function.parameter("slots", "ptr")
     frame = _Frame(function, slots, Routines(function.module))
@@ -53,6 +62,7 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
     may_have_failed = False
     with frame.memory_for(_share_memory(_lifetimes(phases))):
         for number, phase in enumerate(phases):
+            _read_clock(frame, starts, number)
             with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
                 if phase.grid:
                     frame.call(_write_launch(phase, workers[number], frame.routines, number < interruptible))
@@ -60,20 +70,31 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
                     frame.run(phase.jobs)
             may_fail = bool(phase.scratch) or any(job.may_raise for job in phase.jobs) or number < interruptible
             may_have_failed |= may_fail
+        _read_clock(frame, starts, len(phases))
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(phase.work) for phase in phases) > WORTH_THREADS
     return KernelCode(function.module.sources(), runs_long)
 
 
-def _tile(plan: Plan, processor: Processor) -> list[Phase]:
+def _read_clock(frame: _Frame, starts: Sequence[int], phase: int) -> None:
+    for part in (part for part, start in enumerate(starts) if start == phase):
+        clock = frame.function.constant(time.CLOCK_MONOTONIC, "i32")
+        frame.function.call("clock_gettime", [clock, frame.lookup(CLOCKS, "ptr").offset(2 * part, "i64")], "i32")
+
+
+def _tile(plan: Plan, processor: Processor) -> list[list[Phase]]:
+    """The phases of each part."""
     touched = [dict.fromkeys(access.buffer for access in part.reads + part.writes) for part in plan.parts]
     users = collections.Counter(buffer for buffers in touched for buffer in buffers)
-    phases: list[Phase] = []
+    phases: list[list[Phase]] = []
     for part, buffers in zip(plan.parts, touched):
+        private = [buffer for buffer in buffers if users[buffer] == 1]
         if isinstance(part, Nest):
-            phases += tile_nest(part, [buffer for buffer in buffers if users[buffer] == 1], processor)
+            phases.append(tile_nest(part, private, processor))
+        elif isinstance(part, MatmulNest):
+            phases.append(tile_matmul_nest(part, private, processor))
         else:
-            phases += tile_matmul(part, processor)
+            phases.append(tile_matmul(part, processor))
     return phases
 
 
@@ -209,8 +230,8 @@ def _is_short(work: Extent) -> bool:
 
 def _count_tasks(phase: Phase, frame: _Frame) -> list[Value]:
     """Count the tasks along each axis of the grid."""
-    *outer, last = map(frame.index, phase.grid)
-    return [*outer, (last + (phase.block - 1)).binary("udiv", phase.block)]
+    sizes = zip(map(frame.index, phase.grid), phase.blocks)
+    return [size if block == 1 else (size + (block - 1)).binary("udiv", block) for size, block in sizes]
 
 
 def _write_launch(phase: Phase, worker: Callee, routines: Routines, handles_signals: bool) -> Callee:
@@ -284,8 +305,9 @@ def _write_worker(phase: Phase, routines: Routines) -> Callee:
         for axis in reversed(range(1, len(counts))):
             frame.local[task_name(axis)], task = task.binary("urem", counts[axis]), task.binary("udiv", counts[axis])
         frame.local[task_name(0)] = task
-        remaining = frame.index(phase.grid[-1]) - frame.local[task_name(len(counts) - 1)] * phase.block
-        frame.local[BLOCK_LENGTH] = remaining.intrinsic("smin", phase.block)
+        for name, axis in zip((BLOCK_LENGTH, BLOCK_HEIGHT), reversed(range(len(counts)))):
+            remaining = frame.index(phase.grid[axis]) - frame.local[task_name(axis)] * phase.blocks[axis]
+            frame.local[name] = remaining.intrinsic("smin", phase.blocks[axis])
         frame.run(phase.jobs)
 
     def run_chunk(chunk: Value, carried: list[Value]) -> None:
@@ -297,6 +319,7 @@ def _write_worker(phase: Phase, routines: Routines) -> Callee:
         function.loop(*_share(first, last, frame), run_task)
 
     frame.local[BLOCK_LENGTH] = function.constant(phase.block)  # scratch is sized for the longest block
+    frame.local[BLOCK_HEIGHT] = function.constant(phase.outer_block)
     with frame.memory_for([[buffer] for buffer in phase.scratch]):
         function.loop(begin, end, run_task if phase.chunks is None else run_chunk)
     if phase.needs_fence:

@@ -12,16 +12,17 @@ from dataclasses import dataclass
 
 import torch
 
-from thunder_cpu.codegen.phases import WORTH_THREADS, Phase, block_length, within_task
+from thunder_cpu.codegen.phases import WORTH_THREADS, Phase, block_length, task_name, within_task
+from thunder_cpu.codegen.prologues import prologue_in_task
 from thunder_cpu.codegen.routines import Routine
 from thunder_cpu.codegen.tiling import tile_loop
 from thunder_cpu.llvm import dtypes, memory
 from thunder_cpu.llvm.builder import Module, Value
 from thunder_cpu.llvm.memory import SCALAR, Lanes
 from thunder_cpu.processor import Processor
-from thunder_loops import Access, Buffer, Extent, Matmul
+from thunder_loops import Access, Buffer, Extent, Matmul, Unknown
 from thunder_loops.ir.axes import in_memory_order
-from thunder_loops.ir.extents import dense_strides, estimate, exact_quotient, numel
+from thunder_loops.ir.extents import dense_strides, estimate, exact_quotient, extent_of, numel
 from thunder_loops.ir.loops import copy_loop
 
 CACHED_BYTES = 128 << 10  # weights that are larger probably come from memory
@@ -35,6 +36,8 @@ LAYER = 512  # terms that are added one after another, before their sum is added
 def tile_matmul(step: Matmul, processor: Processor) -> list[Phase]:
     """Choose how a matmul is vectorized and shared among threads, and give its phases."""
     lanes = processor.vector_bytes // step.result.buffer.dtype.itemsize
+    if step.prologue:
+        return _with_prologue(step, processor)
     if len(step.taps) > 1:  # its columns are dense
         return [_shared_among_threads(step, _OuterProducts, COLUMNS, processor)]
     is_narrow = step.right.buffer.dtype != step.result.buffer.dtype  # then only vectors of it widen cheaply
@@ -58,6 +61,27 @@ def tile_matmul(step: Matmul, processor: Processor) -> list[Phase]:
         left = step.left if step.left.strides[ROWS] == 1 else _packed(step, step.left, ROWS, processor, phases)
         step = _transposed(Matmul(step.extents, left, step.right, step.result))
     return [*phases, _shared_among_threads(step, job_type, shared_axis, processor)]
+
+
+def _with_prologue(step: Matmul, processor: Processor) -> list[Phase]:
+    """Make tasks that compute a few columns of the right operand, and use them while they are in the nearest cache."""
+    phases: list[Phase] = []
+    *batch, rows, columns, depth = step.extents
+    job_type: type[_Tiles] = _DotProducts if step.right.strides[DEPTH] == 1 else _OuterProducts
+    if job_type is _DotProducts and step.left.strides[DEPTH] != 1:
+        step = dataclasses.replace(step, left=_packed(step, step.left, DEPTH, processor, phases))
+    block = 4 if job_type is _DotProducts else 64
+    task = extent_of(Unknown(task_name(len(batch)), 0))
+
+    def in_task(access: Access) -> Access:
+        as_grid = access._replace(strides=(*access.strides[:ROWS], access.strides[COLUMNS]))
+        return within_task(as_grid, len(batch) + 1, block)._replace(strides=access.strides[ROWS:])
+
+    part = step.readdressed((rows, block_length(columns, block), depth), in_task)
+    part, jobs = prologue_in_task(part, task * block, block, processor)
+    work = numel(step.extents) + 4 * numel(batch) * columns * depth
+    product = job_type(part, processor, None)
+    return [*phases, Phase([*jobs, product], work, (*batch, columns), block, scratch=[part.right.buffer])]
 
 
 def _transposed(step: Matmul) -> Matmul:

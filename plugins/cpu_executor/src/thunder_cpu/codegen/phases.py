@@ -12,6 +12,7 @@ from thunder_loops.ir.extents import exact_quotient, extent_of, terms_of
 # The unknowns that tell a job which task it is in, besides those of `task_name`.
 CHUNK = "chunk"
 BLOCK_LENGTH = "length"
+BLOCK_HEIGHT = "height"  # its length along the grid's last axis but one
 
 WORTH_THREADS = 120_000
 """Work, in iterations times their cost, that takes several times as long as waking a thread."""
@@ -21,9 +22,9 @@ WORTH_THREADS = 120_000
 class Phase:
     """Jobs that run once for each task of a grid, or just once if the grid is empty.
 
-    A task has one index of each axis but the last, and `block` indices of that. Its jobs find them in unknowns. A
-    reduction across tasks takes a fixed number of `chunks`, each with results of its own, so that the number of threads
-    cannot change a sum.
+    A task has `block` indices of the last axis, `outer_block` of the one before, and one of each other. Its jobs find
+    them in unknowns. A reduction across tasks takes a fixed number of `chunks`, each with results of its own, so that
+    the number of threads cannot change a sum.
     """
 
     jobs: Sequence[Job]
@@ -34,17 +35,23 @@ class Phase:
     before_each_chunk: Sequence[Job] = ()
     scratch: Sequence[Buffer] = ()  # that each thread has its own of
     needs_fence: bool = False  # because some stores go past the cache
+    outer_block: int = 1
+
+    @property
+    def blocks(self) -> list[int]:
+        """How many indices a task has, along each axis of the grid."""
+        return [*[1] * len(self.grid), self.outer_block, self.block][2:]
 
 
-def block_length(extent: Extent, block: int) -> Extent:
+def block_length(extent: Extent, block: int, name: str = BLOCK_LENGTH) -> Extent:
     """How many indices of an axis a task has: the last one may have fewer."""
     is_even = block == 1 or exact_quotient(extent, block) is not None
-    return block if is_even else extent_of(Unknown(BLOCK_LENGTH, block, is_positive=True))
+    return block if is_even else extent_of(Unknown(name, block, is_positive=True))
 
 
 def is_bounded(extent: Extent) -> bool:
     """Whether the extent is never more than its estimate."""
-    return all(unknown.name == BLOCK_LENGTH for monomial, _ in terms_of(extent) for unknown in monomial)
+    return all(unknown.name in (BLOCK_LENGTH, BLOCK_HEIGHT) for monomial, _ in terms_of(extent) for unknown in monomial)
 
 
 def task_name(axis: int) -> str:

@@ -87,11 +87,11 @@ def store_interleaved(pointer: Value, values: list[Value], lanes: Lanes) -> None
     )
 
 
-def prefetch(pointer: Value, size: int) -> None:
-    """Ask for `size` bytes. An address outside every tensor is harmless."""
-    for_reading, keep_close, is_data = (pointer.function.constant(number, "i32") for number in (0, 3, 1))
+def prefetch(pointer: Value, size: int, is_near: bool = True) -> None:
+    """Ask for `size` bytes, for the first or the second level of cache. An address outside every tensor is harmless."""
+    for_reading, locality, is_data = (pointer.function.constant(n, "i32") for n in (0, 3 if is_near else 2, 1))
     for offset in range(0, size, CACHE_LINE):
-        pointer.function.call("llvm.prefetch.p0", [pointer.offset(offset), for_reading, keep_close, is_data], "void")
+        pointer.function.call("llvm.prefetch.p0", [pointer.offset(offset), for_reading, locality, is_data], "void")
 
 
 def _addresses(pointer: Value, type: str, stride: int | Value, lanes: Lanes) -> list[Value]:

@@ -1,4 +1,7 @@
-"""Convolutions and their gradients, as values. The rules take PyTorch's own arguments."""
+"""Convolutions and their gradients, as values. The rules take PyTorch's own arguments.
+
+They convolve directly. Winograd's method would spread an infinity or a huge value to its neighbours.
+"""
 
 from __future__ import annotations
 
@@ -8,37 +11,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from thunder_core import BoundSymbol, Decline
-from thunder_cpu.windows.sliding import MAX_TAPS, covered_sizes, padded_to, taps
+from thunder_cpu.processor import host
+from thunder_cpu.windows.channels_last import convolve_channels_last, permuted, to_channels_first, to_channels_last
+from thunder_cpu.windows.sliding import MAX_TAPS, Window, covered_sizes, padded_to, taps
 from thunder_loops.graph import builders
 from thunder_loops.graph.builders import Shape, apply, cast, constant, row_major, widened
 from thunder_loops.graph.values import MatmulValue, Strided, Value, Walk
 from thunder_loops.ir.extents import Extent, contiguous_strides, estimate, numel
-from thunder_prims.clang.shapes import for_each_axis
 
 CONVOLUTION = "torch.convolution"
 CONVOLUTION_BACKWARD = "torch.convolution_backward"
+FEW_WEIGHTS = 10_000
+SMALL_CONVOLUTION = 100_000_000  # multiply-adds
 SHORT_IMAGE = 256  # pixels, too few for the depth of a product
-
-
-class Window(NamedTuple):
-    """The size, stride, padding and dilation of a convolution, each with a number for each axis of the image."""
-
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-
-    @staticmethod
-    def of(weight_shape: Sequence[Any], *options: Any) -> Window:
-        """The window for a weight's shape, and PyTorch's `stride`, `padding` and `dilation`."""
-        kernel = tuple(weight_shape[2:])
-        return Window(kernel, *(for_each_axis(option, len(kernel)) for option in options))
-
-    @property
-    def tiles_the_image(self) -> bool:
-        """Whether no two windows overlap."""
-        return all(k <= s and d == 1 for k, s, d in zip(self.kernel, self.stride, self.dilation))
 
 
 class Convolution(NamedTuple):
@@ -68,26 +56,62 @@ class Convolution(NamedTuple):
 def can_lower_convolution(line: BoundSymbol) -> bool | Decline:
     """Whether the rules here cover a convolution, or its backward."""
     input, weight, result, window, groups, is_transposed, is_gradient = Convolution.of(line)
-    if is_transposed or not all(isinstance(size, int) for size in weight.shape):
-        return Decline("it has no transposed convolution, and none with weights of a symbolic size")
-    if groups != 1 and not groups == input.shape[1] == result.shape[1]:
-        return Decline("it convolves all channels together, or each alone")
-    if math.prod(window.kernel) > MAX_TAPS and not (groups == 1 and window.tiles_the_image and not is_gradient):
+    if not all(isinstance(size, int) for size in weight.shape):
+        return Decline("it has no convolution with weights of a symbolic size")
+    if is_transposed and is_gradient:
+        return Decline("it does not differentiate a transposed convolution")
+    if (is_gradient or is_transposed) and groups != 1 and not groups == input.shape[1] == result.shape[1]:
+        return Decline("it convolves backwards all channels together, or each alone")
+    if math.prod(window.kernel) > MAX_TAPS and (is_gradient or weight.shape[1] == 1 < groups):
         return Decline(f"its window has over {MAX_TAPS} elements")
-    if is_gradient and (math.prod(window.stride) > 4 or min(max(window.stride), max(window.dilation)) > 1):
-        return Decline("it differentiates only small strides, and none with a dilation")
+    most_phases = 16 if is_transposed else 4
+    has_both = min(max(window.stride), max(window.dilation)) > 1
+    if (is_gradient or is_transposed) and (math.prod(window.stride) > most_phases or has_both):
+        return Decline("it convolves backwards only with small strides, and with none beside a dilation")
     return True
+
+
+def suits_planes(shape: Shape, weight_shape: Shape, window: Window, dtype: torch.dtype) -> bool:
+    """Whether a convolution of this result's shape does well with its vectors along each channel's plane."""
+    batch, _, *pixels = map(estimate, shape)
+    weights = estimate(numel(weight_shape))
+    if dtype.itemsize < 4 or (math.prod(window.kernel) > MAX_TAPS and not window.tiles_the_image):
+        return False
+    if weights > FEW_WEIGHTS and weights * batch * math.prod(pixels) > SMALL_CONVOLUTION:
+        return False
+    # The vectors also run over the edges that the window overhangs.
+    later = list(zip(pixels, window.kernel, window.stride))[1:]
+    computed = pixels[0] * math.prod(n + (k - 1) // s for n, k, s in later)
+    lanes = host().vector_bytes // dtype.itemsize
+    return math.prod(pixels) >= 0.85 * lanes * math.ceil(computed / lanes)
 
 
 def convolution(
     shape: Shape, x: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int,
+    transposed: bool, output_padding: Any, groups: int, prefers_planes: bool = False,
 ) -> Value:  # fmt: skip
     """The rule for `torch.convolution`. `shape` is the result's."""
-    result = _convolved(shape, widened(x), widened(weight), Window.of(weight.shape, stride, padding, dilation), groups)
+    window = Window.of(weight.shape, stride, padding, dilation)
+    is_depthwise = groups != 1 and groups == x.shape[1] == shape[1]
+    if transposed:
+        result = _transposed(shape, x, weight, window, groups, has_planes=is_depthwise and prefers_planes)
+    elif is_depthwise:
+        weight = weight if prefers_planes else _with_channels_inside(weight)
+        result = _convolve_each_channel(shape, widened(x), widened(weight), window)
+    elif prefers_planes and groups == 1 and suits_planes(shape, weight.shape, window, x.dtype):
+        result = _convolve_planes(shape, x, weight, window)
+    else:
+        result = convolve_channels_last(shape, x, weight, window, groups)
     if bias is not None:
         result = apply("add", result, builders.broadcast(widened(bias), shape, [1]))
     return cast(result, x.dtype)
+
+
+def _with_channels_inside(weight: Value) -> Value:
+    """A depthwise convolution's weights, stored so that a vector of channels is one load."""
+    rank = len(weight.shape)
+    stored = row_major(widened(permuted(weight, [*range(1, rank), 0])))
+    return permuted(stored, [rank - 1, *range(rank - 1)])
 
 
 def convolution_backward(
@@ -99,7 +123,7 @@ def convolution_backward(
     window = Window.of(weight.shape, stride, padding, dilation)
     grad, x, weight = map(widened, (grad, x, weight))
     grads = (
-        _input_gradient(x.shape, grad, weight, window, groups),
+        _transposed(x.shape, grad, weight, window, groups, has_planes=True),
         _weight_gradient(weight.shape, grad, x, window, groups),
         builders.reduced("sum", grad, _all_but_channels(grad)),
     )
@@ -108,11 +132,6 @@ def convolution_backward(
 
 _FORWARD_SIGNATURE = inspect.signature(convolution)
 _BACKWARD_SIGNATURE = inspect.signature(convolution_backward)
-
-
-def _convolved(shape: Shape, x: Value, weight: Value, window: Window, groups: int) -> Value:
-    """Convolve directly. Winograd's method would spread an infinity or a huge value to its neighbours."""
-    return (_convolve_all_channels if groups == 1 else _convolve_each_channel)(shape, x, weight, window)
 
 
 def _convolve_each_channel(shape: Shape, x: Value, weight: Value, window: Window) -> Value:
@@ -124,7 +143,7 @@ def _convolve_each_channel(shape: Shape, x: Value, weight: Value, window: Window
     return total
 
 
-def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window) -> Value:
+def _convolve_planes(shape: Shape, x: Value, weight: Value, window: Window) -> Value:
     """A matrix product over the channels, summed over the taps, each of which shifts the flattened image.
 
     Rows of the image are longer than rows of the result, so a few columns between those are computed for nothing.
@@ -165,8 +184,11 @@ def _convolve_all_channels(shape: Shape, x: Value, weight: Value, window: Window
     return Strided(shape, x.dtype, (flat,), (shape[1] * columns, columns, *pitches))
 
 
-def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, groups: int) -> Value:
-    """The input's gradient. Each phase of it, such as the even columns, is a convolution with mirrored taps."""
+def _transposed(shape: Shape, x: Value, weight: Value, window: Window, groups: int, has_planes: bool) -> Value:
+    """A transposed convolution, which is also the gradient of a convolution's input.
+
+    Each phase of the result, such as the even columns, is a convolution with mirrored taps.
+    """
     rank = len(window.kernel)
     counts = tuple(-(-estimate(size) // step) for size, step in zip(shape[2:], window.stride))
     channels = (weight.shape[:2], (Walk(0), Walk(1))) if groups != 1 else (weight.shape[1::-1], (Walk(1), Walk(0)))
@@ -179,25 +201,30 @@ def _input_gradient(shape: Shape, grad: Value, weight: Value, window: Window, gr
             shift, first = divmod(offset + before, step)
             reaching = range(first, size, step)
             if not reaching:
-                return builders.filled((*shape[:2], *counts), constant(0, grad.dtype))
+                return builders.filled((*shape[:2], *counts), constant(0, widened(x).dtype))
             kernel.append(len(reaching))
             padding.append((len(reaching) - 1) * gap - shift)
             walks.append(Walk(axis, -step, reaching[-1]))
         mirrored = builders.rearranged(weight, (*channels[0], *kernel), [*channels[1], *walks])
         plain = Window(tuple(kernel), (1,) * rank, tuple(padding), window.dilation)
-        return _convolved((*shape[:2], *counts), grad, mirrored, plain, groups)
+        if groups != 1:
+            return _convolve_each_channel((*shape[:2], *counts), widened(x), widened(mirrored), plain)
+        if has_planes:
+            return _convolve_planes((*shape[:2], *counts), x, mirrored, plain)
+        return convolve_channels_last((*shape[:2], *counts), x, mirrored, plain, 1)
 
     def interleaved(offsets: tuple[int, ...]) -> Value:
         if len(offsets) == rank:
-            return phase(offsets)
-        dim = 2 + len(offsets)
+            return phase(offsets) if has_planes else to_channels_last(phase(offsets))
+        dim = (2 if has_planes else 1) + len(offsets)
         step = window.stride[len(offsets)]
         parts = [interleaved((*offsets, offset)) for offset in range(step)]
         sizes = parts[0].shape
         columns = [builders.reshaped(part, (*sizes[: dim + 1], 1, *sizes[dim + 1 :])) for part in parts]
         return builders.reshaped(builders.joined(columns, dim + 1), builders.resized(sizes, dim, sizes[dim] * step))
 
-    return builders.rearranged(interleaved(()), shape, [*map(Walk, range(len(shape)))])
+    whole = interleaved(()) if has_planes else to_channels_first(interleaved(()))
+    return builders.rearranged(whole, shape, [*map(Walk, range(len(shape)))])
 
 
 def _weight_gradient(shape: Shape, grad: Value, x: Value, window: Window, groups: int) -> Value:

@@ -120,3 +120,6 @@ for _rank in (1, 2, 3):
 
 WINDOW_RULES = {id: functools.partial(_or_zeros, rule) for id, rule in _RULES.items()}
 """The rule of each of these operators, by the id of its symbol."""
+
+RULES_FOR_PLANES = WINDOW_RULES | {CONVOLUTION: functools.partial(WINDOW_RULES[CONVOLUTION], prefers_planes=True)}
+"""The same, for a region that has to give its images with the channels first."""

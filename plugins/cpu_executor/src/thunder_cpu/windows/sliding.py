@@ -4,15 +4,35 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from thunder_loops.graph import builders
 from thunder_loops.graph.builders import Shape, constant
-from thunder_loops.graph.values import Kept, Value, Walk
+from thunder_loops.graph.values import Joined, Kept, Value, Walk
 from thunder_loops.ir.extents import Extent, estimate
 from thunder_prims.clang.shapes import for_each_axis
 
 MAX_TAPS = 49
+
+
+class Window(NamedTuple):
+    """The size, stride, padding and dilation of a convolution, each with a number for each axis of the image."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @staticmethod
+    def of(weight_shape: Sequence[Any], *options: Any) -> Window:
+        """The window for a weight's shape, and PyTorch's `stride`, `padding` and `dilation`."""
+        kernel = tuple(weight_shape[2:])
+        return Window(kernel, *(for_each_axis(option, len(kernel)) for option in options))
+
+    @property
+    def tiles_the_image(self) -> bool:
+        """Whether no two windows overlap."""
+        return all(k <= s and d == 1 for k, s, d in zip(self.kernel, self.stride, self.dilation))
 
 
 def padded_to(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) -> Value:
@@ -38,7 +58,9 @@ def taps(shape: Shape, x: Value, kernel: Sequence[int], options: Sequence[Any], 
     first = len(shape) - len(kernel)
     sizes = covered_sizes(shape, kernel, stride, dilation)
     padded = padded_to(x, padding, sizes, fill)
-    if any(size > estimate(old) or count for size, old, count in zip(sizes, x.shape[first:], padding)):
+    if isinstance(x, Joined) or any(
+        size > estimate(old) or count for size, old, count in zip(sizes, x.shape[first:], padding)
+    ):
         padded = Kept(padded.shape, x.dtype, (padded,), is_row_major=False)  # images are too small to cut the loops
 
     def tap(place: Sequence[int]) -> Value:

@@ -13,7 +13,7 @@ from thunder_loops.graph import builders, statistics
 from thunder_loops.graph.builders import Shape, apply, cast, constant
 from thunder_loops.graph.slice_updates import SliceTranslator
 from thunder_loops.graph.values import Gathered, Graph, MatmulValue, Pointwise, Stored, Value, Walk
-from thunder_loops.ir.extents import Extent, numel
+from thunder_loops.ir.extents import Extent, estimate, numel
 from thunder_loops.ir.loops import can_raise
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
@@ -51,6 +51,8 @@ def translate(region: Region, signature: Signature, target: Target) -> Graph:
         translator.values[region.inputs[position].name] = Stored(tensor.shape, tensor.buffer.dtype, (), tensor.access)
     for line in region.primitives:
         translator.add(line)
+        made = (translator.values.get(out.name) for out in line.flat_proxy_outs)
+        translator.graph.results.append(tuple(value for value in made if value is not None))
     for proxy, tensor in zip(region.outputs, signature.outputs):
         translator.graph.outputs.append((translator.slice_translator.value_of(proxy.name), tensor.access))
     return translator.graph
@@ -267,9 +269,9 @@ class _Translator:
 
 def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:
     """Multiply matrices. The result for 16-bit floats is a float32, and the right operand is widened as it is read."""
-    a = builders.widened(a)
+    dtype = builders.widened(a).dtype
     if 0 in a.shape + b.shape:
-        return builders.filled(shape, constant(0, a.dtype))
+        return builders.filled(shape, constant(0, dtype))
     depth = a.shape[-1]
     if len(b.shape) == 1:
         b = builders.reshaped(b, (depth, 1))
@@ -281,7 +283,9 @@ def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:
     matmul_shape = (*batch, a.shape[-2], b.shape[-1])
     if all(isinstance(size, int) and size <= target.tiny_matrix for size in b.shape[-2:]):
         terms = (*matmul_shape, depth)
-        a = builders.broadcast(a, terms, [*range(rank - 1), rank])
+        a = builders.broadcast(cast(a, dtype), terms, [*range(rank - 1), rank])
         b = builders.rearranged(cast(b, a.dtype), terms, [*map(Walk, range(rank - 2)), Walk(rank), Walk(rank - 1)])
         return builders.reshaped(builders.reduced("sum", apply("mul", a, b), [rank]), shape)
-    return builders.reshaped(MatmulValue(matmul_shape, a.dtype, (a, b)), shape)
+    if not target.multiplies_narrow(a.dtype, estimate(a.shape[-2]), depth):
+        a = cast(a, dtype)
+    return builders.reshaped(MatmulValue(matmul_shape, dtype, (a, b)), shape)

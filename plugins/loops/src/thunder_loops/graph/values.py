@@ -90,6 +90,7 @@ class MatmulValue(Value):
     """
 
     taps: tuple[tuple[Extent, Extent], ...] = ((0, 0),)
+    slides_left: bool = False  # see `Matmul`
 
 
 @dataclass(eq=False)
@@ -113,6 +114,8 @@ class Graph:
     outputs: list[tuple[Value, Access]] = field(default_factory=list)
     writes: list[tuple[Value, Access]] = field(default_factory=list)  # to the inputs, in order, after all reads
     checks: list[Value] = field(default_factory=list)  # the values that may raise, whether or not anything reads them
+    results: list[tuple[Value, ...]] = field(default_factory=list)  # of each primitive of the region
+    memory: dict[Value, Access] = field(default_factory=dict)  # where lowering has put each stored value
 
 
 def in_topological_order(roots: list[Value]) -> list[Value]:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from thunder_loops.ir.extents import Extent, estimate, exact_quotient
-from thunder_loops.ir.loops import POSITIONS, Access, Body, Loop, Store
+from thunder_loops.ir.loops import POSITIONS, Access, AnyStep, Body, Loop, Store
 
 __all__ = ["coalesced", "in_memory_order", "reordered", "split_to", "unrolled"]
 
@@ -80,7 +80,7 @@ def common_prefix(first: Sequence[Extent], second: Sequence[Extent]) -> tuple[Ex
     return tuple(prefix)
 
 
-def split_to(loop: Loop, prefix: Sequence[Extent]) -> Loop:
+def split_to(loop: AnyStep, prefix: Sequence[Extent]) -> AnyStep:
     """Split the outer axes so that the loop starts with `prefix`, which `common_prefix` has found."""
     if loop.extents[: len(prefix)] == tuple(prefix):
         return loop

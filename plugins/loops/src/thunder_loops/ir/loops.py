@@ -6,15 +6,16 @@ reordering, splitting or joining axes touches only strides, and the body has nei
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from thunder_loops.ir.extents import Extent, estimate
+from thunder_loops.ir.extents import Extent, estimate, numel
 
 __all__ = ["ONLINE", "POSITIONS", "Access", "Body", "Buffer", "Loop", "copy_loop", "fill_loop", "identity_of"]
 
@@ -157,6 +158,8 @@ class Matmul:
     """`result = left @ right`, over the axes `(*batch, rows, columns, depth)`.
 
     It is summed over the `taps`, each of which adds its two offsets to the operands'. So a convolution is one too.
+    The loops of the `prologue` compute `right`, such as by dequantizing it. The first axis of each is the columns, so
+    a target may compute just the columns that it is about to read.
     """
 
     extents: tuple[Extent, ...]
@@ -164,19 +167,57 @@ class Matmul:
     right: Access
     result: Access
     taps: tuple[tuple[Extent, Extent], ...] = ((0, 0),)
+    slides_left: bool = False  # whether `left` is the image that the taps move over, and `right` the weights
+    prologue: tuple[Loop, ...] = ()
 
     @property
     def reads(self) -> tuple[Access, ...]:
-        """The accesses to the operands."""
-        return self.left, self.right
+        """The accesses to the operands, or to what the prologue makes one from."""
+        return self.left, *([access for loop in self.prologue for access in loop.reads] or [self.right])
 
     @property
     def writes(self) -> tuple[Access, ...]:
         """The access to the result."""
         return (self.result,)
 
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """The accesses along its own axes."""
+        return self.result, self.left, self.right
+
+    def readdressed(self, extents: Iterable[Extent], change: Callable[[Access], Access]) -> Matmul:
+        """The same product over other extents, with `change` applied to every access along them."""
+        left, right, result = map(change, (self.left, self.right, self.result))
+        return replace(self, extents=tuple(extents), left=left, right=right, result=result)
+
+    def with_axes_joined(self) -> Matmul:
+        """Drop the batch axes of one index, and join neighbours, up to the rows, that every access walks as one."""
+        extents = list(self.extents)
+        kept = [axis for axis, extent in enumerate(extents) if extent != 1 or axis >= len(extents) - 3]
+        for outer, inner in list(itertools.pairwise(kept[:-2])):
+            if all(a.strides[outer] == a.strides[inner] * self.extents[inner] for a in self.accesses):
+                extents[inner] = extents[inner] * extents[outer]
+                kept.remove(outer)
+        return self.readdressed(
+            (extents[axis] for axis in kept), lambda a: a._replace(strides=tuple(a.strides[axis] for axis in kept))
+        )
+
+    @property
+    def row_axes(self) -> range:
+        """The rows, and the batch axes before them along which `right` stays the same. Those are more rows."""
+        first = stop = len(self.extents) - 2
+        while first > 0 and self.right.strides[first - 1] == 0:
+            first -= 1
+        return range(first, stop)
+
+    @property
+    def rows(self) -> Extent:
+        """How many rows meet one matrix of `right`."""
+        return numel(self.extents[axis] for axis in self.row_axes)
+
 
 Step: TypeAlias = Loop | Matmul
+AnyStep = TypeVar("AnyStep", Loop, Matmul)
 
 
 class Body:

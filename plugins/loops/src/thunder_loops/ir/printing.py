@@ -28,7 +28,8 @@ def format_step(step: Step) -> str:
     if isinstance(step, Matmul):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
         taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""
-        return f"{_header(step.extents)}\n    {result} = sum({left} * {right})" + taps
+        prologue = "".join(f"# As the matmul needs it\n{format_step(loop)}\n" for loop in step.prologue)
+        return f"{prologue}{_header(step.extents)}\n    {result} = sum({left} * {right}){taps}"
     lines = [f"v{number} = {_expression(instruction)}" for number, instruction in enumerate(step.instructions)]
     for access, value, combine in step.stores:
         lines.append(f"{_element(access)} = " + (f"{combine}(v{value})" if combine else f"v{value}"))

@@ -73,6 +73,7 @@ def lower(graph: Graph, target: Target) -> list[Step]:
     for source, (value, destination) in zip(staged, graph.writes):
         if 0 not in value.shape:
             lowering.steps.append(copy_loop(value.shape, source, destination))
+    graph.memory = lowering.memory
     return lowering.steps
 
 
@@ -191,7 +192,8 @@ class _Lowering:
                     self.keep(failure.value)
         left, right = (expression.body.instructions[load].attribute for load in loads)
         result, _ = expression.address(destination, (*batch, row, column))
-        self.steps.append(Matmul(tuple(axis.extent for axis in piece.axes), left, right, result, value.taps))
+        extents = tuple(axis.extent for axis in piece.axes)
+        self.steps.append(Matmul(extents, left, right, result, value.taps, value.slides_left))
 
     def _add_loops(self, value: Value, destination: Access, combine: str | None = None) -> None:
         while True:

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from thunder_loops.ir.axes import coalesced, common_prefix, reordered, split_to
 from thunder_loops.ir.extents import Extent, estimate, exact_quotient, known_at_most, span
-from thunder_loops.ir.loops import Access, Loop, Matmul
+from thunder_loops.ir.loops import Access, Loop, Step
 from thunder_loops.scheduling.clustering import TouchesMemory, cluster, conflicts
 from thunder_loops.target import Target
 
@@ -45,7 +45,6 @@ class Nest(LoopGroup):
     """
 
 
-Part: TypeAlias = Nest | Matmul
 Other = TypeVar("Other", bound=TouchesMemory)
 
 
@@ -57,7 +56,7 @@ def group_into_nests(steps: Sequence[Loop | Other], target: Target) -> list[Nest
     alone: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
-            alone.append(_alone(_with_kept_axes_outside(step, target, walks_columns=False)))
+            alone.append(_alone(with_kept_axes_outside(step, target, walks_columns=False)))
         else:
             alone.append(step)
     return cluster(alone, functools.partial(_joined, target))
@@ -67,7 +66,7 @@ def _alone(loop: Loop) -> Nest:
     return Nest(loop.extents, (loop,))
 
 
-def _with_kept_axes_outside(loop: Loop, target: Target, walks_columns: bool) -> Loop:
+def with_kept_axes_outside(loop: Loop, target: Target, walks_columns: bool) -> Loop:
     """Move a reduction's kept axes outside, so that each result belongs to one row, unless that reads long columns."""
     results = [store.access for store in loop.stores if store.combine]
     reduced = [axis for axis in range(len(loop.extents)) if any(a.strides[axis] == 0 for a in results)]
@@ -110,7 +109,7 @@ def _alignments(first: Nest, second: Nest, target: Target) -> Iterator[tuple[Nes
         (loop, *others) = nest.loops
         if others or not target.walks_columns:
             return [nest]
-        turned = _with_kept_axes_outside(loop, target, walks_columns=True)
+        turned = with_kept_axes_outside(loop, target, walks_columns=True)
         return [nest] if turned is loop else [nest, _alone(turned)]
 
     for early in orders(first):
@@ -151,19 +150,24 @@ def _shared_depth(rows: Sequence[Extent], first: Nest, second: Nest) -> int:
         if a is None or b is None:
             return 0
         return next((axis for axis in range(len(rows)) if a.strides[axis] != b.strides[axis]), len(rows))
-    for axis in range(len(rows)):
+    return independent_depth(len(rows), pairs)
+
+
+def independent_depth(most: int, pairs: Sequence[tuple[Step, Access, Step, Access]]) -> int:
+    """Count the outer axes along which each pair of steps' accesses meets only at equal indices."""
+    for axis in range(most):
         for early, a, late, b in pairs:
             is_same_walk = a.buffer is b.buffer and a.strides[axis] == b.strides[axis]
             if not (
                 is_same_walk
-                and _address_gives_index(a, early.extents, axis)
-                and _address_gives_index(b, late.extents, axis)
+                and address_gives_index(a, early.extents, axis)
+                and address_gives_index(b, late.extents, axis)
             ):
                 return axis
-    return len(rows)
+    return most
 
 
-def _address_gives_index(access: Access, extents: Sequence[Extent], axis: int) -> bool:
+def address_gives_index(access: Access, extents: Sequence[Extent], axis: int) -> bool:
     """Whether the index along `axis` is `address // stride % extent`, so that the address alone tells it."""
     stride = access.strides[axis]
     if not known_at_most(1, stride):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from thunder_loops.graph.values import (
@@ -15,7 +15,9 @@ from thunder_loops.graph.values import (
     Pointwise,
     Rearranged,
     Reduced,
+    Reshaped,
     Stored,
+    Strided,
     Value,
 )
 from thunder_loops.ir.extents import contiguous_strides, estimate
@@ -33,6 +35,7 @@ def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set
     `values` come operands first.
     """
     stored = {value for value in values if value in roots or isinstance(value, _SUMS | Kept)}
+    stored |= _shared_with_matmuls(values)
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
     levels: dict[Value, int] = {}  # how many reductions in a row have to finish first
@@ -74,6 +77,18 @@ def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set
                     count = 1  # it is hoisted out of every loop
                 readers[operand][path] = max(count, readers[operand].get(path, 0))
     return stored
+
+
+def _shared_with_matmuls(values: list[Value]) -> set[Value]:
+    """The values that a matmul needs in memory through a view, and that others then do better to read from there."""
+    readers = Counter(operand for value in values for operand in set(value.operands))
+    shared: set[Value] = set()
+    for left in (value.operands[0] for value in values if isinstance(value, MatmulValue)):
+        while isinstance(left, Rearranged | Reshaped | Kept | Strided):
+            (left,) = left.operands
+        if isinstance(left, Pointwise) and left.shape and readers[left] > 1:
+            shared.add(left)
+    return shared
 
 
 def _starts(value: Value) -> Iterable[int]:
