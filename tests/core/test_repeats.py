@@ -47,13 +47,24 @@ def test_the_cut_is_where_least_is_in_flight():
 
 
 def test_an_unrolled_loop_with_writes_and_gradients():
-    def iterate(x, total):
-        for step in range(150):
-            x = (x * 0.9).sin() + 0.1
+    def iterate(x, weight, total):
+        for step in range(60):
+            x = (x @ weight).sin() * 0.5 + 0.1
             total[step % 3] += x.detach().sum()
         return x
 
-    assert_like_eager(iterate, torch.randn(5, requires_grad=True), torch.zeros(3), tolerance=1e-4)
+    weight = torch.randn(16, 16) / 8
+    jitted = assert_like_eager(iterate, torch.randn(2, 16, requires_grad=True), weight, torch.zeros(3), tolerance=1e-4)
+    assert len(set(kernels_of(jitted))) < len(kernels_of(jitted))
+
+
+def test_a_chain_that_stays_in_registers_is_not_cut():
+    def iterate(x):
+        for _ in range(100):
+            x = (x * 0.9).sin() + 0.1
+        return x
+
+    assert len(kernels_of(assert_like_eager(iterate, torch.randn(500)))) == 1
 
 
 def test_equal_modules_share_their_guards():

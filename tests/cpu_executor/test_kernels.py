@@ -157,17 +157,17 @@ def test_products_of_halves(dtype):
     check(lambda x, weight: F.linear(x, weight, weight[:, 0]) @ weight, x, weight)
 
 
-def test_products_that_outgrow_their_kernel_go_to_blas():
+def test_attention_that_outgrows_its_kernel_goes_to_pytorch():
     def program(x, weight):
         return F.scaled_dot_product_attention(x, x, F.linear(x, weight).tanh() * 2) + 1
 
     compiled, weight = thunder.jit(program, cache="symbolic values", fallback="error"), randn(24, 24) / 5
-    compiled(randn(2, 3, 5, 24), weight)
-    for rows, is_outgrown in ((30, False), (300, True)):
+    compiled(randn(2, 2, 5, 24), weight)
+    for rows, is_outgrown in ((30, False), (2100, True)):
         with torch.profiler.profile() as profile:
-            compiled(randn(2, 3, rows, 24), weight)
+            compiled(randn(2, 2, rows, 24), weight)
         assert any(event.name.startswith("aten::scaled_dot") for event in profile.events()) == is_outgrown
-        assert_same_as_eager(compiled, program, randn(2, 3, rows, 24), weight)
+        assert_same_as_eager(compiled, program, randn(2, 2, rows, 24), weight)
     assert (thunder.cache_misses(compiled), len(fusions(compiled))) == (1, 1)
 
 

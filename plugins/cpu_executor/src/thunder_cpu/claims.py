@@ -22,6 +22,7 @@ from thunder_loops.ir.extents import numel
 MAX_MATMUL_ROWS = 128
 SMALL_MATMUL = 64**3  # multiply-adds for one matrix of a batch
 MAX_MATMUL_DEPTH = 1 << 15  # terms of one result, which are summed in float32
+MAX_SCORES = 2048**2  # of one head. Beyond that PyTorch's attention gains more by skipping masked blocks
 FEW_OUTPUTS = 8  # channels of one group
 MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
@@ -104,6 +105,8 @@ def too_large_conditions(plan: Plan) -> list[str]:
             conditions.append(f"{depth} > {MAX_MATMUL_DEPTH}")
         halves = [access.buffer.dtype for access in matmul.accesses if access.buffer.dtype in HALVES]
         has_faster_library = not host().packs_well or any(map(host().has_matrix_units_for, halves))
+        if len(matmul.extents) > 3 and not any(isinstance(extent, int) for extent in matmul.extents[-3:-1]):
+            conditions.append(f"{numel(matmul.extents[-3:-1])} > {MAX_SCORES}")
         if not isinstance(rows := matmul.extents[-3], int) and has_faster_library:
             conditions.append(f"{rows} > {MAX_MATMUL_ROWS} and {numel(matmul.extents[-3:])} > {SMALL_MATMUL}")
     return list(dict.fromkeys(conditions))

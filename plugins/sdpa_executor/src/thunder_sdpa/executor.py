@@ -8,6 +8,7 @@ import torch
 
 from thunder_core import BoundSymbol, Decline, Tag, TensorProxy, current_builder, get_grad, put_grad
 from thunder_core.ir import layout
+from thunder_core.ir.sizes import example
 from thunder_core.pipeline.claiming import fuser_for
 from thunder_prims import clang, prims
 from thunder_sdpa import kernels, results
@@ -20,13 +21,15 @@ __all__ = ["sdpa_ex", "sdpea_bwd", "sdpea_gradfwd", "sdpfa_bwd", "sdpfa_gradfwd"
 
 # What eager gives cuDNN for an excluded key. It decides the result of a row that attends to nothing.
 _EXCLUDED_FOR_CUDNN = -65504.0 if torch.__version__ < "2.12" else -math.inf
+_MOST_FUSED_SCORES = 1024**2  # of one head. A fuser computes even those that a causal mask discards
 
 
 class SdpaExecutor(AttentionExecutor):
     """Runs attention on PyTorch's flash, memory-efficient and cuDNN kernels."""
 
     def check(self, line: BoundSymbol, call: Attention) -> bool | Decline:
-        if not call.is_training and call.query.device.type == "cpu" and (fuser := fuser_for(line)):
+        is_short = example(call.query.shape[-2]) * example(call.key.shape[-2]) <= _MOST_FUSED_SCORES
+        if not call.is_training and call.query.device.type == "cpu" and is_short and (fuser := fuser_for(line)):
             return Decline(f"{fuser.name} fuses attention of this size with its neighbours")
         if reason := why_math_is_needed(call):
             return Decline(reason)

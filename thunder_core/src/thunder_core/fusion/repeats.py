@@ -9,14 +9,15 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from thunder_core.ir.proxies import size_in_bytes
-from thunder_core.ir.symbol import BoundSymbol, tensors_among
+from thunder_core.ir.symbol import BoundSymbol, Tag, tensors_among
 
 FEWEST_LINES = 200  # of a region that is cut. A shorter one compiles quickly, and has little work to hide launches
 FEWEST_REPEATS = 6  # the first and the last piece differ from the others, so fewer would save little
 SHORTEST_PIECE = 24  # lines, which pay for one launch
+MOST_CROSSING = 0.25  # the bytes that pass from piece to piece, as a share of those that a piece has to read anyway
 
 
 def cuts_at_repeats(lines: Sequence[BoundSymbol], members: Sequence[int]) -> list[int]:
@@ -32,7 +33,16 @@ def cuts_at_repeats(lines: Sequence[BoundSymbol], members: Sequence[int]) -> lis
     crossing = _bytes_in_flight(lines, members)
     middle = start + (stop - start) // length // 2 * length
     phase = min(range(period), key=lambda phase: crossing[middle + phase])
+    piece = (leaf for index in members[middle : middle + length] for leaf in lines[index].leaves())
+    if crossing[middle + phase] > MOST_CROSSING * _bytes_read_from_memory(piece):
+        return []
     return [position for position in range(start + phase, stop + 1, length) if 0 < position < len(members)]
+
+
+def _bytes_read_from_memory(leaves: Iterable[BoundSymbol]) -> int:
+    """What matmuls and reductions read, which no fusion would have kept in registers."""
+    reading = (leaf for leaf in leaves if not leaf.tags.isdisjoint((Tag.MATMUL, Tag.REDUCTION)))
+    return sum(size_in_bytes(arg) for leaf in reading for arg in tensors_among(leaf.flat_proxy_args))
 
 
 def _kind_of(line: BoundSymbol) -> Hashable:
