@@ -29,7 +29,7 @@ MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
 def can_fuse(line: BoundSymbol) -> bool | Decline:
     """Whether the executor has code for a primitive, and expects it to be no slower than PyTorch's."""
-    if not (verdict := can_lower_window(line) if is_window(line) else can_lower(line)):
+    if not (verdict := can_lower_window(line) if is_window(line) else can_lower(line, has_sweeps=True)):
         return verdict
     for tensor in tensors_among((*line.flat_proxy_args, *line.flat_proxy_outs)):
         if tensor.device.type != "cpu":
@@ -40,7 +40,7 @@ def can_fuse(line: BoundSymbol) -> bool | Decline:
     if Tag.POINTWISE in line.sym.tags and name != "convert_element_type":
         dtype = tensors_among(line.args)[-1].dtype
         return supports(name, dtype) or Decline(f"it has no {name} for {dtype}")
-    if name in ("take", "take_along_axis") and any(example(size) == 0 for size in line.args[0].shape):
+    if Tag.MAY_RAISE in line.sym.tags and any(example(size) == 0 for size in line.args[0].shape):
         return Decline("it does not index empty tensors")
     if is_convolution(line):
         return _can_convolve(line)

@@ -12,7 +12,7 @@
 
 from thunder_loops.graph.translation import Unsupported, can_lower
 from thunder_loops.ir.extents import Extent, Polynomial, Unknown
-from thunder_loops.ir.loops import POSITIONS, Access, Buffer, Instruction, Loop, Matmul, Store
+from thunder_loops.ir.loops import POSITIONS, Access, Buffer, Instruction, Loop, Matmul, Store, Sweep
 from thunder_loops.planning import Plan, plan_region
 from thunder_loops.scheduling.matmul_nests import MatmulNest
 from thunder_loops.scheduling.nests import Nest
@@ -33,6 +33,7 @@ __all__ = [
     "Polynomial",
     "Signature",
     "Store",
+    "Sweep",
     "Target",
     "Unknown",
     "Unsupported",

@@ -10,7 +10,7 @@ from thunder_core import Region
 from thunder_loops.graph.translation import translate
 from thunder_loops.graph.values import Graph
 from thunder_loops.ir.axes import in_memory_order
-from thunder_loops.ir.loops import Buffer, Loop, Matmul, Step
+from thunder_loops.ir.loops import Buffer, Loop, Matmul, Step, Sweep
 from thunder_loops.ir.printing import format_step
 from thunder_loops.origins import primitives_behind
 from thunder_loops.scheduling.lowering import lower
@@ -20,7 +20,7 @@ from thunder_loops.scheduling.nests import Nest, group_into_nests
 from thunder_loops.signature import Signature
 from thunder_loops.target import Rewrite, Target
 
-Part: TypeAlias = Nest | Matmul | MatmulNest
+Part: TypeAlias = Nest | Matmul | MatmulNest | Sweep
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Plan:
 
     def __str__(self) -> str:
         def describe(part: Part) -> str:
-            if isinstance(part, Matmul):
+            if isinstance(part, Matmul | Sweep):
                 return format_step(part)
             steps = part.loops if isinstance(part, Nest) else part.steps
             header = [f"# In turn, on each of {' x '.join(map(str, part.rows))} rows"] if len(steps) > 1 else []

@@ -15,13 +15,14 @@ from thunder_cpu.codegen.matmul_tiling import tile_matmul_nest
 from thunder_cpu.codegen.matmuls import tile_matmul
 from thunder_cpu.codegen.phases import BLOCK_HEIGHT, BLOCK_LENGTH, CHUNK, WORTH_THREADS, Phase, task_name
 from thunder_cpu.codegen.routines import STATUS, Callee, Job, Routines, evaluate
+from thunder_cpu.codegen.sweeps import tile_sweep
 from thunder_cpu.codegen.tiling import tile_nest
 from thunder_cpu.llvm.builder import Function, Module, Value
 from thunder_cpu.llvm.linking import torch_function
 from thunder_cpu.processor import Processor
 from thunder_cpu.runtime import guard_zones
 from thunder_cpu.runtime.launcher import Status, slot_of
-from thunder_loops import Buffer, Extent, MatmulNest, Nest, Plan
+from thunder_loops import Buffer, Extent, MatmulNest, Nest, Plan, Sweep
 from thunder_loops.ir.extents import estimate, known_at_most
 
 MAX_STACK_BYTES = 64 << 10
@@ -91,6 +92,8 @@ def _tile(plan: Plan, processor: Processor) -> list[list[Phase]]:
         private = [buffer for buffer in buffers if users[buffer] == 1]
         if isinstance(part, Nest):
             phases.append(tile_nest(part, private, processor))
+        elif isinstance(part, Sweep):
+            phases.append(tile_sweep(part, processor))
         elif isinstance(part, MatmulNest):
             phases.append(tile_matmul_nest(part, private, processor))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,18 @@ from thunder_core.ir.sizes import known_equal
 from thunder_loops.graph import builders, statistics
 from thunder_loops.graph.builders import Shape, apply, cast, constant
 from thunder_loops.graph.slice_updates import SliceTranslator
-from thunder_loops.graph.values import Gathered, Graph, MatmulValue, Pointwise, Stored, Value, Walk
+from thunder_loops.graph.values import (
+    Gathered,
+    Graph,
+    MatmulValue,
+    Pointwise,
+    Rearranged,
+    Scanned,
+    Scattered,
+    Stored,
+    Value,
+    Walk,
+)
 from thunder_loops.ir.extents import Extent, estimate, numel
 from thunder_loops.ir.loops import can_raise
 from thunder_loops.signature import Signature
@@ -20,15 +32,20 @@ from thunder_loops.target import Target
 from thunder_prims.tags import OperatorTag
 
 _RULES: dict[str, Callable[..., Any]] = {}
+_SWEEPS = ("cumsum", "index_add", "index_copy", "scatter", "scatter_add")
 
 
 class Unsupported(Exception):
     """The region cannot be written as loops."""
 
 
-def can_lower(line: BoundSymbol) -> bool | Decline:
-    """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name."""
-    if not str(line.sym.id).startswith("prims.") or not (line.sym.name in _RULES or Tag.POINTWISE in line.sym.tags):
+def can_lower(line: BoundSymbol, *, has_sweeps: bool = False) -> bool | Decline:
+    """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name.
+
+    Scatters and scans need a target that has code for a `Sweep`.
+    """
+    has_rule = line.sym.name in _RULES and (has_sweeps or line.sym.name not in _SWEEPS)
+    if not str(line.sym.id).startswith("prims.") or not (has_rule or Tag.POINTWISE in line.sym.tags):
         return Decline(f"it has no loop for {line.sym.name}")
     if line.sym.name == "slice_scatter":
         a, source, starts, _, steps = line.args
@@ -122,6 +139,8 @@ class _Translator:
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
         if self.name == "pow" and isinstance(operands[1], int | float):
             return builders.power(*operands)
+        if self.name == "add" and (folded := _added_in_place(*operands) or _added_in_place(*operands[::-1])):
+            return folded
         result = apply(self.name, *(self._operand(operand, dtype) for operand in operands))
         if can_raise(self.name, result.dtype):
             self.graph.checks.append(result)
@@ -210,6 +229,28 @@ class _Translator:
         walks = [None if other == dim else Walk(other) for other in range(len(a.shape))]
         return self._gathered(a, self._checked(index, a.shape[dim]), walks)
 
+    @_rule()
+    def cumsum(self, a: Value, dim: int) -> Value:
+        return Scanned(a.shape, a.dtype, (a,), dim)
+
+    @_rule("index_add", "index_copy")
+    def index_update(self, a: Value, dim: int, index: Value, source: Value) -> Value:
+        return self._scattered(
+            a, dim, builders.broadcast(self._checked(index, a.shape[dim]), source.shape, [dim]), source
+        )
+
+    @_rule("scatter", "scatter_add")
+    def scatter(self, a: Value, dim: int, index: Value, source: Value) -> Value:
+        used = builders.rearranged(source, index.shape, [*map(Walk, range(len(index.shape)))])
+        return self._scattered(a, dim, self._checked(index, a.shape[dim]), used)
+
+    def _scattered(self, a: Value, dim: int, index: Value, source: Value) -> Value:
+        if 0 in source.shape:
+            return a
+        if 0 in a.shape:
+            raise IndexError("index out of range: the tensor is empty")
+        return Scattered(a.shape, a.dtype, (a, source, index), dim, adds=self.name.endswith("add"))
+
     def _checked(self, index: Value, extent: Extent) -> Value:
         checked = apply("checked_index", cast(index, torch.int64), attribute=extent)
         self.graph.checks.append(checked)
@@ -265,6 +306,20 @@ class _Translator:
             raise Unsupported("it writes to a tensor that is no plain view of an input")
         self.graph.writes.append((source, destination.access))
         return ()
+
+
+def _added_in_place(scattered: Any, other: Any) -> Value | None:
+    """`scattered + other` as one scatter into `other`, if the first adds to zeros, as an embedding's gradient does."""
+    if not (isinstance(scattered, Scattered) and scattered.adds and isinstance(other, Value)):
+        return None
+    base, *rest = scattered.operands
+    while isinstance(base, Rearranged):
+        (base,) = base.operands
+    is_zero = isinstance(base, Pointwise) and base.op == "constant" and base.attribute == 0
+    is_wide = other.dtype.itemsize >= 4  # in 16 bits, each small term would be rounded away by itself
+    if not is_zero or not is_wide or (other.shape, other.dtype) != (scattered.shape, scattered.dtype):
+        return None
+    return dataclasses.replace(scattered, operands=(other, *rest))
 
 
 def _matmul(a: Value, b: Value, shape: Shape, target: Target) -> Value:

@@ -94,6 +94,24 @@ class MatmulValue(Value):
 
 
 @dataclass(eq=False)
+class Scanned(Value):
+    """The operand's running sums along `dim`."""
+
+    dim: int
+
+
+@dataclass(eq=False)
+class Scattered(Value):
+    """The first operand, with the elements of the second written to it, or added.
+
+    The third has the second's shape, and holds each element's checked index along `dim`.
+    """
+
+    dim: int
+    adds: bool
+
+
+@dataclass(eq=False)
 class Kept(Value):
     """The operand, which must be stored in memory."""
 

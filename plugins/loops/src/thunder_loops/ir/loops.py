@@ -216,7 +216,47 @@ class Matmul:
         return numel(self.extents[axis] for axis in self.row_axes)
 
 
-Step: TypeAlias = Loop | Matmul
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """A box of iterations that must run in order along `axis`, and may in any order along the others.
+
+    Without an `index`, it is a scan: `result` gets the running sums of `source`. With one, it is a scatter into a
+    result that holds its other elements already: each element of `source` is written there, or with `adds` added, at
+    `index * index_stride` further on. The indices have been checked.
+    """
+
+    extents: tuple[Extent, ...]
+    axis: int
+    source: Access
+    result: Access
+    index: Access | None = None
+    index_stride: Extent = 0
+    adds: bool = True
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        """The accesses that read. A scatter counts as reading its result, so that it follows what fills that."""
+        return (self.source,) if self.index is None else (self.source, self.index, self.result)
+
+    @property
+    def writes(self) -> tuple[Access, ...]:
+        """The access to the result."""
+        return (self.result,)
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """Every access."""
+        return tuple(dict.fromkeys(self.writes + self.reads))
+
+    def readdressed(self, extents: Iterable[Extent], change: Callable[[Access], Access]) -> Sweep:
+        """The same over other extents of the same axes, with `change` applied to every access."""
+        index = None if self.index is None else change(self.index)
+        return replace(
+            self, extents=tuple(extents), source=change(self.source), result=change(self.result), index=index
+        )
+
+
+Step: TypeAlias = Loop | Matmul | Sweep
 AnyStep = TypeVar("AnyStep", Loop, Matmul)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from thunder_loops.ir.extents import Extent
-from thunder_loops.ir.loops import Access, Instruction, Matmul, Step
+from thunder_loops.ir.loops import Access, Instruction, Matmul, Step, Sweep
 
 __all__ = ["format_dtype", "format_tuple"]
 
@@ -24,12 +24,18 @@ def format_dtype(dtype: torch.dtype) -> str:
 
 
 def format_step(step: Step) -> str:
-    """A loop or a matmul as text."""
+    """A loop, a matmul or a sweep as text."""
     if isinstance(step, Matmul):
         result, left, right = (_element(access) for access in (step.result, step.left, step.right))
         taps = f"  # and over {len(step.taps)} taps" if len(step.taps) > 1 else ""
         prologue = "".join(f"# As the matmul needs it\n{format_step(loop)}\n" for loop in step.prologue)
         return f"{prologue}{_header(step.extents)}\n    {result} = sum({left} * {right}){taps}"
+    if isinstance(step, Sweep):
+        source, result = map(_element, (step.source, step.result))
+        if step.index is None:
+            return f"{_header(step.extents)}\n    {result} = sum({source}, up to i{step.axis})"
+        result = f"{result[:-1]} + {step.index_stride}*{_element(step.index)}]"
+        return f"{_header(step.extents)}\n    {result} {'+=' if step.adds else '='} {source}"
     lines = [f"v{number} = {_expression(instruction)}" for number, instruction in enumerate(step.instructions)]
     for access, value, combine in step.stores:
         lines.append(f"{_element(access)} = " + (f"{combine}(v{value})" if combine else f"v{value}"))

@@ -17,6 +17,8 @@ from thunder_loops.graph.values import (
     Rearranged,
     Reduced,
     Reshaped,
+    Scanned,
+    Scattered,
     Stored,
     Strided,
     Value,
@@ -37,7 +39,7 @@ from thunder_loops.ir.indices import (
     reshaped_indices,
     reshaped_strides,
 )
-from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Matmul, Step, Store, copy_loop
+from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Matmul, Step, Store, Sweep, copy_loop
 from thunder_loops.scheduling.checks import unreached_checks
 from thunder_loops.scheduling.storing import choose_stored, dimension_order, estimated_numel, natural_strides
 from thunder_loops.target import Target
@@ -153,6 +155,10 @@ class _Lowering:
             self._add_loops(operand, destination._replace(strides=strides), value.combine)
         elif isinstance(value, MatmulValue):
             self._add_matmul(value, destination)
+        elif isinstance(value, Scanned):
+            self.steps.append(Sweep(value.shape, value.dim, self._in_memory(value.operands[0]), destination))
+        elif isinstance(value, Scattered):
+            self._add_scatter(value, destination)
         elif isinstance(value, Kept):
             self.compute(value.operands[0], destination)
         elif isinstance(value, Joined):
@@ -164,6 +170,21 @@ class _Lowering:
             self._compute_reshaped(value, destination)
         else:
             self._add_loops(value, destination)
+
+    def _in_memory(self, value: Value) -> Access:
+        """Keep a value, or only what it repeats."""
+        self.keep(_what_is_repeated(value))
+        return self.keep(value)
+
+    def _add_scatter(self, value: Scattered, destination: Access) -> None:
+        base, source, index = value.operands
+        self.compute(base, destination)
+        stride = destination.strides[value.dim]
+        result = destination._replace(
+            strides=tuple(0 if dim == value.dim else n for dim, n in enumerate(destination.strides))
+        )
+        operands = self._in_memory(source), result, self._in_memory(index)
+        self.steps.append(Sweep(source.shape, value.dim, *operands, stride, value.adds))
 
     def _compute_reshaped(self, value: Reshaped, destination: Access) -> None:
         (operand,) = value.operands

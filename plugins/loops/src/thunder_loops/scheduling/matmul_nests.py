@@ -27,7 +27,7 @@ class MatmulNest:
     """
 
     rows: tuple[Extent, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Loop | Matmul, ...]
 
     @cached_property
     def matmuls(self) -> list[Matmul]:
@@ -109,7 +109,7 @@ def nest_around_matmuls(steps: Sequence[Step], target: Target) -> list[Step | Ma
 
 def _joined(target: Target, first: Any, second: Any) -> MatmulNest | None:
     kinds = {type(first), type(second)}
-    if MatmulNest not in kinds or Matmul in kinds:
+    if MatmulNest not in kinds or not kinds <= {MatmulNest, Loop}:
         return None
     for early in _as_nests(first, second, target):
         for late in _as_nests(second, first, target):

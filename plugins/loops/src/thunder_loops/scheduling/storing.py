@@ -16,6 +16,8 @@ from thunder_loops.graph.values import (
     Rearranged,
     Reduced,
     Reshaped,
+    Scanned,
+    Scattered,
     Stored,
     Strided,
     Value,
@@ -26,7 +28,7 @@ from thunder_loops.target import Target
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
-_SUMS = Reduced | MatmulValue
+_SUMS = Reduced | MatmulValue | Scanned | Scattered
 
 
 def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:
@@ -154,7 +156,7 @@ def natural_strides(values: list[Value]) -> dict[Value, tuple[int, ...]]:
         rank = len(value.shape)
         if isinstance(value, Stored):
             found = [abs(estimate(stride)) for stride in value.access.strides]
-        elif isinstance(value, Pointwise | Joined) or (isinstance(value, Kept) and not value.is_row_major):
+        elif isinstance(value, Pointwise | Joined | Scanned) or (isinstance(value, Kept) and not value.is_row_major):
             candidates = [strides[operand] for operand in value.operands if len(operand.shape) == rank]
             found = list(min(candidates, key=lambda candidate: candidate.count(0), default=[0] * rank))
         elif isinstance(value, Rearranged):

@@ -64,8 +64,15 @@ def embedding(
 def embedding_backward(
     grad: TensorProxy, indices: TensorProxy, rows: Int, padding_idx: int, scale: bool
 ) -> TensorProxy:
-    """Describe the gradient of an embedding's table."""
-    return TensorProxy(like=grad, shape=(rows, grad.shape[-1]))
+    """The gradient of an embedding's table. With `scale` it is only described, since PyTorch counts the indices."""
+    shape = rows, grad.shape[-1]
+    if scale or grad.device.type != "cpu":  # on a GPU PyTorch sorts the indices, so that its sums are repeatable
+        return TensorProxy(like=grad, shape=shape)
+    if padding_idx >= 0:
+        grad = clang.where(clang.unsqueeze(indices, -1) == padding_idx, 0, grad)
+    zeros = clang.full(shape, 0, device=grad.device, dtype=grad.dtype)
+    count = indices.numel()
+    return prims.index_add(zeros, 0, clang.reshape(indices, (count,)), clang.reshape(grad, (count, shape[1])))
 
 
 @torch_symbol("F.one_hot")
