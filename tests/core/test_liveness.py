@@ -24,7 +24,8 @@ def loss_in_chunks(hidden, weight, labels):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-def test_a_loss_in_chunks_has_one_chunk_at_a_time_besides_what_it_saves(is_training):
+def test_a_loss_in_chunks_has_one_chunk_at_a_time_besides_what_it_saves(is_training, monkeypatch):
+    monkeypatch.setattr("thunder_cpu.processor.Processor.packs_well", False)  # so that PyTorch runs the matmuls
     hidden, weight = torch.randn(8 * ROWS, 8, requires_grad=is_training), torch.randn(CLASSES, 8)
     labels, jitted = torch.randint(CLASSES, (8 * ROWS,)), thunder.jit(loss_in_chunks, fallback="error")
     got, want = jitted(hidden, weight, labels), loss_in_chunks(hidden, weight, labels)
@@ -39,3 +40,13 @@ def test_small_chunks_still_share_one_fusion():
     jitted = thunder.jit(loss_in_chunks, fallback="error")
     jitted(torch.randn(8 * ROWS, 32), torch.randn(64, 32), torch.randint(64, (8 * ROWS,)))
     assert sum(line.sym.is_fusion for line in thunder.last_traces(jitted)[-1].body) == 1
+
+
+def test_a_kernel_that_would_hold_every_product_runs_in_pieces():
+    def outer_products(x):
+        return sum(part.T @ part for part in x.split(32))
+
+    x, jitted = torch.randint(3, (32 * 12, 1024)).float(), thunder.jit(outer_products, fallback="error")
+    assert torch.equal(jitted(x), outer_products(x))
+    specs = [line.sym.fusion.spec for line in thunder.last_traces(jitted)[-1].body if line.sym.is_fusion]
+    assert [spec.kernels for spec in specs] == [()]

@@ -156,7 +156,7 @@ def test_dropout_and_learned_masks_are_left_to_pytorch():
 
 
 def test_inference_goes_to_a_fuser_that_can_take_it():
-    short, long = ([t.detach() for t in inputs(length, length)] for length in (8, 512))
+    short, long = ([t.detach() for t in inputs(length, length)] for length in (8, 1100))
     assert claimed(assert_like_eager(attend_causally, *short, executors=["sdpa"])) == ["sdpfa_gradfwd"]
     assert claimed(assert_like_eager(attend_causally, *long, executors=["sdpa", "cpu"])) == ["sdpfa_gradfwd"]
     fused = assert_like_eager(attend_causally, *short, executors=["sdpa", "cpu"])

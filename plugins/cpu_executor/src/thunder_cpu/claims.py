@@ -7,6 +7,8 @@ import math
 import torch
 
 from thunder_core import BoundSymbol, Decline, Region, Tag, tensors_among
+from thunder_core.fusion.liveness import Liveness, Step
+from thunder_core.ir.proxies import size_in_bytes
 from thunder_core.ir.sizes import example
 from thunder_cpu.llvm.dtypes import HALVES
 from thunder_cpu.math.operations import supports
@@ -23,6 +25,8 @@ MAX_MATMUL_ROWS = 128
 SMALL_MATMUL = 64**3  # multiply-adds for one matrix of a batch
 MAX_MATMUL_DEPTH = 1 << 15  # terms of one result, which are summed in float32
 MAX_SCORES = 2048**2  # of one head. Beyond that PyTorch's attention gains more by skipping masked blocks
+MOST_MEMORY = 1.25  # times eager's
+SPARE_BYTES = 16 << 20
 FEW_OUTPUTS = 8  # channels of one group
 MAX_PATCH_BYTES = 16 << 20  # for all that lies under each window, written out
 
@@ -94,6 +98,15 @@ def is_worth_compiling(region: Region) -> bool | Decline:
     if len(working) == 1 and not is_matmul(working[0]) and not is_window(working[0]):
         return Decline("its region is a single operation")
     return True
+
+
+def needs_too_much_memory(region: Region, temporary_bytes: int) -> bool:
+    """Whether a kernel's temporaries are well above what the region's lines would need, run one by one."""
+    if temporary_bytes <= SPARE_BYTES or not any(map(is_matmul, region.primitives)):
+        return False
+    steps = [Step(line.flat_proxy_args, line.flat_proxy_outs) for line in region.lines]
+    eager = Liveness(steps, (), {output.storage for output in tensors_among(region.outputs)}).peak
+    return temporary_bytes + sum(map(size_in_bytes, region.outputs)) > MOST_MEMORY * eager + SPARE_BYTES
 
 
 def too_large_conditions(plan: Plan) -> list[str]:

@@ -53,16 +53,18 @@ class CpuExecutor(KernelExecutor):
         return repr(spec_for("").options)
 
     def lower(self, region: Region) -> FusionSpec | Decline:
-        from thunder_cpu.claims import is_worth_compiling
+        from thunder_cpu.claims import is_worth_compiling, needs_too_much_memory
         from thunder_cpu.lowering import lower, plan_for
         from thunder_loops import Unsupported
 
         if isinstance(verdict := is_worth_compiling(region), Decline):
             return verdict
         try:
-            return lower(plan_for(region), len(region.inputs))
+            spec = lower(plan_for(region), len(region.inputs))
         except Unsupported as error:
             return Decline(str(error))
+        # With no kernels, it is fused again without its matmuls. Its pieces then free their results as eager does.
+        return FusionSpec(()) if needs_too_much_memory(region, spec.launch["temporary_bytes"]) else spec
 
     def build(self, kernel: KernelSpec) -> bytes:
         from thunder_cpu.llvm import linking
@@ -70,8 +72,10 @@ class CpuExecutor(KernelExecutor):
         return linking.build(kernel)
 
     def load(self, spec: FusionSpec, binaries: Sequence[bytes], region: Region) -> Callable[..., Any]:
-        from thunder_cpu.fusion import load_fusion
+        from thunder_cpu.fusion import in_pieces, load_fusion
 
+        if not spec.kernels:
+            return in_pieces(_WithoutMatmuls(), region)
         return load_fusion(self, _WithoutMatmuls(), spec, binaries, region)
 
     def timed(self, region: Region) -> TimedFusion:
@@ -81,7 +85,7 @@ class CpuExecutor(KernelExecutor):
 
 
 class _WithoutMatmuls(CpuExecutor):
-    """Fuses a region again when a matmul that was small while it was traced is large in a later call."""
+    """Fuses a region again whose matmuls are better left to PyTorch, for the sizes of a call or for their memory."""
 
     def can_fuse(self, line: BoundSymbol) -> bool | Decline:
         return Tag.MATMUL not in line.sym.tags and super().can_fuse(line)

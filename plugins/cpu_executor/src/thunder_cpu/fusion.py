@@ -64,6 +64,11 @@ def load_fusion(
     return fusion
 
 
+def in_pieces(for_large_matmuls: Executor, region: Region) -> Fusion:
+    """The region as several fusions, with PyTorch's matmuls and attention between them."""
+    return compilation_of(region).recompile("larger matmuls", region, [for_large_matmuls, *get_always_executors()])
+
+
 def _recorded(kernel: Callable[..., int], label: str) -> Callable[..., int]:
     def recorded(*arguments: Any) -> int:
         with torch.profiler.record_function(label):
@@ -117,9 +122,7 @@ class _Recovery:
 
     @functools.cached_property
     def without_matmuls(self) -> Fusion:
-        """The region as several fusions, with PyTorch's matmuls and attention between them."""
-        executors = [self._for_large_matmuls, *get_always_executors()]
-        return compilation_of(self._region).recompile("larger matmuls", self._region, executors)
+        return in_pieces(self._for_large_matmuls, self._region)
 
     def specialized(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         """Run code that is made for these very sizes and strides, or PyTorch's if they keep changing."""

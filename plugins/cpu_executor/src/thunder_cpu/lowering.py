@@ -59,6 +59,7 @@ def lower(plan: Plan, inputs: int, *, is_retuned: bool = False, is_timed: bool =
         "written": _written_inputs(plan),
         "arguments": encode_arguments(kinds),
         "runs_long": code.runs_long,
+        "temporary_bytes": code.temporary_bytes,
         "loops": str(plan),
     }
     return FusionSpec(tuple(map(linking.spec_for, code.sources)), launch)

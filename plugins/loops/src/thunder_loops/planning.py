@@ -20,6 +20,8 @@ from thunder_loops.scheduling.nests import Nest, group_into_nests
 from thunder_loops.signature import Signature
 from thunder_loops.target import Rewrite, Target
 
+__all__ = ["Part"]
+
 Part: TypeAlias = Nest | Matmul | MatmulNest | Sweep
 
 

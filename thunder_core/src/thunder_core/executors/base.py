@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from thunder_core.fusion.partition import Region
 
 __all__ = [
-    "Implementation",
+    "Implementation", "TimedFusion", "TimedPart",
 ]  # fmt: skip
 
 

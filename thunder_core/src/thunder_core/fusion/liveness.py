@@ -10,6 +10,8 @@ from typing import NamedTuple
 from thunder_core.ir.proxies import Proxy, Storage, size_in_bytes
 from thunder_core.ir.symbol import tensors_among
 
+__all__ = ["Liveness", "Step"]
+
 
 class Step(NamedTuple):
     """A line or a fusion."""

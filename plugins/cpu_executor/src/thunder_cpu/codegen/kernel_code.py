@@ -16,6 +16,7 @@ from thunder_cpu.codegen.matmuls import tile_matmul
 from thunder_cpu.codegen.phases import BLOCK_HEIGHT, BLOCK_LENGTH, CHUNK, WORTH_THREADS, Phase, task_name
 from thunder_cpu.codegen.routines import STATUS, Callee, Job, Routines, evaluate
 from thunder_cpu.codegen.sweeps import tile_sweep
+from thunder_cpu.codegen.temporaries import bytes_of, share_memory
 from thunder_cpu.codegen.tiling import tile_nest
 from thunder_cpu.llvm.builder import Function, Module, Value
 from thunder_cpu.llvm.linking import torch_function
@@ -23,7 +24,7 @@ from thunder_cpu.processor import Processor
 from thunder_cpu.runtime import guard_zones
 from thunder_cpu.runtime.launcher import Status, slot_of
 from thunder_loops import Buffer, Extent, MatmulNest, Nest, Plan, Sweep
-from thunder_loops.ir.extents import estimate, known_at_most
+from thunder_loops.ir.extents import estimate
 
 MAX_STACK_BYTES = 64 << 10
 CLOCKS = "clocks"
@@ -39,6 +40,7 @@ class KernelCode(NamedTuple):
 
     sources: list[str]
     runs_long: bool
+    temporary_bytes: int  # for the traced sizes
 
 
 def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor) -> KernelCode:
@@ -61,7 +63,8 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
         frame.local[WORK_DONE] = function.assign("ptr", 1, "alloca i64")
         frame.local[WORK_DONE].store(function.constant(0))
     may_have_failed = False
-    with frame.memory_for(_share_memory(_lifetimes(phases))):
+    groups = share_memory(phases)
+    with frame.memory_for(groups):
         for number, phase in enumerate(phases):
             _read_clock(frame, starts, number)
             with frame.unless_failed() if may_have_failed else contextlib.nullcontext():
@@ -74,7 +77,7 @@ def write_kernel(plan: Plan, arguments: Sequence[Hashable], processor: Processor
         _read_clock(frame, starts, len(phases))
     function.module.define(function, "kernel", exported=True)
     runs_long = bool(workers) or sum(estimate(phase.work) for phase in phases) > WORTH_THREADS
-    return KernelCode(function.module.sources(), runs_long)
+    return KernelCode(function.module.sources(), runs_long, sum(estimate(bytes_of(first)) for first, *_ in groups))
 
 
 def _read_clock(frame: _Frame, starts: Sequence[int], phase: int) -> None:
@@ -99,36 +102,6 @@ def _tile(plan: Plan, processor: Processor) -> list[list[Phase]]:
         else:
             phases.append(tile_matmul(part, processor))
     return phases
-
-
-def _lifetimes(phases: Sequence[Phase]) -> dict[Buffer, range]:
-    """The phases during which each temporary is needed, in order of first use."""
-    lifetimes: dict[Buffer, range] = {}
-    for number, phase in enumerate(phases):
-        for buffer in (buffer for job in phase.jobs for buffer in job.buffers):
-            if buffer.is_temporary and buffer not in phase.scratch:
-                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
-    return lifetimes
-
-
-def _bytes(buffer: Buffer) -> Extent:
-    return buffer.size * buffer.dtype.itemsize
-
-
-def _share_memory(lifetimes: dict[Buffer, range]) -> list[list[Buffer]]:
-    """Group buffers that are never needed at the same time. The first of a group is the largest."""
-    groups: list[list[Buffer]] = []
-    sizes = {buffer: _bytes(buffer) for buffer in lifetimes}
-    fits = functools.cache(known_at_most)  # the layers of a model ask about the same few sizes
-    for buffer, lifetime in lifetimes.items():
-        free = (group for group in groups if lifetimes[group[-1]].stop <= lifetime.start)
-        fitting = (group for group in free if fits(sizes[buffer], sizes[group[0]]))
-        tightest = min(fitting, key=lambda group: estimate(sizes[group[0]]), default=None)
-        if tightest is None:
-            groups.append([buffer])
-        else:
-            tightest.append(buffer)
-    return groups
 
 
 class _Frame:
@@ -175,7 +148,7 @@ class _Frame:
         """Allocate one address for each group of buffers. The block is skipped if there is no memory."""
         function = self.function
         zone = guard_zones.ZONE_BYTES if guard_zones.are_enabled() else 0
-        sizes = [evaluate(_bytes(first), self.lookup) for first, *_ in groups]
+        sizes = [evaluate(bytes_of(first), self.lookup) for first, *_ in groups]
         offsets: list[int | Value] = [zone]
         for size in sizes:
             offsets.append(offsets[-1] + ((size + zone + 63) & -64))

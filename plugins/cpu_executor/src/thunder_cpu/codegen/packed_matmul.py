@@ -7,7 +7,6 @@ not wait for memory. The left operand is read in place, an element at a time, an
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,8 +23,8 @@ from thunder_cpu.processor import Processor
 from thunder_loops import Access, Buffer, Extent, Matmul
 from thunder_loops.ir.extents import estimate, exact_quotient, numel
 
-PANEL_BYTES = int(os.environ.get("PB", 128)) << 10  # well within the second-level cache
-MAX_TERMS = 1024  # that are added one after another
+PANEL_BYTES = 32 << 10  # about the first-level cache
+MAX_TERMS = 256  # that are added one after another, about as in a BLAS
 MAX_PREFETCHES = 4  # for one term of a tile
 
 COLUMNS = -2

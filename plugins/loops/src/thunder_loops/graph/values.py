@@ -10,7 +10,7 @@ import torch
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Access
 
-__all__ = ["Graph", "Kept", "MatmulValue", "Stored", "Strided", "Value", "Walk"]
+__all__ = ["Graph", "Joined", "Kept", "MatmulValue", "Stored", "Strided", "Value", "Walk"]
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from thunder_python_frontend.codegen.sources import Call, Item
 from thunder_python_frontend.guards.conditions import Equals
 from thunder_python_frontend.state.subclasses import Flat
 from thunder_python_frontend.state.tracing import TracingState
-from thunder_python_frontend.subclasses.forms import Form, flatten, leaf_names
+from thunder_python_frontend.subclasses.forms import Form, flatten, has_plain_outline, leaf_names, outline
 from thunder_python_frontend.subclasses.gradients import GradientForm, carriers_of
 from thunder_python_frontend.subclasses.purity import guard_code
 
@@ -31,16 +31,23 @@ def flat_form(state: TracingState, tensor: torch.Tensor) -> Flat:
     path, prologue = external.path, state.prologue
     guard_code(state, type(tensor))
     form, leaves, sizes = flatten(tensor)
-    parts = prologue.unpack("parts", Call(flatten, (external.source,)))
     prologue.note(path, f"a {form.kind.__name__} with {reprlib.repr(form.context)}")
     prologue.note(f"{path}.requires_grad", str(form.requires_grad))
-    prologue.check(Equals(Item(parts, 0), Constant(frozen(form), "form")))
     history = state.inputs.history
-    if any([history.is_symbolic(f"{path}.sizes[{index}]", size) for index, size in enumerate(sizes)]):  # noqa: C419
-        sizes = state.externals.read(sizes, f"{path}.sizes", Item(parts, 2))
-    else:
+    is_symbolic = any([history.is_symbolic(f"{path}.sizes[{at}]", size) for at, size in enumerate(sizes)])  # noqa: C419
+    if not is_symbolic:
         prologue.note(f"{path}.shape", str(list(sizes[: form.ndim])))
-        prologue.check(Equals(Item(parts, 2), sizes))
+    if not is_symbolic and has_plain_outline(tensor, form):
+        names = tuple(form.members)
+        parts = prologue.unpack("parts", Call(outline, (external.source, names)))
+        prologue.check(Equals(Item(parts, 0), Constant(copy.deepcopy(outline(tensor, names)[0]), "outline")))
+    else:
+        parts = prologue.unpack("parts", Call(flatten, (external.source,)))
+        prologue.check(Equals(Item(parts, 0), Constant(frozen(form), "form")))
+        if is_symbolic:
+            sizes = state.externals.read(sizes, f"{path}.sizes", Item(parts, 2))
+        else:
+            prologue.check(Equals(Item(parts, 2), sizes))
     for index, (name, leaf) in enumerate(zip(leaf_names(form), leaves)):
         _add_argument(state, leaf, f"{path}.{name}", Item(Item(parts, 1), index))
     flat = Flat(form, leaves, sizes)

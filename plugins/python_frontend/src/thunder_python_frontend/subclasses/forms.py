@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 
 from thunder_core.pytree import tree_leaves
 from thunder_python_frontend import private
+from thunder_python_frontend.values import is_atom
 
 Sizes = tuple[Any, ...]
 
@@ -55,6 +57,29 @@ def flatten(tensor: Any) -> tuple[Form, list[torch.Tensor], Sizes]:
             member = ...
         form.members[name] = member
     return form, leaves, sizes
+
+
+def outline(tensor: Any, names: Sequence[str]) -> tuple[Any, list[Any]]:
+    """Give all that a tensor without slots holds besides these members, and the members.
+
+    It is much faster than `flatten`, and what that gives follows from it.
+    """
+    attributes = tensor.__dict__.copy()
+    members = [attributes.pop(name) for name in names]
+    with private.without_subclass_functions():
+        return (attributes, tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad), members
+
+
+def has_plain_outline(tensor: Any, form: Form) -> bool:
+    """Whether a tensor's members are plain tensors in its `__dict__`, and all else there is plain data."""
+    if tensor.is_nested or any(vars(cls).get("__slots__") for cls in type(tensor).__mro__):
+        return False
+    if not all(
+        member is ... and vars(tensor).get(name) is getattr(tensor, name) for name, member in form.members.items()
+    ):
+        return False
+    others = tree_leaves(outline(tensor, list(form.members))[0])
+    return all(is_atom(value) or isinstance(value, enum.Enum) for value in others)
 
 
 def unflatten(form: Form, leaves: Sequence[torch.Tensor], sizes: Sizes) -> Any:
