@@ -42,11 +42,9 @@ def test_small_chunks_still_share_one_fusion():
     assert sum(line.sym.is_fusion for line in thunder.last_traces(jitted)[-1].body) == 1
 
 
-def test_a_kernel_that_would_hold_every_product_runs_in_pieces():
-    def outer_products(x):
-        return sum(part.T @ part for part in x.split(32))
-
-    x, jitted = torch.randint(3, (32 * 12, 1024)).float(), thunder.jit(outer_products, fallback="error")
-    assert torch.equal(jitted(x), outer_products(x))
+def test_no_kernel_holds_every_chunk():
+    arguments = torch.randn(12 * ROWS, 8), torch.randn(CLASSES, 8), torch.randint(CLASSES, (12 * ROWS,))
+    jitted = thunder.jit(loss_in_chunks, fallback="error")
+    torch.testing.assert_close(jitted(*arguments), loss_in_chunks(*arguments))
     specs = [line.sym.fusion.spec for line in thunder.last_traces(jitted)[-1].body if line.sym.is_fusion]
-    assert [spec.kernels for spec in specs] == [()]
+    assert max(spec.launch.get("temporary_bytes", 0) for spec in specs) < 6 * CHUNK_BYTES

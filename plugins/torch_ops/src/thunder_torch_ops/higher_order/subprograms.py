@@ -15,7 +15,7 @@ from thunder_core.pipeline.eager import imperative_callable
 from thunder_core.runtime.jit import jit
 from thunder_torch_ops import private
 
-__all__ = ["Subprogram", "inherited_options"]
+__all__ = ["CompiledOnDemand", "Subprogram", "higher_order", "inherited_options"]
 
 _INHERITED_OPTIONS = ("executors", "fallback", "fusion_type")
 
