@@ -30,6 +30,8 @@ def with_long_inner_axis(loop: Loop) -> list[Loop]:
     """
     if len(loop.extents) < 2 or not isinstance(short := loop.extents[-1], int) or short >= SHORT_RUN:
         return [loop]
+    if short in (16, 24):  # a few channels, which fill their vectors well enough
+        return [loop]
     if all(access.strides[-2] == 0 for access in _in_the_way(loop)):
         repeats = next((n for n in (32, 16, 8) if exact_quotient(loop.extents[-2], n) not in (None, 1)), None)
         if repeats is not None:

@@ -250,6 +250,7 @@ class _Writer:
             def add_term(word: Value, sums: list[Value]) -> list[Value]:
                 row = number * self.tap_pitch + word
                 prefetch(number * words + word)
+                self._prefetch_next_rows(shifted, word)
                 vectors = [self.panel.at(row, n).load(self.panel.type, job.lanes) for n in range(job.tile.vectors)]
                 addends = iter(sums)
                 results = []
@@ -264,6 +265,14 @@ class _Writer:
         sums = function.loop(0, job.taps_in_a_panel, add_tap, zeros)
         is_one_panel = job.taps_in_a_panel == len(self.step.taps) and self.step.extents[DEPTH] == job.terms
         self._store(rows, column, columns, sums, None if is_one_panel else (tap + term) > 0)
+
+    def _prefetch_next_rows(self, starts: Sequence[Value], word: Value) -> None:
+        """Ask for the left operand of the next tile. Its runs are too short for the processor's own prefetcher."""
+        left = self.step.left
+        if left.strides[DEPTH] == 1 and len(starts) == self.job.tile.height:
+            row = (word & 7) + len(starts)
+            ahead = row * self.function.extent(left.strides[-3]) + (word & -8) * self.job.terms_in_a_word
+            memory.prefetch(_moved(starts[0], left, ahead), 1)
 
     def _factor(self, pointer: Value) -> Value:
         if self.panel.has_pairs:

@@ -64,6 +64,6 @@ def attention_in_steps(
     largest = row_maximum(scores, -1)
     is_masked_out = largest == -math.inf  # such a row attends to nothing, and gives zeros
     weights = (scores - clang.where(is_masked_out, 0, largest)).exp()
-    weights = weights * clang.where(is_masked_out, 1, weights.sum(-1, True)).reciprocal()
+    share = clang.where(is_masked_out, 1, weights.sum(-1, True)).reciprocal()
     weights = dropout(weights, dropout_p) if dropout_p else weights
-    return clang.convert(prims.matmul(weights, v), query.dtype)
+    return clang.convert(prims.matmul(weights, v) * share, query.dtype)
