@@ -2,7 +2,10 @@
 
 import gc
 import inspect
+import subprocess
 import sys
+import threading
+import types
 import weakref
 
 import pytest
@@ -14,8 +17,6 @@ import thunder
 from thunder.core.transform_common import EarlyTransform
 from thunder_core.runtime.jit import compiler_of
 from thunder_python_frontend.guards import cache, watch
-
-pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no version that a watch could read")
 
 
 def make_model():
@@ -129,3 +130,113 @@ def test_constant_writes_stop_the_watching(monkeypatch):
     for model.step in range(100):
         f(torch.ones(2))
     assert len(made) < 12 and thunder.cache_misses(f) == 1
+
+
+def watching(*objects):
+    made = watch.Watch(objects, lambda _: None)
+    assert all(map(watch.can_watch, objects)) and made.is_unchanged() and made.is_unchanged()
+    return made
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table: table.update({"a": 1}),
+        lambda table: table.__ior__({"a": 1}),
+        lambda table: table.setdefault("a"),
+        lambda table: table.__init__({"a": 1}),
+    ],
+)
+@pytest.mark.parametrize("contents", [{}, {"b": 0}])
+def test_every_way_to_fill_a_dict_is_seen(write, contents):
+    table = dict(contents)
+    made = watching(table)
+    write(table)
+    assert not made.is_unchanged()
+
+
+def test_a_store_is_seen_after_python_has_specialized_it():
+    class Counter:
+        pass
+
+    def store(counter, value):
+        counter.value = value
+
+    for value in range(1000, 1200):
+        store(Counter(), value)
+    counter = Counter()
+    for value in range(1000, 1200):
+        made = watching(counter, vars(counter))
+        store(counter, value)
+        assert not made.is_unchanged()
+
+
+def test_a_write_to_another_watchs_dict_changes_nothing():
+    ours, theirs = {"a": 1}, {"a": 1}
+    first, second = watching(ours), watching(theirs)
+    theirs["a"] = 2
+    assert first.is_unchanged() and not second.is_unchanged()
+    ours["a"] = 2
+    assert not second.is_unchanged() and not first.is_unchanged()
+
+
+def test_contents_that_move_to_another_cell_are_seen():
+    full, empty = types.CellType("a"), types.CellType()
+    made = watching(full, empty)
+    del full.cell_contents
+    empty.cell_contents = "a"
+    assert not made.is_unchanged()
+
+
+def test_a_watch_runs_no_code_of_the_object():
+    class Secretive:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    secretive = Secretive()
+    made = watching(secretive)
+    secretive.__dict__ = {}
+    assert not made.is_unchanged()
+
+
+def test_no_thread_misses_its_own_write():
+    missed = []
+
+    def work():
+        table = {"a": -1}
+        for value in range(2000):
+            made = watching(table)
+            table["a"] = value
+            missed.append(made.is_unchanged())
+
+    interval, threads = sys.getswitchinterval(), [threading.Thread(target=work) for _ in range(4)]
+    sys.setswitchinterval(1e-6)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert missed == [False] * 8000
+
+
+def test_watched_dicts_may_be_freed_while_an_exception_unwinds_and_at_exit():
+    program = """
+import sys
+from thunder_python_frontend.guards import watch
+
+def watched():
+    table = {"a": 1}
+    assert watch.Watch([table], print).is_unchanged()
+    return table
+
+try:
+    [watched(), 1 / 0]
+except ZeroDivisionError:
+    print("caught")
+assert watch.is_available() and "torch._dynamo" not in sys.modules
+kept = watch.Watch([globals(), vars(sys), vars(watch)], print)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "caught\n", "")

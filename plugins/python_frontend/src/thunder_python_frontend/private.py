@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,6 +19,15 @@ from torch.utils._device import DeviceContext
 from thunder_torch_ops.private import AtenWatcher
 
 _C: Any = torch._C
+_warnings: Any = warnings
+
+# The C functions that `warnings` calls: after a change of its filters, and from Python 3.14 around it.
+if sys.version_info >= (3, 14):
+    note_changed_filters = _warnings._filters_mutated_lock_held
+    WARNINGS_LOCKING = (_warnings._acquire_lock, _warnings._release_lock)
+else:
+    note_changed_filters = _warnings._filters_mutated
+    WARNINGS_LOCKING = ()
 
 TABLES_OF_A_MODULE = ("_parameters", "_buffers", "_modules")  # where its `__getattr__` looks
 FORWARD_AD = forward_ad
@@ -32,6 +42,7 @@ get_attention_order = _C._get_sdp_priority_order
 set_attention_order = _C._set_sdp_priority_order
 nested_from_mask = torch._nested_tensor_from_mask
 is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
+dict_version = _C._dynamo.guards.dict_version  # a part of the C extension, so this does not import Dynamo
 
 # What these report is part of what every entry guards, so a traced program sees the usual answer.
 CONSTANT_QUERIES: dict[Callable[..., Any], Any] = {
@@ -196,7 +207,12 @@ def node_named(name: str) -> Any:
 
 def forget_shown_warnings() -> None:
     """Clear the record of the warnings that are shown only once, as `warnings.catch_warnings` does."""
-    warnings._filters_mutated()  # type: ignore[attr-defined]
+    _warnings._filters_mutated()
+
+
+def warning_filters() -> list[Any]:
+    """Give the list of filters in force. From Python 3.14 each context may have its own."""
+    return _warnings._get_filters() if sys.version_info >= (3, 14) else _warnings.filters
 
 
 def count_watchers() -> int:

@@ -1,31 +1,29 @@
 """Tells in a few microseconds that none of a thousand dicts and objects has changed.
 
-Up to Python 3.12 a dict carries a version, which every write renews. A watch gathers those versions, and the few
-pointers that say what an object's class and `__dict__` are, straight from memory in one vectorised read. The layout
-is CPython's own business, so it is tested before use; where the test fails, prologues simply run in full.
+From Python 3.12 this rests on the C API's dict watchers. Python 3.11 has none, so there it reads versions from memory.
+Either way is tested before use; where the test fails, prologues simply run in full.
 """
 
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import gc
 import operator
 import sys
+import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-_WORD = 8
-_TYPE = 1  # in words from the start of an object
-_DICT_VERSION = 3
-_MANAGED_DICT = -3
-_HAS_MANAGED_DICT = 1 << 4
-_CELL_CONTENTS = 2
-_FUNCTION_FIELDS = range(2, 10)
+from thunder_python_frontend.guards.snapshots import Targets
+
+if sys.version_info >= (3, 12):
+    from thunder_python_frontend.guards.snapshots import Snapshot
+else:
+    from thunder_python_frontend.guards.memory_snapshots import Snapshot
 
 FUNCTION_ATTRIBUTES = ("__name__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__")
 """What a watch on a function covers."""
@@ -33,19 +31,6 @@ FUNCTION_ATTRIBUTES = ("__name__", "__code__", "__defaults__", "__kwdefaults__",
 _LIGHT = (types.FunctionType, type(None), bool, str)
 _DICTS = (dict, collections.OrderedDict)
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()))
-
-
-@functools.cache
-def _memory() -> Any:
-    """The address space as an array of words, starting from the second."""
-    import numpy
-
-    everything: Any = (ctypes.c_char * (1 << 56)).from_address(_WORD)
-    return numpy.frombuffer(everything, dtype=numpy.uint64)
-
-
-def _index(target: Any, word: int) -> int:
-    return id(target) // _WORD + word - 1
 
 
 def can_watch(target: Any) -> bool:
@@ -59,79 +44,46 @@ def can_watch(target: Any) -> bool:
         return False
     if kind in _DICTS or kind is types.FunctionType or issubclass(kind, type):
         return True
-    return bool(kind.__weakrefoffset__) and _dict_word(target) is not None
+    return bool(kind.__weakrefoffset__) and Snapshot.sees_dict_of(target)
 
 
 def _viewed(view: Any) -> Any:
     return gc.get_referents(view)[0]
 
 
-def _dict_word(instance: object) -> int | None:
-    offset = type(instance).__dictoffset__
-    if offset <= 0 and not type(instance).__flags__ & _HAS_MANAGED_DICT:
-        return None
-    try:
-        namespace = object.__getattribute__(instance, "__dict__")
-    except (AttributeError, TypeError):
-        return None
-    word = offset // _WORD if offset > 0 else _MANAGED_DICT
-    return word if _memory()[_index(instance, word)] == id(namespace) else None
-
-
 class Watch:
-    """A snapshot of the versions and pointers of some objects.
+    """Remembers the state of some objects.
 
     Instances are held weakly. `on_death` is called when one is freed, since its dicts may then hold the last weights.
     """
 
-    def __init__(self, targets: Iterable[Any], on_death: Callable[[Any], None]) -> None:
-        import numpy
-
-        indices: list[int] = []
-        self._held: list[Any] = []  # so that no other object can take their addresses
-        self._instances: list[weakref.ref[Any]] = []
-        for target in targets:
-            indices += self._add(_viewed(target) if type(target) in _DICT_VIEWS else target, on_death)
-        self._indices = numpy.array(sorted(set(indices)), dtype=numpy.intp)
-        self._read = _memory().take
-        self._expected = self._read(self._indices).tobytes()
-
-    def _add(self, target: Any, on_death: Callable[[Any], None]) -> Sequence[int]:
-        if type(target) in _DICTS:
-            self._held.append(target)
-            return [_index(target, _DICT_VERSION)]
-        if type(target) is types.FunctionType:
-            self._held += (target, *(getattr(target, name) for name in FUNCTION_ATTRIBUTES))
-            return [_index(target, word) for word in _FUNCTION_FIELDS]
-        if type(target) is types.CellType:
-            self._held += (target, *gc.get_referents(target))
-            return [_index(target, _CELL_CONTENTS)]
-        if issubclass(type(target), type):
-            mro = type.__dict__["__mro__"].__get__(target)
-            self._held += (target, mro)
-            return [_index(target, _mro_word())]
-        self._instances.append(weakref.ref(target, on_death))
-        self._held += (type(target), object.__getattribute__(target, "__dict__"))
-        return [_index(target, _TYPE), _index(target, _dict_word(target) or _TYPE)]
+    def __init__(self, objects: Iterable[Any], on_death: Callable[[Any], None]) -> None:
+        targets = Targets([], [], [], [], [])
+        unwrapped = (_viewed(target) if type(target) in _DICT_VIEWS else target for target in objects)
+        for target in {id(target): target for target in unwrapped}.values():
+            if type(target) in _DICTS:
+                targets.dicts.append(target)
+            elif type(target) is types.FunctionType:
+                targets.functions.append(target)
+            elif type(target) is types.CellType:
+                targets.cells.append(target)
+            elif issubclass(type(target), type):
+                targets.classes.append(target)
+            else:
+                targets.instances.append(target)
+        self._snapshot = Snapshot(targets)
+        self._instances = [weakref.ref(instance, on_death) for instance in targets.instances]
 
     def is_unchanged(self) -> bool:
         """Whether every object is alive and as it was when the watch was made."""
-        alive = tuple(map(operator.call, self._instances))  # until their memory has been read
-        return type(None) not in map(type, alive) and self._read(self._indices).tobytes() == self._expected
-
-
-@functools.cache
-def _mro_word() -> int:
-    return next(
-        word for word in range(type.__basicsize__ // _WORD) if _memory()[_index(Watch, word)] == id(Watch.__mro__)
-    )
+        return self._snapshot.holds(list(map(operator.call, self._instances)))
 
 
 @functools.cache
 def is_available() -> bool:
     """Whether watches work in this interpreter."""
-    is_known = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 1 << 32
-    return is_known and "numpy" in sys.modules and _sees_every_change()
+    has_gil = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+    return has_gil and Snapshot.is_possible() and _sees_every_change()
 
 
 def _sees_every_change() -> bool:
@@ -149,6 +101,7 @@ def _sees_every_change() -> bool:
 
     sample = Sample()
     hooks = collections.OrderedDict[int, int]()
+    options: dict[int, int] = {}
     cell = types.CellType()
     changes: list[Callable[[], Any]] = [
         lambda: setattr(sample, "flag", True),
@@ -156,17 +109,19 @@ def _sees_every_change() -> bool:
         lambda: delattr(sample, "flag"),
         lambda: setattr(sample, "__dict__", {}),
         lambda: hooks.setdefault(0, 0),
+        lambda: options.update({0: 0}),
         lambda: setattr(Sample, "flag", True),
         lambda: setattr(Sample, "__bases__", (Base, Other)),
         lambda: setattr(sample, "__class__", Other),
         lambda: setattr(cell, "cell_contents", None),
+        lambda: delattr(cell, "cell_contents"),
         lambda: setattr(function, "__name__", "renamed"),
         lambda: setattr(function, "__defaults__", (1,)),
         lambda: setattr(function, "__kwdefaults__", {}),
         lambda: setattr(function, "__code__", _sees_every_change.__code__),
     ]
     for change in changes:
-        watch = Watch([sample, vars(sample), hooks, Sample, vars(Sample), function, cell], lambda _: None)
+        watch = Watch([sample, vars(sample), hooks, options, Sample, vars(Sample), function, cell], lambda _: None)
         was_quiet = watch.is_unchanged()
         change()
         if not was_quiet or watch.is_unchanged():

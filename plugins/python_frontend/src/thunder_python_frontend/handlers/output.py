@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thunder_python_frontend import private
 from thunder_python_frontend.bytecode.twins import program_frames
 from thunder_python_frontend.codegen.sources import Call
 from thunder_python_frontend.codegen.statements import Live
@@ -86,15 +87,16 @@ def log_record(
 
 def handlers() -> Handlers:
     """Give the handlers of this module."""
-    filters_changed = getattr(warnings, "_filters_mutated", None)
 
     def note_change(state: TracingState) -> None:
         state.effects.has_changed_warning_filters = True
-        state.effects.log_write("the warning filters", Call(filters_changed))
+        state.effects.log_write("the warning filters", Call(private.forget_shown_warnings))
 
     # Item by item, because mypy infers a display's type by joining its values, in an order that varies between runs.
     table: Handlers = {}
     table[print] = _print
     table[warnings.warn] = _warn
-    table[filters_changed] = note_change
+    table[private.note_changed_filters] = note_change
+    for function in private.WARNINGS_LOCKING:
+        table[function] = lambda state: None  # the program changes a copy of the filters, which no other thread sees
     return table

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -53,7 +52,7 @@ class _Catcher:
 def catching(only: Collection[str] | None = None) -> Iterator[Caught]:
     """Keep this thread's warnings from being shown or raised: all, or `only` those with these texts."""
     catcher = _Catcher(only)
-    filters: Any = warnings.filters
+    filters = private.warning_filters()
     entry = "ignore", catcher, catcher, None, 0
     filters.insert(0, entry)
     try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_core.ir.saved_forms import ByPath
+from thunder_python_frontend import private
 from thunder_python_frontend.bytecode.twins import program_frames
 from thunder_python_frontend.codegen.operands import Pinned
 from thunder_python_frontend.codegen.sources import Call
@@ -36,7 +37,7 @@ def relay_from(frame: types.FrameType) -> Pinned:
 def is_error(message: str | None, category: type, module: str, line: int, filters: Any = None) -> bool:
     """Whether `warnings.warn` would raise. A message that is not known yet may match any pattern."""
     if filters is None:
-        filters = warnings.filters
+        filters = private.warning_filters()
     for action, pattern, kind, modules, lineno in filters:
         is_here = modules is None or (modules == module if isinstance(modules, str) else modules.match(module))
         matches = pattern is None or (action == "error" if message is None else pattern.match(message))
