@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import operator
 import sys
 from typing import Any
 
@@ -60,7 +61,8 @@ class Snapshot:
     def __init__(self, targets: Targets) -> None:
         import numpy
 
-        dicts, functions, cells, classes, instances = targets
+        dicts, functions, cells, classes, self._instances = targets
+        instances = list(map(operator.call, self._instances))
         # So that no other object can take their addresses.
         self._held = [dicts, functions, cells, classes, gc.get_referents(*cells), *map(MRO.__get__, classes)]
         self._held += ((each.__name__, each.__code__, each.__defaults__, each.__kwdefaults__) for each in functions)
@@ -86,6 +88,7 @@ class Snapshot:
         """Whether the instance has a `__dict__` in a known place."""
         return _dict_word(instance) is not None
 
-    def holds(self, instances: list[Any]) -> bool:
-        """Whether all is as it was. `instances` has `None` for each that has been freed, and keeps the rest alive."""
-        return type(None) not in map(type, instances) and self._read(self._indices).tobytes() == self._expected
+    def holds(self) -> bool:
+        """Whether all is as it was."""
+        alive = tuple(map(operator.call, self._instances))  # until their memory has been read
+        return type(None) not in map(type, alive) and self._read(self._indices).tobytes() == self._expected

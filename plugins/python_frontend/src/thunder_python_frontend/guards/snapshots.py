@@ -12,6 +12,7 @@ import inspect
 import itertools
 import operator
 import types
+import weakref
 from typing import Any, NamedTuple
 
 from thunder_python_frontend.private import dict_version
@@ -19,17 +20,17 @@ from thunder_python_frontend.private import dict_version
 MRO = type.__dict__["__mro__"]
 
 _PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__)
-_REPLACEABLE = operator.attrgetter("__name__", "__code__", "__defaults__", "__kwdefaults__")
+_replaceable = operator.attrgetter("__name__", "__code__", "__defaults__", "__kwdefaults__")
 
 
 class Targets(NamedTuple):
-    """The objects of a snapshot, by kind. It keeps all but the instances alive."""
+    """The objects of a snapshot, by kind."""
 
     dicts: list[dict[Any, Any]]
     functions: list[types.FunctionType]
     cells: list[types.CellType]
     classes: list[type]
-    instances: list[Any]
+    instances: list[weakref.ref[Any]]
 
 
 class _Clock:
@@ -55,17 +56,28 @@ class Snapshot:
     """The versions of some dicts, and what some other objects refer to."""
 
     def __init__(self, targets: Targets) -> None:
-        self._targets = targets._replace(instances=[])
-        self._epoch: int | None = None
+        self._dicts = targets.dicts
         self._versions = list(map(dict_version, targets.dicts))
+        self._epoch: int | None = None
         # The watcher ignores the event of copying a whole dict into an empty one.
         self._empty = [table for table in targets.dicts if type(table) is dict and not table]
+        self._orders = [(cls, MRO.__get__(cls)) for cls in targets.classes]
+        self._instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
+        self._unusual_instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
+        for reference in targets.instances:
+            instance = reference()
+            group = self._instances if type(instance).__getattribute__ in _PLAIN_LOOKUPS else self._unusual_instances
+            group.append((reference, type(instance), object.__getattribute__(instance, "__dict__")))
+
+        # Each read of a function's code or defaults calls the audit hooks, so the collector is asked for all at once.
         self._unset_cells = [cell for cell in targets.cells if not gc.get_referents(cell)]
-        self._set_cells = [cell for cell in targets.cells if gc.get_referents(cell)]
-        self._has_plain_lookup = [type(each).__getattribute__ in _PLAIN_LOOKUPS for each in targets.instances]
-        self._has_own_lookup = [not is_plain for is_plain in self._has_plain_lookup]
-        self._types = list(map(type, targets.instances))
-        self._referents = self._read_referents(targets.instances)
+        self._holders = (*targets.functions, *(cell for cell in targets.cells if gc.get_referents(cell)))
+        self._matters = [
+            type(holder) is types.CellType or any(referent is field for field in _replaceable(holder))
+            for holder in self._holders
+            for referent in gc.get_referents(holder)
+        ]
+        self._referents = list(itertools.compress(gc.get_referents(*self._holders), self._matters))
 
     @staticmethod
     def is_possible() -> bool:
@@ -80,26 +92,33 @@ class Snapshot:
                 return inspect.isgetsetdescriptor(descriptor) or inspect.ismemberdescriptor(descriptor)
         return False
 
-    def holds(self, instances: list[Any]) -> bool:
-        """Whether all is as it was. `instances` has `None` for each that has been freed."""
+    def holds(self) -> bool:
+        """Whether all is as it was."""
+        return self._dicts_hold() and self._objects_hold() and self._functions_and_cells_hold()
+
+    def _dicts_hold(self) -> bool:
         epoch = _clock.epoch()
         if epoch != self._epoch:
-            if list(map(dict_version, self._targets.dicts)) != self._versions:
+            if list(map(dict_version, self._dicts)) != self._versions:
                 return False
             self._epoch = epoch
-        if any(self._empty) or gc.get_referents(*self._unset_cells):
-            return False
-        if not all(map(operator.is_, map(type, instances), self._types)):
-            return False
-        referents = self._read_referents(instances)
-        return len(referents) == len(self._referents) and all(map(operator.is_, referents, self._referents))
+        return not any(self._empty)
 
-    def _read_referents(self, instances: list[Any]) -> list[Any]:
-        special = itertools.compress(instances, self._has_own_lookup)
-        return [
-            *map(vars, itertools.compress(instances, self._has_plain_lookup)),
-            *map(object.__getattribute__, special, itertools.repeat("__dict__")),
-            *map(MRO.__get__, self._targets.classes),
-            *itertools.chain.from_iterable(map(_REPLACEABLE, self._targets.functions)),
-            *gc.get_referents(*self._set_cells),
-        ]
+    def _objects_hold(self) -> bool:
+        for cls, order in self._orders:
+            if MRO.__get__(cls) is not order:
+                return False
+        for reference, cls, namespace in self._instances:
+            if type(instance := reference()) is not cls or instance.__dict__ is not namespace:
+                return False
+        for reference, cls, namespace in self._unusual_instances:
+            instance = reference()
+            if type(instance) is not cls or object.__getattribute__(instance, "__dict__") is not namespace:
+                return False
+        return True
+
+    def _functions_and_cells_hold(self) -> bool:
+        referents = gc.get_referents(*self._holders)
+        if len(referents) != len(self._matters) or (self._unset_cells and gc.get_referents(*self._unset_cells)):
+            return False
+        return all(map(operator.is_, itertools.compress(referents, self._matters), self._referents))

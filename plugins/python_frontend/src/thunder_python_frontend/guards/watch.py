@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import functools
 import gc
-import operator
 import sys
 import sysconfig
 import threading
@@ -59,7 +58,7 @@ class Watch:
 
     def __init__(self, objects: Iterable[Any], on_death: Callable[[Any], None]) -> None:
         targets = Targets([], [], [], [], [])
-        unwrapped = (_viewed(target) if type(target) in _DICT_VIEWS else target for target in objects)
+        unwrapped = [_viewed(target) if type(target) in _DICT_VIEWS else target for target in objects]
         for target in {id(target): target for target in unwrapped}.values():
             if type(target) in _DICTS:
                 targets.dicts.append(target)
@@ -70,13 +69,12 @@ class Watch:
             elif issubclass(type(target), type):
                 targets.classes.append(target)
             else:
-                targets.instances.append(target)
+                targets.instances.append(weakref.ref(target, on_death))
         self._snapshot = Snapshot(targets)
-        self._instances = [weakref.ref(instance, on_death) for instance in targets.instances]
 
     def is_unchanged(self) -> bool:
         """Whether every object is alive and as it was when the watch was made."""
-        return self._snapshot.holds(list(map(operator.call, self._instances)))
+        return self._snapshot.holds()
 
 
 @functools.cache
