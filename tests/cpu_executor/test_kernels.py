@@ -77,6 +77,7 @@ def test_schedule(name):
 OTHER_TARGETS = {
     "zmm": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", 64, 32),
     ".4s": Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32),
+    ".4s\t": Processor("arm64-apple-darwin23.0.0", "apple-m1", "", 16, 32),  # Apple writes it after the mnemonic
 }
 
 

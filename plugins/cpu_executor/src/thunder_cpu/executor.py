@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import platform
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,18 +19,16 @@ class CpuExecutor(KernelExecutor):
         super().__init__("cpu", priority=200)
 
     def unavailable(self) -> str | None:
-        if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-            return f"it generates code for Linux on x86-64 and Arm64, not for {sys.platform} on {platform.machine()}"
         if importlib.util.find_spec("llvmlite") is None:
             return "llvmlite is missing: pip install llvmlite"
-        from thunder_cpu import settings
+        from thunder_cpu import platforms, settings
         from thunder_cpu.private import tensor_layout
 
         for read in (settings.pool_bytes, settings.vector_bits):
             read()  # a bad one raises here, and not later, where it would only leave the program unfused
         if tensor_layout() is None:
             return "this PyTorch lays out its tensors in a way that thunder-cpu does not know: upgrade thunder-cpu"
-        return None
+        return platforms.why_unsupported()
 
     def can_fuse(self, line: BoundSymbol) -> bool | Decline:
         from thunder_cpu.claims import can_fuse

@@ -72,6 +72,7 @@ def host() -> Processor:
 
 
 def _cache_sizes() -> list[int]:
+    """Ask Linux. Only code for x86-64 depends on the sizes, and that runs on no other system."""
     try:
         files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         return sorted(int(file.read_text().strip().removesuffix("K")) << 10 for file in files)
