@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import pkgutil
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -245,5 +246,5 @@ def registry() -> Registry:
 
 def may_be_loading() -> bool:
     """Whether the caller is inside an import or a hook. Discovery could then find a plugin that is only half there."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return any(module in ("importlib._bootstrap", "_frozen_importlib", __name__) for module in modules)

@@ -20,7 +20,15 @@ from thunder_python_frontend.recording.data_sizes import DataSizes
 from thunder_python_frontend.recording.journal import AtenJournal
 from thunder_torch_ops.dispatch.lazy import LazyMemory
 from thunder_torch_ops.dispatch.overlay import Geometry
-from thunder_torch_ops.private import are_transforms_active, outside_transforms
+from thunder_torch_ops.private import are_transforms_active, is_batched, outside_transforms
+
+
+def _are_samples_of_integers(index: Any) -> bool:
+    """Whether an index has only tensors, one of which is a single integer for each sample of a `vmap`."""
+    parts = index if type(index) is tuple else (index,)
+    if not all(isinstance(part, torch.Tensor) for part in parts):
+        return False
+    return any(is_batched(part) and part.ndim == 0 and part.dtype in (torch.int32, torch.int64) for part in parts)
 
 
 class _History(torch.autograd.Function):
@@ -157,6 +165,9 @@ class Examples:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function of PyTorch's on examples."""
+        if function is torch.Tensor.__getitem__ and _are_samples_of_integers(args[1]):
+            # PyTorch 2.10 would read their values, and `flex_attention` too turns to this operator for that reason.
+            function, args = torch.ops.aten.index, (args[0], args[1] if type(args[1]) is tuple else (args[1],))
         return self.memory.run(function, *args, **kwargs)
 
     def _held(self) -> list[torch.Tensor]:
