@@ -127,7 +127,7 @@ def test_equal_regions_share_a_kernel_that_goes_with_its_last_user():
 
 @pytest.mark.usefixtures("guard_zones")
 def test_guard_zones_catch_a_stray_write(monkeypatch):
-    monkeypatch.setattr(kernel_code, "_bytes", lambda buffer: buffer.size * buffer.dtype.itemsize - 4)
+    monkeypatch.setattr(kernel_code, "bytes_of", lambda buffer: buffer.size * buffer.dtype.itemsize - 4)
     compiled = thunder.jit(lambda x: x - x.sum(1, keepdim=True), fallback="error")
     with pytest.raises((AssertionError, thunder.FallbackError), match="guard zone"):
         compiled(torch.ones(5, 9))

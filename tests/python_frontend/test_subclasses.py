@@ -92,7 +92,7 @@ def test_gradients_are_those_of_the_outer_tensor(is_trained):
         inputs = [x, weight] if is_trained else [x]
         actual, expected = ((out := f(x), torch.autograd.grad(out.sum(), inputs)) for f in (jitted, function))
         torch.testing.assert_close(actual, expected)
-    assert thunder.cache_misses(jitted) == 2
+    assert thunder.cache_misses(jitted) == (4 if torch.__version__ < "2.11" else 2)  # its `linear` needs constant sizes
 
 
 def test_the_dequantization_is_ordinary_lines():

@@ -22,6 +22,7 @@ _C: Any = torch._C
 _warnings: Any = warnings
 
 # The C functions that `warnings` calls: after a change of its filters, and from Python 3.14 around it.
+WARNINGS_LOCKING: tuple[Any, ...]
 if sys.version_info >= (3, 14):
     note_changed_filters = _warnings._filters_mutated_lock_held
     WARNINGS_LOCKING = (_warnings._acquire_lock, _warnings._release_lock)
