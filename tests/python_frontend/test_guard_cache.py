@@ -188,6 +188,16 @@ def test_contents_that_move_to_another_cell_are_seen():
     assert not made.is_unchanged()
 
 
+@pytest.mark.parametrize(("name", "equal"), [("__defaults__", (1.0,)), ("__kwdefaults__", {"b": 1.0})])
+def test_equal_defaults_are_not_the_same(name, equal):
+    def function(a=1, *, b=1):
+        pass
+
+    made = watching(function)
+    setattr(function, name, equal)
+    assert not made.is_unchanged()
+
+
 def test_a_watch_runs_no_code_of_the_object():
     class Secretive:
         def __getattribute__(self, name):

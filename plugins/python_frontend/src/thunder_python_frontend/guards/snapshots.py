@@ -20,7 +20,7 @@ from thunder_python_frontend.private import dict_version
 MRO = type.__dict__["__mro__"]
 
 _PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__)
-_replaceable = operator.attrgetter("__name__", "__code__", "__defaults__", "__kwdefaults__")
+_defaults = operator.attrgetter("__defaults__", "__kwdefaults__")
 
 
 class Targets(NamedTuple):
@@ -61,7 +61,8 @@ class Snapshot:
         self._epoch: int | None = None
         # The watcher ignores the event of copying a whole dict into an empty one.
         self._empty = [table for table in targets.dicts if type(table) is dict and not table]
-        self._orders = [(cls, MRO.__get__(cls)) for cls in targets.classes]
+        self._classes = targets.classes
+        self._orders = list(map(MRO.__get__, targets.classes))
         self._instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
         self._unusual_instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
         for reference in targets.instances:
@@ -72,12 +73,16 @@ class Snapshot:
         # Each read of a function's code or defaults calls the audit hooks, so the collector is asked for all at once.
         self._unset_cells = [cell for cell in targets.cells if not gc.get_referents(cell)]
         self._holders = (*targets.functions, *(cell for cell in targets.cells if gc.get_referents(cell)))
-        self._matters = [
-            type(holder) is types.CellType or any(referent is field for field in _replaceable(holder))
+        self._referents = gc.get_referents(*self._holders)
+        # Comparing two lists is quick, but takes a default of 1.0 for 1. So values are also compared by identity.
+        is_value = (
+            type(holder) is types.CellType
+            or (referent is not None and any(referent is value for value in _defaults(holder)))
             for holder in self._holders
             for referent in gc.get_referents(holder)
-        ]
-        self._referents = list(itertools.compress(gc.get_referents(*self._holders), self._matters))
+        )
+        positions = itertools.compress(itertools.count(), is_value)
+        self._values = [(position, self._referents[position]) for position in positions]
 
     @staticmethod
     def is_possible() -> bool:
@@ -105,9 +110,6 @@ class Snapshot:
         return not any(self._empty)
 
     def _objects_hold(self) -> bool:
-        for cls, order in self._orders:
-            if MRO.__get__(cls) is not order:
-                return False
         for reference, cls, namespace in self._instances:
             if type(instance := reference()) is not cls or instance.__dict__ is not namespace:
                 return False
@@ -115,10 +117,16 @@ class Snapshot:
             instance = reference()
             if type(instance) is not cls or object.__getattribute__(instance, "__dict__") is not namespace:
                 return False
-        return True
+        return list(map(MRO.__get__, self._classes)) == self._orders
 
     def _functions_and_cells_hold(self) -> bool:
         referents = gc.get_referents(*self._holders)
-        if len(referents) != len(self._matters) or (self._unset_cells and gc.get_referents(*self._unset_cells)):
+        if len(referents) != len(self._referents) or (self._unset_cells and gc.get_referents(*self._unset_cells)):
             return False
-        return all(map(operator.is_, itertools.compress(referents, self._matters), self._referents))
+        for position, value in self._values:
+            if referents[position] is not value:
+                return False
+        try:
+            return referents == self._referents
+        except Exception:  # a function has new attributes, such as tensors, that cannot be compared
+            return False
