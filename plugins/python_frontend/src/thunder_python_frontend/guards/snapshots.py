@@ -19,9 +19,6 @@ from thunder_python_frontend.private import dict_version
 
 MRO = type.__dict__["__mro__"]
 
-_PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__)
-_defaults = operator.attrgetter("__defaults__", "__kwdefaults__")
-
 
 class Targets(NamedTuple):
     """The objects of a snapshot, by kind."""
@@ -63,26 +60,25 @@ class Snapshot:
         self._empty = [table for table in targets.dicts if type(table) is dict and not table]
         self._classes = targets.classes
         self._orders = list(map(MRO.__get__, targets.classes))
-        self._instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
-        self._unusual_instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
+
+        # The collector tells what all the objects refer to in one call. Reading their attributes takes much longer, not
+        # least because each read of a function's code or defaults calls the audit hooks.
+        self._unset_cells = [cell for cell in targets.cells if not gc.get_referents(cell)]
+        self._holders = [*targets.functions, *(cell for cell in targets.cells if gc.get_referents(cell))]
+        self._weak_holders: list[weakref.ref[Any]] = []
+        self._other_instances: list[tuple[weakref.ref[Any], type, dict[str, Any]]] = []
         for reference in targets.instances:
             instance = reference()
-            group = self._instances if type(instance).__getattribute__ in _PLAIN_LOOKUPS else self._unusual_instances
-            group.append((reference, type(instance), object.__getattribute__(instance, "__dict__")))
-
-        # Each read of a function's code or defaults calls the audit hooks, so the collector is asked for all at once.
-        self._unset_cells = [cell for cell in targets.cells if not gc.get_referents(cell)]
-        self._holders = (*targets.functions, *(cell for cell in targets.cells if gc.get_referents(cell)))
-        self._referents = gc.get_referents(*self._holders)
-        # Comparing two lists is quick, but takes a default of 1.0 for 1. So values are also compared by identity.
-        is_value = (
-            type(holder) is types.CellType
-            or (referent is not None and any(referent is value for value in _defaults(holder)))
-            for holder in self._holders
-            for referent in gc.get_referents(holder)
-        )
-        positions = itertools.compress(itertools.count(), is_value)
-        self._values = [(position, self._referents[position]) for position in positions]
+            cls, namespace = type(instance), object.__getattribute__(instance, "__dict__")
+            if set(map(id, gc.get_referents(instance))) == {id(cls), id(namespace)}:
+                self._weak_holders.append(reference)
+            else:  # such as one that keeps its attributes inline
+                self._other_instances.append((reference, cls, namespace))
+        self._referents = self._read_referents()
+        # Comparing lists is quick, but takes a dict for an equal one, and 1.0 for 1. So those must also be identical.
+        holders = [*self._holders, *map(operator.call, self._weak_holders)]
+        is_value = (_is_value_of(holder, each) for holder in holders for each in gc.get_referents(holder))
+        self._values = list(itertools.compress(enumerate(self._referents), is_value))
 
     @staticmethod
     def is_possible() -> bool:
@@ -99,7 +95,7 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Whether all is as it was."""
-        return self._dicts_hold() and self._objects_hold() and self._functions_and_cells_hold()
+        return self._dicts_hold() and self._referents_hold() and self._others_hold()
 
     def _dicts_hold(self) -> bool:
         epoch = _clock.epoch()
@@ -109,18 +105,11 @@ class Snapshot:
             self._epoch = epoch
         return not any(self._empty)
 
-    def _objects_hold(self) -> bool:
-        for reference, cls, namespace in self._instances:
-            if type(instance := reference()) is not cls or instance.__dict__ is not namespace:
-                return False
-        for reference, cls, namespace in self._unusual_instances:
-            instance = reference()
-            if type(instance) is not cls or object.__getattribute__(instance, "__dict__") is not namespace:
-                return False
-        return list(map(MRO.__get__, self._classes)) == self._orders
+    def _read_referents(self) -> list[Any]:
+        return gc.get_referents(*self._holders, *map(operator.call, self._weak_holders))
 
-    def _functions_and_cells_hold(self) -> bool:
-        referents = gc.get_referents(*self._holders)
+    def _referents_hold(self) -> bool:
+        referents = self._read_referents()
         if len(referents) != len(self._referents) or (self._unset_cells and gc.get_referents(*self._unset_cells)):
             return False
         for position, value in self._values:
@@ -130,3 +119,16 @@ class Snapshot:
             return referents == self._referents
         except Exception:  # a function has new attributes, such as tensors, that cannot be compared
             return False
+
+    def _others_hold(self) -> bool:
+        for reference, cls, namespace in self._other_instances:
+            instance = reference()
+            if type(instance) is not cls or object.__getattribute__(instance, "__dict__") is not namespace:
+                return False
+        return list(map(MRO.__get__, self._classes)) == self._orders
+
+
+def _is_value_of(holder: Any, referent: Any) -> bool:
+    if type(holder) is types.FunctionType:
+        return referent is not None and (referent is holder.__defaults__ or referent is holder.__kwdefaults__)
+    return referent is not type(holder) or type(holder) is types.CellType
