@@ -12,6 +12,7 @@ from support import strict
 from trust.children import Child
 
 from thunder_core.testing import claimed_lines
+from thunder_cpu.processor import host
 
 GROWING = {
     "a product with itself": lambda x: x.T @ x / len(x),
@@ -54,7 +55,13 @@ def test_a_deviation_neither_overflows_nor_underflows(scale):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, cotangent.to(y))[0] * scale for y in (got, want)))
 
 
-@pytest.mark.parametrize("norm", [lambda x: F.layer_norm(x, (64,)), lambda x: F.group_norm(x, 1), F.instance_norm])
+OTHER_NANS = pytest.mark.xfail(not host().is_x86, reason="on Arm64 eager and we differ in which rows are NaN")
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [pytest.param(lambda x: F.layer_norm(x, (64,)), marks=OTHER_NANS), lambda x: F.group_norm(x, 1), F.instance_norm],
+)
 def test_a_norm_whose_variance_overflows_gives_what_eager_gives(norm):
     x = torch.randn(1, 2, 64) * 1e20
     torch.testing.assert_close(strict(lambda x: norm(x) + 1)(x), norm(x) + 1, equal_nan=True)

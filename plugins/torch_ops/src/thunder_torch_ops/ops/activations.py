@@ -19,6 +19,7 @@ from thunder_torch_ops.definition import adapt, composite, in_float, resolve, to
 
 aten = torch.ops.aten
 
+_SOFTSHRINK_ROUNDS_ITS_BOUND = torch.__version__ >= "2.14"  # to a 16-bit input's dtype
 _SELU_ALPHA = 1.6732632423543772848170429916717
 _SELU_SCALE = 1.0507009873554804934193349852946
 _GELU_SCALE = math.sqrt(2 / math.pi)
@@ -248,7 +249,10 @@ def hardshrink(input: TensorProxy, lambd: float = 0.5) -> TensorProxy:
 @torch_symbol("F.softshrink")
 def softshrink(input: TensorProxy, lambd: float = 0.5) -> TensorProxy:
     x = _beside_bounds(input)
-    return clang.convert(clang.where(x > lambd, x - lambd, clang.where(x < -lambd, x + lambd, x * 0)), input.dtype)
+    bound: Any = lambd
+    if _SOFTSHRINK_ROUNDS_ITS_BOUND and x.dtype != input.dtype:
+        bound = widened(clang.full_like(input, lambd))
+    return clang.convert(clang.where(x > bound, x - bound, clang.where(x < -bound, x + bound, x * 0)), input.dtype)
 
 
 @torch_symbol("F.softsign")
