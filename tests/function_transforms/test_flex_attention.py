@@ -125,5 +125,5 @@ def test_a_training_step_and_a_second_derivative():
 
 def test_a_mask_of_another_length_raises_eagers_error():
     block_mask = create_block_mask(causal, None, None, 8, 8, "cpu")
-    with pytest.raises(ValueError, match="block_mask was created for"):
+    with pytest.raises(ValueError if torch.__version__ < "2.14" else RuntimeError, match="block_mask was created for"):
         thunder.jit(lambda x: flex_attention(x, x, x, block_mask=block_mask))(torch.randn(1, 1, 9, 4))
