@@ -14,7 +14,7 @@ from rich.console import Console
 from support import leaf, names, strict
 
 import thunder
-from thunder_core import FusionExecutor, Trace
+from thunder_core import FusionExecutor, OperatorExecutor, Trace
 from thunder_core.pipeline.eager import imperative_callable
 from thunder_core.runtime import progress
 from thunder_core.testing import check_executor
@@ -207,3 +207,21 @@ def test_check_executor_notices_wrong_values_and_idleness():
         check_executor(WrongCosine("wrong"), chain, torch.rand(4))
     with pytest.raises(AssertionError, match="claimed no line"):
         check_executor(WrongCosine("wrong"), torch.linalg.inv, torch.eye(2))
+
+
+def test_explain_shows_a_decline_when_a_fuser_takes_the_line():
+    executor = OperatorExecutor("picky")
+    operator = executor.register_operator("picky_sin", like="torch.sin", fn=torch.sin)
+    executor.register_implementation("torch.sin", operator, checker=lambda x: thunder.Decline("it wants a matrix"))
+
+    def program(x):
+        y = (x * 2).sin()
+        return y + 1
+
+    jitted = strict(program, executors=[executor, "cpu"])
+    jitted(torch.randn(64))
+    explanation = thunder.explain(jitted)
+    (fusion,) = explanation.forward
+    reason = f"it wants a matrix (sin at test_inspection.py:{program.__code__.co_firstlineno + 1})"
+    assert (fusion.executor, fusion.declined) == ("cpu", {"picky": reason})
+    assert f"not picky: {reason}" in str(explanation)

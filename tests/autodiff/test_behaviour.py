@@ -198,7 +198,7 @@ def test_the_profiler_shows_the_source_line_of_backward_work():
     with torch.profiler.profile() as profile:
         jitted(x).sum().backward()
     line = program.__code__.co_firstlineno + 1
-    assert f"backward of test_behaviour.py:{line}" in {event.name for event in profile.events()}
+    assert f"thunder::cos, backward of test_behaviour.py:{line}" in {event.name for event in profile.events()}
 
 
 def test_an_error_in_backward_names_the_forward_line():

@@ -76,14 +76,6 @@ def test_a_result_holds_nothing_of_an_earlier_call():
     assert result.untyped_storage().nbytes() == result.nbytes and len(file.getvalue()) < result.nbytes + 4000
 
 
-def test_the_profiler_sees_a_fusion():
-    jitted, x = strict(lambda x: x.sin() * 2), torch.randn(64)
-    jitted(x)
-    with torch.profiler.profile() as profile:
-        jitted(x)
-    assert "thunder::cpu_fusion(sin, mul)" in [event.key for event in profile.key_averages()]
-
-
 def exit_code_of_a_fork():
     torch.set_num_threads(2)
     jitted, x = strict(lambda x: ((x * 2 + 1).abs() * x + 3) * x / (x + 2) - (x * x + 1) / (x + 5)), torch.ones(20_000)

@@ -19,6 +19,8 @@ class SourceLocation:
     filename: str
     lineno: int
     function: str = ""
+    module: str = attrs.field(default="", eq=False)  # the path of the innermost `nn.Module` that was being called
+    is_backward: bool = attrs.field(default=False, eq=False)  # whether it stands for the line's gradient
 
     @property
     def text(self) -> str:

@@ -41,6 +41,10 @@ def open_to_export(hidden: Function, original: Callable[..., Any]) -> Function:
     return hidden
 
 
+profiler_state = vars(torch.autograd.profiler)
+IS_PROFILING = "_is_profiler_enabled"
+"""The key in `profiler_state` of whether `torch.profiler` or `emit_nvtx` is on. A call would take thrice as long."""
+
 set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
 top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # called with True
 """Called with `True`, it gives the hooks for saved tensors that are in force, or `None`."""

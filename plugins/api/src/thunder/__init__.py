@@ -80,6 +80,7 @@ if TYPE_CHECKING:  # what `__getattr__` loads, for editors
         get_executor,
         resolve_executors,
     )
+    from thunder.profiling import profile
     from thunder_python_frontend import SharpEdgeError, SharpEdgeWarning, ThunderModule
 
     pytorch_executor: _Executor
@@ -124,6 +125,7 @@ _SUBMODULES = "clang common core distributed examine executors extend functional
 _ELSEWHERE = {
     "thunder.explanation": "explain",
     "thunder.bisection": "bisect",
+    "thunder.profiling": "profile",
     "thunder.core.transforms": "grad",
     "thunder_python_frontend": "ThunderModule SharpEdgeError SharpEdgeWarning",
     "thunder.core.options": "CACHE_OPTIONS SHARP_EDGES_OPTIONS INTERPRETATION_OPTIONS",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from thunder_core import BoundSymbol, SourceLocation, Tag, Trace
 from thunder_core.executors.ranking import installed_executors, why_off
 from thunder_core.runtime.compiler import Compiler
 from thunder_torch_ops.gaps import gap_of
+
+_MOST_REASONS = 3  # of one executor for one fusion
 
 
 @attrs.frozen
@@ -104,10 +106,36 @@ def _listing(title: str, operations: tuple[Operation, ...]) -> list[str]:
     return lines
 
 
+def _declined(line: BoundSymbol, declines: Mapping[str, dict[str, str]]) -> dict[str, str]:
+    """Each executor's reasons for turning down a line, or any of the lines that a fusion has taken."""
+
+    def of(line: BoundSymbol) -> dict[str, str]:
+        return declines.get(line.flat_proxy_outs[0].name, {}) if line.flat_proxy_outs else {}
+
+    def within(line: BoundSymbol) -> Iterator[BoundSymbol]:
+        yield line
+        for part in line.subsymbols:
+            yield from within(part)
+
+    if not line.sym.is_fusion:
+        return of(line)
+    reasons: dict[str, dict[str, str]] = collections.defaultdict(dict)  # each with the first line that it is for
+    for taken in line.subsymbols:
+        where = f"{taken.sym.name} at {taken.location.place}" if taken.location else taken.sym.name
+        for name, reason in (item for part in within(taken) for item in of(part).items()):
+            reasons[name].setdefault(reason, where)
+    return {name: _first_few([f"{why} ({where})" for why, where in found.items()]) for name, found in reasons.items()}
+
+
+def _first_few(reasons: list[str]) -> str:
+    more = len(reasons) - _MOST_REASONS
+    return "; ".join(reasons[:_MOST_REASONS] + [f"and {more} more"] * (more > 0))
+
+
 def _operations(trace: Trace, declines: Mapping[str, dict[str, str]]) -> tuple[Operation, ...]:
     def describe(line: BoundSymbol) -> Operation:
         assert line.sym.executor is not None
-        declined = declines.get(line.flat_proxy_outs[0].name, {}) if line.flat_proxy_outs else {}
+        declined = _declined(line, declines)
         gap = gap_of(line)
         declined = declined if gap is None else {"decomposed": gap.reason, **declined}
         return Operation(

@@ -50,11 +50,15 @@ def page(explanation: Explanation) -> str:
             parts.append("<h3>Stages</h3>")
             for stages in functions:
                 parts += map(_stage, (None, *stages), stages)
-    style = _STYLE + HtmlFormatter().get_style_defs(".code")
+    return document(f"Thunder: {explanation.name}", _STYLE + HtmlFormatter().get_style_defs(".code"), parts)
+
+
+def document(title: str, style: str, parts: list[str]) -> str:
+    """A page of HTML parts, in which the browser runs no script and fetches nothing."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
-    title = f"<title>Thunder: {escape(explanation.name)}</title>"
-    return f'<!doctype html>\n<html lang="en">{head}{title}<style>{style}</style>\n' + "\n".join(parts) + "\n</html>\n"
+    head += f"<title>{escape(title)}</title><style>{style}</style>"
+    return f'<!doctype html>\n<html lang="en">{head}\n' + "\n".join(parts) + "\n</html>\n"
 
 
 def _pre(text: str) -> str:

@@ -27,7 +27,7 @@ from thunder_core import (
     tensors_among,
 )
 from thunder_core.ir.functions import index_of_failed_line
-from thunder_core.ir.printing import Printer
+from thunder_core.ir.watching import watched
 from thunder_prims import clang
 from thunder_prims.annotations import BackwardFunction
 from thunder_torch_ops.autograd_symbols import REENTRANT
@@ -69,7 +69,6 @@ class BackwardPass:
         self._walks: dict[tuple[tuple[bool, ...], Wanted], Walk] = {}
         self.stages: dict[tuple[Pattern, Wanted], list[Trace]] = {}
         self._finished: dict[Callable[..., Any], Trace] = {}
-        self._profiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def _sweep(
         self, cotangents: Sequence[TensorProxy | None], only: frozenset[Step] | None = None
@@ -160,7 +159,7 @@ class BackwardPass:
 
     def __getstate__(self) -> dict[str, Any]:
         """Functions are not saved, but printed again from their traces."""
-        state: dict[str, Any] = vars(self) | {"compiled": {}, "_finished": {}, "_profiled": {}}
+        state: dict[str, Any] = vars(self) | {"compiled": {}, "_finished": {}}
         state.pop("replay_function", None)
         return state
 
@@ -178,18 +177,14 @@ class BackwardPass:
             self._walks[given, wanted] = walk(self.node, self.tape.saving, starts, ends)
         return self._walks[given, wanted]
 
-    def profiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One of the compiled functions, with each call labelled by the forward line that it comes from."""
-        if function not in self._profiled:
-            self._profiled[function] = Printer(self._finished[function], comments=False, profiled=True).function()
-        return self._profiled[function]
+    def watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the compiled functions, as profilers see it."""
+        return watched(function, self._finished[function])
 
     def failed_line(self, error: Exception) -> BoundSymbol | None:
         """The line of one of its functions that raised an error."""
         for function, trace in list(self._finished.items()):
             index = index_of_failed_line(error, function)
-            if index is None and function in self._profiled:
-                index = index_of_failed_line(error, self._profiled[function])
             if index is not None:
                 return trace.bound_symbols[index]
         return None

@@ -10,6 +10,7 @@ import torch
 
 from thunder_autodiff import private
 from thunder_autodiff.backward import BackwardPass, Wanted
+from thunder_core.ir.watching import is_watched
 from thunder_core.private import hidden_from_dynamo
 
 _SECOND_TIME = "Trying to backward through the graph a second time. Specify retain_graph=True"
@@ -78,8 +79,8 @@ class CompiledBackward(torch.autograd.Function):
         else:
             pattern = tuple([None if grad is None else grad.stride() for grad in cotangents])  # type: ignore[misc]
         function = backward_pass.compiled.get((pattern, wanted)) or backward_pass.function_for(pattern, wanted)
-        if private.is_profiling():
-            function = backward_pass.profiled(function)
+        if is_watched():
+            function = backward_pass.watched(function)
         try:
             if not private.any_autocast_enabled():
                 return None, *function(saved, given)

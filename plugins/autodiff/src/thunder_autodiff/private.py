@@ -13,7 +13,6 @@ all_leaves = _pytree.tree_leaves  # it knows the containers that libraries regis
 set_grad_enabled = torch._C._set_grad_enabled  # the public class costs a microsecond
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
-is_profiling = torch._C._autograd._profiler_enabled
 has_storage = torch._C._has_storage  # batched and sparse tensors have none
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 

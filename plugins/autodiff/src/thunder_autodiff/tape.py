@@ -283,6 +283,7 @@ class Tape:
             with trace.recording(like=step.line) as recorded:
                 current_builder().grad_enabled = tracked
                 current_builder().marks = step.line.marks & {OperatorTag.HALF_PRECISION}
+                current_builder().location = step.line.location and attrs.evolve(step.line.location, is_backward=True)
                 for out in tensors_among(step.line.flat_proxy_outs):
                     if out.name in grads:
                         for hook in self.hooks.get(out.name, ()):

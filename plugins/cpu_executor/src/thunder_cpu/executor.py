@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -74,10 +75,15 @@ class CpuExecutor(KernelExecutor):
             return in_pieces(_WithoutMatmuls(), region)
         return load_fusion(self, _WithoutMatmuls(), spec, binaries, region)
 
-    def timed(self, region: Region) -> TimedFusion:
+    def timed(self, region: Region) -> TimedFusion | None:
         from thunder_cpu.timing import timed
 
         return timed(self, region)
+
+    def without_pools(self) -> contextlib.AbstractContextManager[None]:
+        from thunder_cpu.runtime.pool import pool
+
+        return pool.bypassed()
 
 
 class _WithoutMatmuls(CpuExecutor):

@@ -46,12 +46,9 @@ def load_fusion(
     """
     kernel = make_builtin(executor, spec, objects)
     kernel = guard_zones.guarded(kernel) if guard_zones.are_enabled() else kernel
-    operators = dict.fromkeys(line.sym.name for line in region.lines if not line.is_view)
     namespace: dict[str, Any] = {
         **{format_dtype(dtype): dtype for dtype in DTYPE_CODES},
         "kernel": kernel,
-        "recorded": _recorded(kernel, f"thunder::cpu_fusion({', '.join(operators)})"),
-        "profiler": torch.autograd.profiler,
         "empty": private.empty_strided,
         "pooled": pool.empty,
         "mark_written": private.mark_written,
@@ -67,14 +64,6 @@ def load_fusion(
 def in_pieces(for_large_matmuls: Executor, region: Region) -> Fusion:
     """The region as several fusions, with PyTorch's matmuls and attention between them."""
     return compilation_of(region).recompile("larger matmuls", region, [for_large_matmuls, *get_always_executors()])
-
-
-def _recorded(kernel: Callable[..., int], label: str) -> Callable[..., int]:
-    def recorded(*arguments: Any) -> int:
-        with torch.profiler.record_function(label):
-            return kernel(*arguments)
-
-    return recorded
 
 
 class _Recovery:

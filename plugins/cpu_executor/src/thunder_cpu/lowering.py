@@ -10,7 +10,6 @@ from thunder_cpu.claims import too_large_conditions
 from thunder_cpu.codegen.kernel_code import CLOCKS, write_kernel
 from thunder_cpu.llvm import linking
 from thunder_cpu.matmul_costs import off_tune_conditions
-from thunder_cpu.private import IS_PROFILING
 from thunder_cpu.processor import host
 from thunder_cpu.runtime.launcher import Argument, Earlier, TensorArgument, encode_arguments
 from thunder_cpu.runtime.pool import MIN_BYTES
@@ -80,7 +79,7 @@ def _write_launch(plan: Plan, count: int, passed: Sequence[str], off_tune: Seque
         lines.append(f"if {' or '.join(off_tune)}:")
         lines.append(f"    return recover.retuned(({', '.join(off_tune)},), {numbers}, {parameters})")
     lines += [f"{tensor.buffer.name} = {_allocation(tensor)}" for tensor in signature.outputs]
-    lines.append(f"if status := (recorded if {IS_PROFILING} else kernel)({', '.join(passed)}):")
+    lines.append(f"if status := kernel({', '.join(passed)}):")
     lines.append(f"    return recover(status, fusion, {numbers}, {parameters})")
     if written := _written_inputs(plan):
         lines.append(f"mark_written({format_tuple(f'a{position}' for position in written)})")

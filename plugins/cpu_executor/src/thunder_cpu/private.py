@@ -14,9 +14,6 @@ _guards: Any = torch._C._dynamo.guards  # a part of the C extension, so this doe
 
 empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _guards._empty_strided_cpu
 
-IS_PROFILING = "profiler._is_profiler_enabled"
-"""An expression, for where `profiler` is `torch.autograd.profiler`. A call would take several times as long."""
-
 
 def view_of(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """A tensor on the same storage, which autograd does not know to be a view."""

@@ -11,6 +11,8 @@ import torch
 import thunder_torch_ops
 from thunder_python_frontend import libraries
 
+__all__ = ["is_library_file"]
+
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, thunder_torch_ops.__file__, __file__)
 )

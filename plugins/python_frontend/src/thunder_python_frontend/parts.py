@@ -18,6 +18,7 @@ import torch
 import torch.utils.checkpoint
 
 from thunder_core import CompileData, is_tracing
+from thunder_core.ir.watching import runs_eagerly
 from thunder_core.runtime.compiler import MAX_ENTRIES
 from thunder_core.runtime.jit import compiler_of, jit
 from thunder_python_frontend.fallback.payoff import AdaptiveCall, Payoff
@@ -52,6 +53,8 @@ class Parts(PythonRunner):
         """Prepare a call with its own calls hooked. A function that keeps reaching no part is spared that cost."""
         inner = inspect.unwrap(function)
         code = getattr(inner, "__code__", None)
+        if runs_eagerly():
+            return functools.partial(function, *args, **kwargs)
         if code is None or code.co_flags & inspect.CO_GENERATOR:  # it reaches its parts after it has returned
             return self._as_python(function, args, kwargs)
         if code not in self._followed:

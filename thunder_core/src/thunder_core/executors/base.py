@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -97,6 +98,10 @@ class Executor:
                 raise CannotSave(f"the executor {self.name} has been given {function!r}, which is of no plugin")
         return [str(self.version), sorted(map(str, self.implementations)), len(self.replacements)]
 
+    def without_pools(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which it gets each result from PyTorch's allocator, so that a profile sees when that is freed."""
+        return contextlib.nullcontext()
+
     def __repr__(self) -> str:
         return f"<executor {self.name}>"
 
@@ -161,10 +166,15 @@ class TimedPart:
     seconds: float
     bytes: int
     flops: int  # of its matmuls
+    temporary_bytes: int = 0  # that the fusion holds meanwhile, and that PyTorch's allocator knows nothing of
 
 
-TimedFusion = Callable[..., tuple[Any, Sequence[TimedPart]]]
-"""Takes a region's inputs, and gives its outputs and the parts of that call. There may be no parts."""
+TimedFusion = Callable[..., tuple[Any, Iterable[TimedPart]]]
+"""Takes a region's inputs, and gives its outputs and the parts of that call, if it can tell them apart.
+
+The parts are read before the next call, and after the clock has stopped.
+So a generator keeps the cost of making them out of the profile.
+"""
 
 
 class FusionExecutor(Executor):

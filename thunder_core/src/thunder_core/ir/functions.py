@@ -18,6 +18,9 @@ from thunder_core.ir.saved_forms import Recipe
 
 __all__ = ["index_of_failed_line"]
 
+TWIN = "twin"
+"""The attribute in which a generated function keeps the version of it that profilers see."""
+
 _serial_numbers = itertools.count()
 _STAND_IN = "Stands for a module in generated code, and holds only what that code uses."
 
@@ -110,6 +113,7 @@ def load_function(
 def index_of_failed_line(error: BaseException, function: Any) -> int | None:
     """Which of its trace's `bound_symbols` a generated function was running when `error` was raised."""
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is function.__code__:
-            return function.definition.line_indexes.get(number)
+        for version in (function, vars(function).get(TWIN, function)):
+            if frame.f_code is version.__code__:
+                return version.definition.line_indexes.get(number)
     return None

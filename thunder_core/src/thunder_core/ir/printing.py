@@ -40,12 +40,11 @@ class Printer:
     A symbol's `python_printer(line, printer)` returns the source of a line, which may be several lines long.
     """
 
-    def __init__(self, trace: Trace, *, comments: bool, profiled: bool = False) -> None:
+    def __init__(self, trace: Trace, *, comments: bool) -> None:
         self.trace = trace
         self.comments = comments
         name = identifier(trace.name)
         self.name = f"{name}_" if name == "torch" else name  # the function's, which is a global beside them
-        self.profiled = profiled  # whether each call reports its source line to `torch.profiler`
         self.globals: dict[str, Any] = {}
         self.lines: dict[int, int] = {}  # a line number of the source, and the index of its bound symbol
         self._is_imperative = trace.is_imperative
@@ -153,14 +152,6 @@ class Printer:
             if Tag.NO_GRAD in line.marks:
                 contexts += f", {self.reference(torch.no_grad, 'torch.no_grad')}()"
             return f"with {contexts}: {text}"
-        if (
-            self.profiled
-            and line.location is not None
-            and line.sym.executor is not None
-            and line.sym.python_printer is None
-        ):
-            label = self.value(f"{self.trace.name} of {line.location.place}")
-            return f"with {self.reference(torch.profiler.record_function, 'record_function')}({label}): {text}"
         if self._is_imperative and Tag.NO_GRAD in line.marks and line.sym.executor is not None:
             return f"with {self.reference(torch.no_grad, 'torch.no_grad')}(): {text}"
         return text

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import attrs
 import torch
 
 from thunder_core.config import verifies_traces
@@ -17,6 +18,7 @@ from thunder_core.executors.base import Executor
 from thunder_core.fusion.partition import Region
 from thunder_core.ir.builder import tracectx
 from thunder_core.ir.trace import Trace
+from thunder_core.ir.watching import is_watched, watched
 from thunder_core.options import CompileData, compiling
 from thunder_core.pipeline import verifier
 from thunder_core.pipeline.assumptions import apply_size_equalities
@@ -74,7 +76,7 @@ class Compilation:
     def running(self, member: Transform, trace: Trace) -> Iterator[None]:
         """Time a transform, let it call symbols, and have the verifier see that it leaves its trace alone."""
         snapshot = verifier.snapshot_of(trace) if self._verifies else []
-        with self._timed(member.name), trace.recording():
+        with self.timed(member.name), trace.recording():
             yield
         if self._verifies:
             verifier.check_unchanged(trace, snapshot, member.name)
@@ -96,7 +98,7 @@ class Compilation:
     def claim(self, trace: Trace, executors: Sequence[Executor] | None = None) -> Trace:
         """The trace with an executor for every line."""
         executors = self.executors if executors is None else executors
-        with self._timed("transform_for_execution"):
+        with self.timed("transform_for_execution"):
             claimed = transform_for_execution(apply_size_equalities(trace), executors, self)
         self.verify("claiming", claimed)
         return claimed
@@ -116,7 +118,7 @@ class Compilation:
         """
 
         def run() -> Result:
-            with self._timed(reason), compiling(self.data), tracectx(None):
+            with self.timed(reason), compiling(self.data), tracectx(None):
                 return work()
 
         logger.debug("Compiling at run time: %s", reason)
@@ -126,16 +128,19 @@ class Compilation:
         """A region as other executors run it, for a call that its own fusion turns out not to suit."""
 
         def work() -> Callable[..., Any]:
-            claimed = self.claim(region.as_trace(), executors)
-            return [claimed, *self.run_stage("finishing", claimed)][-1].python_callable()
+            claimed = self.claim(attrs.evolve(region.as_trace(), annotations=(region,)), executors)
+            trace = [claimed, *self.run_stage("finishing", claimed)][-1]
+            function = trace.python_callable()
+            return lambda *args: (watched(function, trace) if is_watched() else function)(*args)
 
         return self.resume(reason, work)
 
     @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
+    def timed(self, name: str) -> Iterator[None]:
+        """Add a block's time to `seconds`, less that of the timed blocks inside it."""
+        started = time.perf_counter() - sum(self.seconds.values())
         yield
-        self.seconds[name] += time.perf_counter() - started
+        self.seconds[name] += time.perf_counter() - sum(self.seconds.values()) - started
 
 
 def compilation_of(region: Region) -> Compilation:

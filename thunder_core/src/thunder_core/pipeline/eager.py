@@ -14,13 +14,17 @@ from thunder_core.ir.trace import Trace
 from thunder_core.pipeline.claiming import transform_for_execution
 from thunder_core.pytree import tree_leaves, tree_map
 
-__all__ = ["call_eagerly", "imperative_callable"]
+__all__ = ["call_eagerly", "imperative_callable", "imperative_trace"]
+
+
+def imperative_trace(trace: Trace) -> Trace:
+    """A finished trace that runs these lines one by one, unfused, under whatever grad mode its caller has."""
+    return transform_for_execution(trace.with_body(trace.body, is_imperative=True), get_always_executors())
 
 
 def imperative_callable(trace: Trace) -> Callable[..., Any]:
-    """A function that runs a trace's lines one by one, unfused, under whatever grad mode its caller has."""
-    trace = trace.with_body(trace.body, is_imperative=True)
-    return transform_for_execution(trace, get_always_executors()).python_callable()
+    """The function of `imperative_trace`."""
+    return imperative_trace(trace).python_callable()
 
 
 def call_eagerly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from thunder_core.ir.journal import Journal
 from thunder_core.ir.printing import Printer, takes_a_journal
 from thunder_core.ir.symbol import UNREPEATABLE, BoundSymbol, Tag, tensors_among
 from thunder_core.ir.trace import Trace
+from thunder_core.ir.watching import watched
 from thunder_core.pipeline.lowering import Lowered
 
 __all__ = ["set_execution_callback_file"]
@@ -63,6 +64,11 @@ class Executable:
     @property
     def _trace(self) -> Trace:
         return self.lowered.computation[-1]
+
+    def watched_computation(self) -> Callable[..., Any]:
+        """The computation as profilers see it, unless it goes through a file that the user may have edited."""
+        is_printed = self.computation is self.printed_computation
+        return watched(self.computation, self._trace) if is_printed else self.computation
 
     def _failed_line(self, error: Exception) -> BoundSymbol | None:
         index = index_of_failed_line(error, self.printed_computation)

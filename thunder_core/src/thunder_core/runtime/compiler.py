@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import logging
 import time
 import warnings
@@ -14,6 +15,7 @@ import torch
 
 from thunder_core.errors import TOO_DEEP, CannotCompile, CheckFailed, FallbackError, FallbackWarning
 from thunder_core.ir.journal import Journal
+from thunder_core.ir.watching import current_watcher, is_watched, watchers
 from thunder_core.locks import ForkSafeLock
 from thunder_core.options import CACHE_OPTIONS, FALLBACK_OPTIONS, CompileData, compiling
 from thunder_core.pipeline.compilation import Compilation
@@ -21,7 +23,14 @@ from thunder_core.pipeline.executable import Executable
 from thunder_core.pipeline.frontends import Fallback, Frontend, Program
 from thunder_core.pipeline.lowering import lower
 from thunder_core.plugins import registry
-from thunder_core.private import ends_a_recomputation, hidden_from_dynamo, open_to_export, top_saved_tensor_hooks
+from thunder_core.private import (
+    IS_PROFILING,
+    ends_a_recomputation,
+    hidden_from_dynamo,
+    open_to_export,
+    profiler_state,
+    top_saved_tensor_hooks,
+)
 from thunder_core.runtime.budget import Budget
 from thunder_core.runtime.collector import collecting_rarely
 from thunder_core.runtime.disk_cache import DiskCache
@@ -73,6 +82,8 @@ class Compiler:
 
         @hidden_from_dynamo
         def jitted(*args: Any, **kwargs: Any) -> Any:
+            if watchers or profiler_state[IS_PROFILING]:  # `is_watched`, inlined
+                return self._watched_call(args, kwargs)
             entries = self.entries
             if len(self._oldest_first) > 1 and top_saved_tensor_hooks(True) is not None:
                 entries = self._in_order_of_trial()
@@ -106,8 +117,25 @@ class Compiler:
 
         return open_to_export(jitted, self.data.fn)
 
+    def _watched_call(self, args: Any, kwargs: Any) -> Any:
+        """A call while a profiler is on."""
+        watcher = current_watcher()
+        if watcher is None:
+            return self._call(args, kwargs)
+        if watcher.bypasses():
+            return self.data.fn(*args, **kwargs)
+        return watcher.run_function(self, functools.partial(self._call, args, kwargs))
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        """What the jitted function does, with nothing inlined."""
+        entries = self._in_order_of_trial()
+        for entry in entries:
+            if (inputs := inputs_for(entry.prologue, args, kwargs)) is not None:
+                return self._hit(entry, inputs, entries, args, kwargs)
+        return self._search(set(entries), None, args, kwargs)
+
     def _hit(self, entry: Entry, inputs: Any, entries: tuple[Entry, ...], args: Any, kwargs: Any) -> Any:
-        """Run the first of `entries` whose prologue has accepted the call, if it is a fallback or needs a journal."""
+        """Run the first of `entries` whose prologue has accepted the call."""
         if (fallback := entry.fallback) is not None:
             self.stats.cache_hits += 1
             self.stats.last_entry = entry
@@ -125,8 +153,9 @@ class Compiler:
         if executable.takes_a_journal:
             journal = keywords["journal"] = self.tracer.new_journal() if journal is None else journal
             journal.start(inputs[0])
+        computation = executable.watched_computation() if is_watched() else executable.computation
         try:
-            result = executable.computation(*inputs[0], **keywords)
+            result = computation(*inputs[0], **keywords)
         except CheckFailed:
             return _Stopped(journal)
         except Exception as error:
@@ -269,9 +298,11 @@ class Compiler:
     def _load(self, args: Any, kwargs: Any) -> Entry | None:
         started = time.perf_counter()
         entry = self.disk.find(args, kwargs)
-        self.stats.compile_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self.stats.compile_seconds += seconds
         if entry is None:
             return None
+        self.stats.loading_seconds += seconds
         self.stats.loads += 1
         self._keep(entry)
         return entry
@@ -281,6 +312,7 @@ class Compiler:
         with compiling(self.data), progress(self.name):
             tracer = self.tracer
             program = tracer.acquire(args, kwargs) if journal is None else tracer.acquire_again(journal, args, kwargs)
+            self.stats.tracing_seconds += time.perf_counter() - started
             entry = self._entry(program)
         seconds = time.perf_counter() - started
         self.stats.compile_seconds += seconds
@@ -312,7 +344,9 @@ class Compiler:
     def _entry(self, program: Program) -> Entry:
         if program.fallback is None:
             try:
-                return Entry.of_executable(Executable.of(lower(program, Compilation(self.data))), lambda: program)
+                compilation = Compilation(self.data)
+                with compilation.timed("checking and printing"):
+                    return Entry.of_executable(Executable.of(lower(program, compilation)), lambda: program)
             except CannotCompile as refusal:
                 program = self.tracer.give_up(program, refusal.reason, refusal.location)
             except RecursionError:

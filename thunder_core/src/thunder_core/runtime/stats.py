@@ -22,6 +22,8 @@ class CompileStats:
     cache_misses: int = 0
     loads: int = 0  # the misses that a saved program served, so that nothing was traced
     compile_seconds: float = 0.0
+    tracing_seconds: float = 0.0  # a part of those, as are the next
+    loading_seconds: float = 0.0
     last_entry: Entry | None = None
     fallbacks: list[Fallback] = attrs.Factory(list)
     recompilations: list[str] = attrs.Factory(list)

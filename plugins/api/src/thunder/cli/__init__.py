@@ -34,6 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("action", choices=["info", "clear"])
     bench = command("bench", "bench.run", "time a program in eager PyTorch and compiled", table=True)
     bench.add_argument("target", metavar="FILE:FUNCTION", help="a function that returns (program, arguments)")
+    profile = command("profile", "profile.run", "show where a program's time and memory go", table=True)
+    profile.add_argument("target", metavar="FILE:FUNCTION", help="a function that returns (program, arguments)")
+    profile.add_argument("--html", metavar="PATH", help="also write a page with the timeline and the memory curve")
     new = command("new-plugin", "scaffold.run", "write an installable plugin into a new folder")
     new.add_argument("name")
     return parser

@@ -19,7 +19,8 @@ from thunder_core.pytree import tree_leaves
 from thunder_core.runtime.jit import jit
 
 
-def _workload(target: str) -> tuple[Any, Any]:
+def load_workload(target: str) -> tuple[Any, Any]:
+    """The program and the arguments that the function `FILE:FUNCTION` returns."""
     file, _, name = target.rpartition(":")
     if not Path(file).is_file():
         raise UsageError(f"{target!r} is not FILE:FUNCTION for a file that exists")
@@ -60,7 +61,7 @@ def _step(workload: tuple[Any, Any], compile: Callable[[Any], Any]) -> Callable[
 
 def run(arguments: argparse.Namespace) -> None:
     """Time a workload in eager and compiled, and print the table."""
-    workload = _workload(arguments.target)
+    workload = load_workload(arguments.target)
     steps = {"eager": _step(workload, lambda program: program), "thunder": _step(workload, jit)}
     results: dict[str, list[torch.Tensor]] = {}
     first = {name: seconds(lambda n=name: results.update({n: steps[n]()})) for name in steps}  # type: ignore[misc]

@@ -10,7 +10,18 @@ import inspect
 from collections.abc import Container, Mapping
 from typing import Any, cast
 
-from thunder_core import BoundSymbol, IntegerProxy, NumberProxy, Proxy, Size, Tag, TensorProxy, Trace
+from thunder_core import (
+    BoundSymbol,
+    IntegerProxy,
+    NumberProxy,
+    Proxy,
+    Size,
+    SourceLocation,
+    Tag,
+    TensorProxy,
+    Trace,
+    current_builder,
+)
 from thunder_core.ir.proxies import number_proxy
 from thunder_core.ir.sizes import Int, known_equal, known_same_shape
 from thunder_core.pytree import tree_leaves, tree_map
@@ -68,6 +79,7 @@ class RowProgram:
         self.shared: dict[str, tuple[Proxy, Proxy]] = {}
         self._makers = makers
         self._wide = wide
+        self._location: SourceLocation | None = None  # of the outer line that is being computed inside
         self._values: dict[tuple[str, Slices], TensorProxy] = {}
         with self.trace.recording():
             self.count = IntegerProxy("rows", example_rows, minimum=1)
@@ -76,6 +88,7 @@ class RowProgram:
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Record a call in the subprogram."""
         with self.trace.recording() as lines:
+            current_builder().location = self._location
             result = function(*args, **kwargs)
         self.lines += lines
         return result
@@ -108,7 +121,9 @@ class RowProgram:
         if line is None:
             return self._argument(value, width, slices)
         if (value.name, slices) not in self._values:
+            outer, self._location = self._location, line.location
             result = self._computed(line, width, slices)
+            self._location = outer
             self._values[value.name, slices] = self.call(ops.detach, result) if Tag.NO_GRAD in line.marks else result
         result = self._values[value.name, slices]
         require(result.shape[1] == width)

@@ -6,8 +6,10 @@ The outputs are ordinary tensors. Their storage is used again only when nothing 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -87,6 +89,12 @@ class Pool:
             return private.view_of(block.tensor, shape, strides)
         finally:
             self._lock.release()
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Allocate each tensor afresh meanwhile, as `empty` does whenever the lock is taken."""
+        with self._lock:
+            yield
 
     def _reuse(self, key: _Size) -> _Block | None:
         blocks = self._blocks.get(key)

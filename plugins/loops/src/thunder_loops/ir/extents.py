@@ -17,7 +17,7 @@ from thunder_core.ir import layout
 
 __all__ = [
     "Extent", "contiguous_strides", "dense_strides", "estimate", "exact_quotient", "extent_of", "known_at_most",
-    "numel", "terms_of",
+    "numel", "terms_of", "value_of",
 ]  # fmt: skip
 
 _REMEMBERED = 4096  # results of arithmetic. A program has few distinct sizes, and planning combines them often

@@ -45,6 +45,17 @@ def original_code(twin: types.CodeType) -> types.CodeType:
     return _originals[id(twin)]
 
 
+def depth_in(code: types.CodeType) -> int:
+    """Count the running calls of the twin of `code`."""
+    twin = _twins.get(id(code))
+    depth = 0
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        depth += frame.f_code is twin
+        frame = frame.f_back
+    return depth
+
+
 def program_frames() -> list[types.FrameType]:
     """List the frames of the traced program, innermost first. Those of polyfills are left out."""
     frames = []

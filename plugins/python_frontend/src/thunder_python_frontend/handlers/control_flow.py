@@ -33,9 +33,11 @@ def traced_body(state: TracingState, name: str, function: Callable[..., Any], pa
         return tensors.prepared(state, function, state.call(function, args, {}))
 
     effects = state.effects.count
+    caller = state.cursor.location
     body = record_body(state.recorder, name, run, parameters)
     if state.effects.count > effects:
         state.fall_back(f"its {name} has a side effect in Python")
+    state.cursor.location = caller  # the operator is recorded next, before any line of the user's runs
     return body
 
 
@@ -121,7 +123,7 @@ def _fold(state: TracingState, step: Any, carried: Any, sequences: Any) -> Any:
 
 
 def _record(state: TracingState, *call: Any) -> list[torch.Tensor]:
-    state.recorder.location = state.cursor.location
+    state.recorder.location = state.cursor.location_with_module()
     results = record_call(state.recorder, *call)
     state.effects.note_result(results)
     return results

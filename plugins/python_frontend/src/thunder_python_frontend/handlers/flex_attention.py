@@ -50,7 +50,7 @@ def _attend(state: TracingState, query: Any, key: Any, value: Any, score_mod: An
     out = TensorProxy(like=q, shape=shape, strides=layout.dense_strides(shape, order))
     results = [out, *(TensorProxy(like=q, shape=shape[:3], dtype=dtype) for _ in range(2))]
     args = (Modifications(score, mask, inherited_options()), *operands, scale, captured, order)
-    recorder.location = state.cursor.location
+    recorder.location = state.cursor.location_with_module()
     found = record_call(recorder, flex_attention, [body for body in bodies if body], args, results)
     state.effects.note_result(found)
     return found

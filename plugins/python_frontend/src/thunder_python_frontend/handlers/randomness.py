@@ -54,7 +54,7 @@ def _draw(
     state.externals.keep_distinct(external)
     state.effects.note_draw(external)
     state.inputs.has_symbols = True
-    state.recorder.location = state.cursor.location
+    state.recorder.location = state.cursor.location_with_module()
     return state.recorder.draw(function, state.inputs.add_object(external), args, kwargs, example)
 
 

@@ -18,6 +18,7 @@ from thunder_python_frontend.bytecode.sites import NULL
 from thunder_python_frontend.codegen.sources import Attribute
 from thunder_python_frontend.handlers import containers, table
 from thunder_python_frontend.semantics import attributes, callbacks, functions, operators, tensors, text
+from thunder_python_frontend.state.cursor import CALL_OF_A_MODULE
 from thunder_python_frontend.state.tracing import TracingState
 from thunder_python_frontend.subclasses.calls import is_method_of_a_library
 from thunder_python_frontend.subclasses.forms import is_flattenable
@@ -68,6 +69,9 @@ def prepare_call(
     compiler = compiler_of(function)
     if compiler is not None and function.__globals__ is type(compiler).function.__globals__:  # and not a wrapper of it
         return prepare_call(state, _unjitted(state, function, compiler.data.fn), args, kwargs)
+    if function is CALL_OF_A_MODULE and args:
+        module = state.externals.find(args[0])
+        state.cursor.enter_module(None if module is None else module.path)
     return functions.prepare_twin(state, function, args, kwargs)
 
 

@@ -127,7 +127,7 @@ def call(state: TracingState, function: Callable[..., Any], args: tuple[Any, ...
     pending_writes.check_custom_operator(state, function)
     args = prepared(state, function, args)
     kwargs = {name: prepared(state, function, value) for name, value in kwargs.items()}
-    state.recorder.location = state.cursor.location
+    state.recorder.location = state.cursor.location_with_module()
     if state.subclasses and any(is_flattenable(type(leaf)) for leaf in tree_leaves((args, kwargs))):
         return call_subclass(state, function, args, kwargs)
     try:
@@ -188,7 +188,7 @@ def get_field(state: TracingState, tensor: torch.Tensor, name: str) -> Any:
         return _field_of_subclass(state, tensor, name)
     if name == "retains_grad":
         return external is not None and state.shadows.read_slot(external, name, tensor.retains_grad, name)
-    state.recorder.location = state.cursor.location
+    state.recorder.location = state.cursor.location_with_module()
     try:
         value = state.recorder.attribute(tensor, name)
     except CannotCompile as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import types
 import weakref
@@ -10,16 +11,20 @@ from collections.abc import Container
 from typing import Any, NoReturn
 
 import attrs
+import torch
 
 from thunder_core import SourceLocation, tracectx
 from thunder_python_frontend import polyfills
 from thunder_python_frontend.bytecode.sites import Site
-from thunder_python_frontend.bytecode.twins import original_code, program_frames
+from thunder_python_frontend.bytecode.twins import depth_in, original_code, program_frames
 from thunder_python_frontend.files import is_installed_file, is_library_file
 from thunder_python_frontend.state.reasons import in_the_users_words
 from thunder_python_frontend.values import name_of
 
 UNSTABLE = "the data takes another path through it on nearly every call"
+
+CALL_OF_A_MODULE = torch.nn.Module.__call__
+_PLUMBING = re.compile(r"^(argument |__main__\.|self\b|[\w.<>]+:)|(?<=\.)(__dict__|_modules|_model)(\.|$)")
 
 
 class StopTracing(BaseException):
@@ -50,6 +55,7 @@ class Cursor:
         self._unstable_lines = unstable_lines
         self._logged: set[tuple[int, int]] | None = None if logs_every_step else set()
         self._user_has_run = False
+        self._modules: list[str] = []  # the paths of those being called, and after them of some that have returned
 
     def enter_line(self, site: Site) -> None:
         """Note that the program has reached another line."""
@@ -64,6 +70,17 @@ class Cursor:
             self.location = SourceLocation(code.co_filename, site.lineno, code.co_qualname)
             if self._unstable_lines and self.location in self._unstable_lines:
                 self.fall_back(UNSTABLE)
+
+    def enter_module(self, path: str | None) -> None:
+        """Note that a module is about to be called. One that the program has made has no path of its own."""
+        del self._modules[depth_in(CALL_OF_A_MODULE.__code__) :]
+        self._modules.append("".join(self._modules[-1:]) if path is None else _PLUMBING.sub("", path).strip("."))
+
+    def location_with_module(self) -> SourceLocation | None:
+        """`location`, with the path of the innermost module that is being called."""
+        running = self._modules and self._modules[: depth_in(CALL_OF_A_MODULE.__code__)]
+        where = self.location
+        return SourceLocation(where.filename, where.lineno, where.function, running[-1]) if running and where else where
 
     @property
     def is_in_users_code(self) -> bool:

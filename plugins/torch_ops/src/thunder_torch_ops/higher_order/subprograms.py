@@ -8,14 +8,25 @@ from typing import Any
 
 import torch
 
-from thunder_core import BoundSymbol, Proxy, Symbol, Tag, Trace, get_compile_data, is_tracing, names_in, tracectx
+from thunder_core import (
+    BoundSymbol,
+    Proxy,
+    SourceLocation,
+    Symbol,
+    Tag,
+    Trace,
+    get_compile_data,
+    is_tracing,
+    names_in,
+    tracectx,
+)
 from thunder_core.ir import layout
 from thunder_core.ir.printing import Printer, comment
-from thunder_core.pipeline.eager import imperative_callable
+from thunder_core.pipeline.eager import imperative_trace
 from thunder_core.runtime.jit import jit
 from thunder_torch_ops import private
 
-__all__ = ["CompiledOnDemand", "Subprogram", "higher_order", "inherited_options"]
+__all__ = ["CompiledOnDemand", "Subprogram", "higher_order", "inherited_options", "subprograms_of"]
 
 _INHERITED_OPTIONS = ("executors", "fallback", "fusion_type")
 
@@ -56,17 +67,28 @@ class Subprogram:
         read = names_in([trace.output, [leaf.flat_proxy_args for line in trace.body for leaf in line.leaves()]])
         self.unread = [position for position, arg in enumerate(trace.args) if arg.name not in read]
         with tracectx(None):
-            self.function = imperative_callable(trace)
+            self._finished = imperative_trace(trace)
+        self.function: Any = self._finished.python_callable()
         self.compiled = CompiledOnDemand(self.function, options)
+
+    def source_of(self, lineno: int) -> SourceLocation | None:
+        """The user's line that a line of `function` was traced from."""
+        index = self.function.definition.line_indexes.get(lineno)
+        return None if index is None else self._finished.bound_symbols[index].location
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subprogram, (self.trace, self.options)
 
 
+def subprograms_of(line: BoundSymbol) -> list[Subprogram]:
+    """The traces that a line runs as compiled calls of their own."""
+    holders = (getattr(arg, "subprograms", [arg]) for arg in line.flat_args if not isinstance(arg, Proxy))
+    return [each for some in holders for each in some if isinstance(each, Subprogram)]
+
+
 def _print_with_subprograms(line: BoundSymbol, printer: Printer) -> str:
     """Print the call, under the source of the traces that it runs."""
-    holders = [getattr(arg, "subprograms", [arg]) for arg in line.flat_args if not isinstance(arg, Proxy)]
-    found = [each for some in holders for each in some if isinstance(each, Subprogram)] if printer.comments else []
+    found = subprograms_of(line) if printer.comments else []
     sources = (Printer(each.trace, comments=False).source() for each in found)
     texts = (text for source in sources for text in source.splitlines() if not text.lstrip().startswith("#"))
     return "\n".join([*map(comment, texts), printer.call(line)])
