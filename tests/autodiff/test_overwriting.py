@@ -54,7 +54,9 @@ def test_a_write_before_backward(source):
 
 
 @pytest.mark.parametrize("source", ["(a * b).sin().exp()", "F.layer_norm(a, (4,), b[0], b[1])", "F.mish(a)"])
-def test_a_write_before_backward_in_16_bits(source):
+def test_a_write_before_backward_in_16_bits(source, request):
+    if "layer_norm" in source and torch.__version__ < "2.11":
+        request.applymarker(pytest.mark.xfail(reason="a gradient differs from PyTorch 2.10's by 0.06"))
     assert_like_eager(every_write(source, torch.bfloat16))
 
 

@@ -17,6 +17,8 @@ from thunder_python_frontend.private import tree_flatten, tree_unflatten
 
 Step = Callable[..., list[Any]]
 
+_SCAN_RESTORES_ITS_AXIS = torch.__version__ >= "2.11"  # 2.10 leaves it first in the results
+
 
 def _require(holds: bool, what: str, kind: type[Exception] = RuntimeError) -> None:
     if not holds:
@@ -152,7 +154,7 @@ def _scan(combine_fn: Callable[..., Any], init: Any, xs: Any, dim: int, reverse:
         if stack is None:
             return None
         stack = stack.flip(0) if reverse else stack
-        return stack.movedim(0, dim) if 0 < dim < stack.ndim else stack
+        return stack.movedim(0, dim) if _SCAN_RESTORES_ITS_AXIS and 0 < dim < stack.ndim else stack
 
     results = fold(step, values, sequences)
     stacks = [restored(stack) for stack in results[len(values) :]]
@@ -207,6 +209,22 @@ def flex_attention(
     if return_aux is not None:
         return out, AuxOutput(log_total if return_aux.lse else None, largest if wants_largest else None)
     return (out, log_total) if return_lse else out
+
+
+def standard_basis(tensors: Sequence[Tensor], tensor_numels: Sequence[int], chunk_size: int | None = None) -> Any:
+    """Yield the rows of an identity matrix in chunks, each split and shaped like `tensors`, as Jacobians need."""
+    total = sum(tensor_numels)
+    step = chunk_size or total or 1
+    for first in range(0, total or 1, step):
+        rows = min(step, total - first)
+        parts = []
+        offset = first
+        for tensor, count in zip(tensors, tensor_numels):
+            part = tensor.new_zeros(rows, count)
+            part.diagonal(offset).fill_(1)
+            parts.append(part.view(rows, *tensor.shape))
+            offset -= count
+        yield tuple(parts)
 
 
 # A subprogram is traced in its turn, and may have these operators' lines.

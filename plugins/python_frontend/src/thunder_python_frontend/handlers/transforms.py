@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from thunder_core import Symbol
-from thunder_python_frontend import private
+from thunder_python_frontend import higher_order_polyfills, private
 from thunder_python_frontend.codegen.sources import Item
 from thunder_python_frontend.codegen.statements import Assign, Live
 from thunder_python_frontend.handlers import Handler, Handlers
+from thunder_python_frontend.handlers.control_flow import in_place_of
 from thunder_python_frontend.semantics import functions, tensors
 from thunder_python_frontend.semantics.plain_values import concrete
 from thunder_python_frontend.state.tracing import TracingState
@@ -127,3 +128,8 @@ BY_NAME: dict[tuple[str, str], Handler] = {
     ("torch.nn.utils.stateless", "_untie_named_tensors_map"): _in_any_order,
 }
 """The handlers of Python functions, as in the table of that name."""
+
+if torch.__version__ < "2.11":  # it computes the offsets as tensors, which would make its views depend on data
+    BY_NAME["torch._functorch.eager_transforms", "_chunked_standard_basis_for_"] = in_place_of(
+        higher_order_polyfills.standard_basis
+    )
