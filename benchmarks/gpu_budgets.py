@@ -3,7 +3,8 @@
     python benchmarks/gpu_budgets.py [-k WORD ...] [--kernels]
 
 It needs Triton. Programs are traced on the CPU and their devices renamed, so autocast's casts are the CPU's.
-Only Triton's launches count: products, convolutions and attention are the libraries'. The columns are
+Only Triton's launches count: convolutions, and products and attention with many rows, are the libraries'. The
+columns are
 
     launches      of a step, forward and backward; for generation, of the prompt and one token
     bytes         that the kernels' loops read and write, over those of the least schedule
@@ -15,11 +16,15 @@ The least schedule reads each input of a fusion once, and writes each output onc
 the fusion needs it after a reduction over it whose terms no multiprocessor can hold, as a batch norm does. For a
 `kernel_*` workload it is written out in `LEAST_PASSES`, so that a poor split into fusions or a tensor that is saved
 needlessly counts too.
+
+The row `decoding_layer` is what one more layer adds to a token of a Llama with a static cache of 2,048 positions. Its
+least bytes are the layer's weights and cache, and PyTorch's launches count too.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import functools
 import math
 import re
@@ -40,7 +45,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from gpu.relabelling import compile_for_cuda
 
 MOST_LAUNCHES = {"kernel_rms_norm": 3, "kernel_layer_norm": 3, "kernel_group_norm_silu": 3, "kernel_batch_norm_relu": 6}
-MOST_BYTES = 1.1
+MOST_LAUNCHES["decoding_layer"] = 7
+MOST_BYTES = collections.defaultdict(lambda: 1.1, decoding_layer=1.05)
 MOST_INSTRUCTIONS = 5
 LARGE_BYTES = 16 << 20  # which take an H100 longer to move than a launch takes
 HELD_TERMS = 1 << 15  # in float32 they are half of a multiprocessor's registers
@@ -134,7 +140,8 @@ def least_bytes(fusion: BoundSymbol) -> int:
     for line in primitives:
         args, outs = tensors_among(line.flat_proxy_args), tensors_among(line.flat_proxy_outs)
         if line.written:
-            args, written = args[:1], written + _bytes(args[0])
+            args = [arg for arg in args if all(arg is not tensor for tensor in line.written)]
+            written += _bytes(args[-1])
         own = set[str]().union(*(sources.get(arg.name, ()) for arg in args))
         earlier = set[str]().union(*(awaited.get(arg.name, ()) for arg in args))
         twice |= own & earlier
@@ -160,17 +167,44 @@ def _bytes(tensor: TensorProxy) -> int:
     return math.prod(sizes) * tensor.dtype.itemsize
 
 
+def decoding_layer() -> tuple[list[Launch], int]:
+    """The launches that a layer adds to a token, and the bytes of its weights and cache."""
+    from transformers import StaticCache
+
+    counts = []
+    for layers in (2, 3):
+        model = gpu_workloads.llama(layers, 1024).eval().requires_grad_(False)
+        cache = StaticCache(model.config, max_cache_len=2048)
+        model(gpu_workloads.integers(1024, 1, 16), cache=cache)
+        step = functools.partial(model, gpu_workloads.integers(1024, 1, 1), cache=cache)
+        compiled = compile_for_cuda(lambda step: step().logits, step, executors=["sdpa", "triton"])
+        others = (line for line in compiled.lines if not line.is_view and not line.sym.is_fusion)
+        launches = [launch for line in compiled.run_by("triton") for launch in launches_of(line)]
+        counts.append(collections.Counter([*launches, *(Launch(line.sym.name, 0, 0, 0, 0) for line in others)]))
+    # A launch that serves all layers, such as the one that counts their positions, only changes: it is the smallest.
+    changed = sorted((counts[1] - counts[0]).elements(), key=lambda launch: launch.bytes)
+    added = changed[(counts[0] - counts[1]).total() :]
+    tensors = *model.model.layers[0].parameters(), cache.layers[0].keys, cache.layers[0].values
+    return added, sum(tensor.nbytes for tensor in tensors)
+
+
+def step_of(name: str) -> tuple[list[Launch], int]:
+    """The launches of a workload's step, and the bytes of the least schedule."""
+    fusions, first_bytes = fusions_of(name)
+    passes = sum(len(direction.split(",")) for direction in LEAST_PASSES.get(name, ()))
+    launches = [launch for fusion in fusions for launch in launches_of(fusion)]
+    return launches, passes * first_bytes or sum(map(least_bytes, fusions))
+
+
 def check(name: str, shows_kernels: bool) -> list[str]:
     """Print a workload's figures, and return the names of those that are over budget."""
-    fusions, first_bytes = fusions_of(name)
-    launches = [launch for fusion in fusions for launch in launches_of(fusion)]
-    passes = sum(len(direction.split(",")) for direction in LEAST_PASSES.get(name, ()))
-    ratio = sum(launch.bytes for launch in launches) / (passes * first_bytes or sum(map(least_bytes, fusions)))
+    launches, least = decoding_layer() if name == "decoding_layer" else step_of(name)
+    ratio = sum(launch.bytes for launch in launches) / least
     instructions = max(launch.instructions for launch in launches)
     registers, spills = max(each.registers for each in launches), max(each.spilled_bytes for each in launches)
     excess = {
         "launches": len(launches) > MOST_LAUNCHES.get(name, math.inf),
-        "bytes": ratio > MOST_BYTES,
+        "bytes": ratio > MOST_BYTES[name],
         "instructions": instructions > MOST_INSTRUCTIONS,
         "spills": spills > 0,
     }
@@ -193,6 +227,7 @@ def main() -> int:
     gpu_workloads.DEVICE = "cpu"
     torch.manual_seed(0)
     names = [name for name in vars(gpu_workloads) if name.startswith(("kernel_", "train_", "latency_"))]
+    names.append("decoding_layer")
     print(f"{'workload':32}{'launches':>9}{'bytes':>7}{'instructions':>14}{'registers':>11}{'spills':>8}")
     failed = [name for name in names if any(word in name for word in args.k) and check(name, args.kernels)]
     print(f"Over budget: {', '.join(failed)}" if failed else "All are within their budgets.")

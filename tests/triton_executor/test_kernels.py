@@ -119,12 +119,12 @@ def test_independent_kernels_share_a_launch_and_dependent_ones_do_not():
 
 
 def test_layers_share_their_kernels():
-    first, second = fusions(lambda x, w: (((x @ w).sin() * 2) @ w).sin() * 2, randn(4, 4), randn(4, 4))
+    first, second = fusions(lambda x, w: (((x @ w).sin() * 2) @ w).sin() * 2, randn(8, 8), randn(8, 8))
     assert first is second
 
 
 def test_what_it_declines():
-    program = compile_for_cuda(lambda x: (x @ x).digamma().cumsum(0).sin(), randn(4, 4), executors=["triton"])
+    program = compile_for_cuda(lambda x: (x @ x).digamma().cumsum(0).sin(), randn(8, 8), executors=["triton"])
     assert (program.run_by("triton"), len(program.reasons("triton"))) == ([], 4)
     old = compile_for_cuda(lambda x: x.sin() + 1, randn(4), executors=["triton"], capability=(7, 5))
     assert old.reasons("triton") == {"Triton needs compute capability 8.0"}

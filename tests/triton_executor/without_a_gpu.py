@@ -164,6 +164,11 @@ def interpreting():
             return calculate(left, right, op)
         return rounding_cast(calculate(*(rounding_cast(x, tl.float32) for x in (left, right)), op), tl.bfloat16)
 
+    def widening_dot(left, right, *rest, multiply=builder.create_dot):
+        return multiply(
+            *(rounding_cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (left, right)), *rest
+        )
+
     def as_argument(value, convert=interpreter._implicit_cvt):
         """The interpreter ignores a parameter's annotation, and would take the number for a literal."""
         if isinstance(value, int | float):
@@ -179,6 +184,7 @@ def interpreting():
         "create_masked_store": checked_store,
         "cast_impl": rounding_cast,
         "binary_op": rounding_arithmetic,
+        "create_dot": widening_dot,
         "create_assert": device_assert,
         "options": dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
     }

@@ -19,7 +19,7 @@ def primitives_behind(graph: Graph, live: Container[Buffer]) -> dict[Buffer, set
             makers.update(dict.fromkeys(_down_to(result, makers), position))
     stored = {value for value, access in graph.memory.items() if access.buffer in live}
     found: dict[Buffer, set[int]] = collections.defaultdict(set)
-    for value, access in [*graph.memory.items(), *graph.writes]:
+    for value, access in [*graph.memory.items(), *(write[:2] for write in graph.writes)]:
         inlined = [value, *(each for operand in value.operands for each in _down_to(operand, stored))]
         working = [each for each in inlined if not isinstance(each, _VIEWS)] or [value]
         found[access.buffer].update(makers[each] for each in working if each in makers)

@@ -59,6 +59,9 @@ class Target:
     tiny_matrix: int = 0
     """A matmul with a matrix of at most this many rows and columns is written out as multiplications and sums."""
 
+    few_rows: int = 0
+    """A matmul with at most this many rows, and one matrix on the right, is written as reductions."""
+
     tiles: Callable[[Matmul], bool] = lambda matmul: False
     """Whether a matmul is computed in tiles, which the loops around it may share."""
 
@@ -73,6 +76,9 @@ class Target:
 
     enough_rows: int = 1
     """The fewest rows of a nest that its threads can share well."""
+
+    reduces_whole_rows: bool = False
+    """Whether a large reduction must have all of its kept axes among the rows of its nest."""
 
     short_column: int = 1
     """Up to this many rows can be read side by side, as separate streams."""

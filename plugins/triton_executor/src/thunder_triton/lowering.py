@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from thunder_core import FusionSpec, KernelSpec, NumberProxy, Region
 from thunder_loops import Buffer, Extent, Plan, plan_region
 from thunder_loops.ir.extents import estimate, numel
+from thunder_triton.codegen.attention_code import AttentionWriter
 from thunder_triton.codegen.kernel_code import KernelWriter
 from thunder_triton.codegen.launch_code import write_launch
 from thunder_triton.codegen.module_code import Module, write_module
 from thunder_triton.runtime import compiler
+from thunder_triton.schedule.attention import AttentionKernel
 from thunder_triton.schedule.grouping import group_into_launches
+from thunder_triton.schedule.kernels import Kernel
 from thunder_triton.schedule.schedules import MAX_REGISTERS, VECTOR_BYTES, WARP, Device, Schedule, target_for
 from thunder_triton.schedule.scheduling import schedule_kernels
 from thunder_triton.schedule.traffic import traffic_of
@@ -48,13 +51,13 @@ def lower(region: Region, variant: Variant) -> FusionSpec:
     counts: list[Extent] = list(dict.fromkeys([*(buffer.size for buffer in buffers), *iterations]))
     is_wide = any(estimate(count) >= NARROW_LIMIT for count in counts)
 
-    loaded = set[Buffer]().union(*(KernelWriter(kernel, is_wide).loaded for kernel in kernels))
+    loaded = set[Buffer]().union(*(_writer(kernel, is_wide).loaded for kernel in kernels))
     unread = {buffer for buffer in buffers if buffer.is_temporary} - loaded
     for number, buffer in enumerate(buffer for buffer in buffers if buffer.is_temporary and buffer in loaded):
         buffer.name = f"t{number}"
     floats = {number.name for number in plan.signature.numbers.values() if number.is_float}
     groups = group_into_launches(kernels, variant.schedule)
-    modules = [write_module([KernelWriter(k, is_wide, unread) for k in group], floats, is_wide) for group in groups]
+    modules = [write_module([_writer(k, is_wide, unread) for k in group], floats, is_wide) for group in groups]
 
     unaligned = variant.unaligned | _unaligned_examples(region, plan)
     limits = [f"{count} >= {_limit(count, is_wide)}" for count in counts if not isinstance(count, int)]
@@ -62,6 +65,12 @@ def lower(region: Region, variant: Variant) -> FusionSpec:
     launch = write_launch(plan.signature, len(region.inputs), modules, written, unaligned, limits)
     launch["traffic"] = [[traffic_of(kernel, unread)._asdict() for kernel in group] for group in groups]
     return FusionSpec(tuple(_spec_of(module, floats, unaligned, variant) for module in modules), launch)
+
+
+def _writer(kernel: Kernel, is_wide: bool, unread: Container[Buffer] = ()) -> KernelWriter | AttentionWriter:
+    if isinstance(kernel, AttentionKernel):
+        return AttentionWriter(kernel, is_wide)
+    return KernelWriter(kernel, is_wide, unread)
 
 
 def _limit(count: Extent, is_wide: bool) -> int:

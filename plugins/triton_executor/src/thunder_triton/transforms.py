@@ -18,13 +18,18 @@ APPROXIMATED = frozenset(("exp", "tanh", "erf", "div", "reciprocal", "sqrt"))
 _JUMPS = frozenset(("floor", "ceil", "round", "trunc", "fmod", "remainder"))
 
 
+def devices_among(executors: Sequence[Executor]) -> set[str]:
+    """The type of device that this executor compiles for, if it is among these."""
+    return {executor.device_type for executor in executors if executor.name == "triton"}  # type: ignore[attr-defined]
+
+
 @transform(stage="additional")
 def mark_half_precision(trace: Trace, *, executors_list: Sequence[Executor]) -> Trace:
     """Mark the operators that round their results to 16 bits, so that kernels need not compute the other digits.
 
     It comes before autodiff, so that a value which backward computes again has the mark, and so the same bits.
     """
-    devices = {getattr(executor, "device_type", None) for executor in executors_list if executor.name == "triton"}
+    devices = devices_among(executors_list)
     lines = [_marked(line) if _keeps_few_digits(line, devices) else line for line in trace.body]
     return trace if all(new is old for new, old in zip(lines, trace.body)) else trace.with_body(lines)
 

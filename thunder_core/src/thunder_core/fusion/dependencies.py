@@ -71,7 +71,9 @@ class _EffectOrder:
             self.last_random = {index}
         if line.has_effect:
             kind: object = line.tags & {Tag.WRITE, Tag.MAY_RAISE}
-            if not _IN_SEQUENCE.isdisjoint(line.tags) or {Tag.WRITE, Tag.MAY_RAISE} <= line.tags:
+            if line.sym.is_prim and line.written and all(tensor.device.type == "cuda" for tensor in line.written):
+                kind = {Tag.WRITE}  # a bad index is an assertion there, after which nothing can be read
+            if not _IN_SEQUENCE.isdisjoint(line.tags) or kind == {Tag.WRITE, Tag.MAY_RAISE}:
                 kind = index
             if kind != self.kind:
                 self.kind, self.previous, self.current = kind, self.current, set()

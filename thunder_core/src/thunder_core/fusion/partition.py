@@ -168,9 +168,10 @@ class _Graph:
         users: list[list[int]] = [[] for _ in self.lines]
         for index, sources in enumerate(self.sources):
             feeding = (source for source, by_value in sources.items() if by_value)
-            anchored.append(
-                not self.fused[index] or any(anchored[s] and self.levels[s] == self.levels[index] for s in feeding)
-            )
+            is_fed = any(anchored[s] and self.levels[s] == self.levels[index] for s in feeding)
+            writes = (s for s in sources if self.fused[s] and self.lines[s].written)
+            reads_a_write = any(self.levels[s] + 1 == self.levels[index] for s in writes)
+            anchored.append(not self.fused[index] or is_fed or reads_a_write)
             if not self.is_view[index]:
                 for source in sources:
                     users[source].append(index)

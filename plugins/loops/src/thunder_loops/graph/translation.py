@@ -12,6 +12,7 @@ from thunder_core import BoundSymbol, Decline, IntegerProxy, NumberProxy, Region
 from thunder_core.ir.sizes import known_equal
 from thunder_loops.graph import builders, statistics
 from thunder_loops.graph.builders import Shape, apply, cast, constant
+from thunder_loops.graph.few_rows import FewRows
 from thunder_loops.graph.slice_updates import SliceTranslator
 from thunder_loops.graph.values import (
     Gathered,
@@ -24,9 +25,10 @@ from thunder_loops.graph.values import (
     Stored,
     Value,
     Walk,
+    Write,
 )
 from thunder_loops.ir.extents import Extent, estimate, numel
-from thunder_loops.ir.loops import can_raise
+from thunder_loops.ir.loops import Access, can_raise
 from thunder_loops.signature import Signature
 from thunder_loops.target import Target
 from thunder_prims.tags import OperatorTag
@@ -39,12 +41,14 @@ class Unsupported(Exception):
     """The region cannot be written as loops."""
 
 
-def can_lower(line: BoundSymbol, *, has_sweeps: bool = False) -> bool | Decline:
+def can_lower(line: BoundSymbol, *, has_sweeps: bool = False, places: bool = False) -> bool | Decline:
     """Whether a primitive can be written as loops. A pointwise one becomes an instruction of the same name.
 
-    Scatters and scans need a target that has code for a `Sweep`.
+    Scatters and scans need a target that has code for a `Sweep`, and writes at an index one that has `place`.
     """
     has_rule = line.sym.name in _RULES and (has_sweeps or line.sym.name not in _SWEEPS)
+    if line.sym.name == "index_copy_":  # with one index, no element is written twice
+        has_rule = places and line.args[0].ndim > 0 and all(known_equal(size, 1) for size in line.args[2].shape)
     if not str(line.sym.id).startswith("prims.") or not (has_rule or Tag.POINTWISE in line.sym.tags):
         return Decline(f"it has no loop for {line.sym.name}")
     if line.sym.name == "slice_scatter":
@@ -97,6 +101,7 @@ class _Translator:
         self.graph = Graph()
         self._signature = signature
         self._target = target
+        self._few_rows = FewRows()
 
     @property
     def shape(self) -> Shape:
@@ -288,24 +293,42 @@ class _Translator:
 
     @_rule()
     def matmul(self, a: Value, b: Value) -> Value:
-        return cast(_matmul(a, b, self.shape, self._target), a.dtype)
+        return cast(self._matmul(a, b), a.dtype)
 
     @_rule()
     def linear(self, a: Value, weight: Value, bias: Value | None) -> Value:
         transposed = builders.rearranged(weight, weight.shape[::-1], [Walk(1), Walk(0)])
-        result = _matmul(a, transposed, self.shape, self._target)
+        result = self._matmul(a, transposed)
         if bias is not None:
             result = apply(
                 "add", result, builders.broadcast(cast(bias, result.dtype), self.shape, [len(self.shape) - 1])
             )
         return cast(result, a.dtype)
 
+    def _matmul(self, a: Value, b: Value) -> Value:
+        rows = numel(a.shape[:-1])
+        if len(b.shape) == 2 and isinstance(rows, int) and 0 < rows <= self._target.few_rows and 0 not in b.shape:
+            return builders.reshaped(self._few_rows.matmul(a, b), self.shape)
+        return _matmul(a, b, self.shape, self._target)
+
     @_rule()
     def copy_(self, source: Value, destination: Value) -> tuple[()]:
-        if not (isinstance(destination, Stored) and destination.access.buffer.is_input):
-            raise Unsupported("it writes to a tensor that is no plain view of an input")
-        self.graph.writes.append((source, destination.access))
+        self.graph.writes.append(Write(source, _place_of(destination)))
         return ()
+
+    @_rule()
+    def index_copy_(self, a: Value, dim: int, index: Value, source: Value) -> tuple[()]:
+        whole = _place_of(a)
+        strides = builders.resized(whole.strides, dim, 0)
+        destination = whole._replace(strides=strides, gathered=((whole.strides[dim], a.shape[dim]),))
+        self.graph.writes.append(Write(source, destination, builders.reshaped(index, ())))
+        return ()
+
+
+def _place_of(destination: Value) -> Access:
+    if not (isinstance(destination, Stored) and destination.access.buffer.is_input):
+        raise Unsupported("it writes to a tensor that is no plain view of an input")
+    return destination.access
 
 
 def _added_in_place(scattered: Any, other: Any) -> Value | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Access
 
-__all__ = ["Graph", "Joined", "Kept", "MatmulValue", "Stored", "Strided", "Value", "Walk"]
+__all__ = ["Graph", "Joined", "Kept", "MatmulValue", "Opaque", "Stored", "Strided", "Value", "Walk"]
 
 
 @dataclass(eq=False)
@@ -112,6 +113,13 @@ class Scattered(Value):
 
 
 @dataclass(eq=False)
+class Opaque(Value):
+    """The result of a step that only the target knows. `step` makes it, from the places of operands and result."""
+
+    step: Callable[[Sequence[Access], Access], Any]
+
+
+@dataclass(eq=False)
 class Kept(Value):
     """The operand, which must be stored in memory."""
 
@@ -125,12 +133,20 @@ class Strided(Value):
     strides: tuple[Extent, ...]
 
 
+class Write(NamedTuple):
+    """A write to an input. With a `position`, which is one index, the destination has a gathered stride for it."""
+
+    value: Value
+    destination: Access
+    position: Value | None = None
+
+
 @dataclass
 class Graph:
     """A region's results and its writes to inputs, each with the place where it goes."""
 
     outputs: list[tuple[Value, Access]] = field(default_factory=list)
-    writes: list[tuple[Value, Access]] = field(default_factory=list)  # to the inputs, in order, after all reads
+    writes: list[Write] = field(default_factory=list)  # to the inputs, in order, after all reads
     checks: list[Value] = field(default_factory=list)  # the values that may raise, whether or not anything reads them
     results: list[tuple[Value, ...]] = field(default_factory=list)  # of each primitive of the region
     memory: dict[Value, Access] = field(default_factory=dict)  # where lowering has put each stored value

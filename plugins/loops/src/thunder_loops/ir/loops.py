@@ -67,6 +67,7 @@ class Instruction(NamedTuple):
     load            an `Access`        an element; each operand is one of its gathered indices
     cast                               the operand as `dtype`
     checked_index   an extent          the operand; if that is out of range 0, and the kernel raises
+    place                              the first operand, for a store whose gathered index is the second
     multiply_add                       `a * b + c`, perhaps rounded only once
     uniform_philox                     a number in [0, 1) for the operands seed and position
     ==============  =================  ==================================================================
@@ -302,6 +303,16 @@ def copy_loop(extents: Iterable[Extent], source: Access, destination: Access, co
     if source.buffer.dtype != destination.buffer.dtype and combine is None:
         value = body.add("cast", destination.buffer.dtype, [value])
     return body.loop(extents, [Store(destination, value, combine)])
+
+
+def placing_loop(extents: Iterable[Extent], source: Access, index: Access, destination: Access) -> Loop:
+    """A loop that copies elements to a destination with one gathered index, which it checks."""
+    body = Body()
+    ((_, extent),) = destination.gathered
+    checked = body.add("checked_index", torch.int64, [body.load(index)], extent)
+    return body.loop(
+        extents, [Store(destination, body.add("place", source.buffer.dtype, [body.load(source), checked]))]
+    )
 
 
 def fill_loop(extents: Iterable[Extent], destination: Access, number: bool | int | float) -> Loop:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from thunder_loops.graph.values import (
@@ -13,6 +13,7 @@ from thunder_loops.graph.values import (
     Joined,
     Kept,
     MatmulValue,
+    Opaque,
     Pointwise,
     Rearranged,
     Reduced,
@@ -26,7 +27,7 @@ from thunder_loops.graph.values import (
     in_topological_order,
     walked,
 )
-from thunder_loops.ir.extents import Extent, contiguous_strides, dense_strides, numel
+from thunder_loops.ir.extents import Extent, contiguous_strides, dense_strides, estimate, numel
 from thunder_loops.ir.indices import (
     Axis,
     CutAxis,
@@ -39,7 +40,19 @@ from thunder_loops.ir.indices import (
     reshaped_indices,
     reshaped_strides,
 )
-from thunder_loops.ir.loops import POSITIONS, Access, Body, Buffer, Loop, Matmul, Step, Store, Sweep, copy_loop
+from thunder_loops.ir.loops import (
+    POSITIONS,
+    Access,
+    Body,
+    Buffer,
+    Loop,
+    Matmul,
+    Step,
+    Store,
+    Sweep,
+    copy_loop,
+    placing_loop,
+)
 from thunder_loops.scheduling.checks import unreached_checks
 from thunder_loops.scheduling.storing import choose_stored, dimension_order, estimated_numel, natural_strides
 from thunder_loops.target import Target
@@ -52,14 +65,15 @@ MAX_INSTRUCTIONS = 1000  # in all the pieces
 
 def lower(graph: Graph, target: Target) -> list[Step]:
     """Give each stored value the loops or the matmul that compute it, in an order that is valid."""
-    sources = [value for value, _ in graph.outputs + graph.writes]
+    sources = [value for value, _ in graph.outputs]
+    sources += [value for write in graph.writes for value in (write.value, write.position) if value]
     values = in_topological_order(sources)
     # Each of these is computed once more, as a twin that nothing reads, so that no other loop has to wait for it.
     checks = [dataclasses.replace(check) for check in unreached_checks(values, sources, graph.checks)]
     if checks:
         sources = [*checks, *sources]
         values = in_topological_order(sources)
-    lowering = _Lowering(values)
+    lowering = _Lowering(values, target)
     destinations: dict[Value, list[Access]] = {}
     for value, access in graph.outputs:
         destinations.setdefault(value, []).append(access)
@@ -71,10 +85,17 @@ def lower(graph: Graph, target: Target) -> list[Step]:
         if value in stored:
             lowering.keep(value)
     # Every new value is computed aside before any input changes. Merging removes the detour where that is safe.
-    staged = [lowering.keep(value, is_private=True) for value, _ in graph.writes]
-    for source, (value, destination) in zip(staged, graph.writes):
-        if 0 not in value.shape:
+    written = {write.destination.buffer.storage for write in graph.writes}
+    staged = [lowering.keep(write.value, is_private=True) for write in graph.writes]
+    indices = [lowering.keep_number(write.position, written) if write.position else None for write in graph.writes]
+    for source, index, (value, destination, _) in zip(staged, indices, graph.writes):
+        if 0 in value.shape:
+            continue
+        if index is None:
             lowering.steps.append(copy_loop(value.shape, source, destination))
+        else:
+            repeated = index._replace(strides=(0,) * len(value.shape))
+            lowering.steps.append(placing_loop(value.shape, source, repeated, destination))
     graph.memory = lowering.memory
     return lowering.steps
 
@@ -84,11 +105,19 @@ class _Piece(NamedTuple):
 
     axes: tuple[Axis, ...]
     indices: tuple[Index, ...]
+    unrolled: tuple[tuple[Index, ...], ...] = ()  # the terms that each iteration adds up, if there are several
 
     def replacing(self, axis: Axis, axes: Sequence[Axis], index: Index) -> _Piece:
         place = self.axes.index(axis)
-        indices = tuple(old.substituted(axis, index) for old in self.indices)
-        return _Piece((*self.axes[:place], *axes, *self.axes[place + 1 :]), indices)
+        indices, *unrolled = (
+            tuple(old.substituted(axis, index) for old in each) for each in (self.indices, *self.unrolled)
+        )
+        return _Piece((*self.axes[:place], *axes, *self.axes[place + 1 :]), indices, tuple(unrolled))
+
+    def unrolling(self, axis: Axis) -> _Piece:
+        """Without a short axis of a sum, such as the one over the two halves of a byte of 4-bit weights."""
+        fixed = [self.replacing(axis, (), Index((), position)) for position in range(estimate(axis.extent))]
+        return fixed[0]._replace(unrolled=tuple(piece.indices for piece in fixed))
 
     def factored(self, need: FactorAxis) -> _Piece:
         outer = Axis(need.outer)
@@ -109,7 +138,8 @@ class _NotAddressable(Exception):
 class _Lowering:
     """The steps so far, and where each stored value is."""
 
-    def __init__(self, values: list[Value]) -> None:
+    def __init__(self, values: list[Value], target: Target) -> None:
+        self._unrolled_extents = (2, 4, 8) if target.few_rows else ()
         self.steps: list[Step] = []
         self.memory: dict[Value, Access] = {value: value.access for value in values if isinstance(value, Stored)}
         self._natural_strides = natural_strides(values)
@@ -123,6 +153,11 @@ class _Lowering:
             self.compute(value, access)
         self.memory[value] = access
         return access
+
+    def keep_number(self, value: Value, written: Container[Hashable]) -> Access:
+        """Put a value with no dimensions where none of the writes to these storages changes it."""
+        access = self.keep(value)
+        return self.keep(value, is_private=True) if access.buffer.storage in written else access
 
     def find(self, value: Value) -> Access | None:
         """Where the value is, if it is in memory or a view of something that is."""
@@ -159,6 +194,8 @@ class _Lowering:
             self.steps.append(Sweep(value.shape, value.dim, self._in_memory(value.operands[0]), destination))
         elif isinstance(value, Scattered):
             self._add_scatter(value, destination)
+        elif isinstance(value, Opaque):
+            self.steps.append(value.step(list(map(self._in_memory, value.operands)), destination))
         elif isinstance(value, Kept):
             self.compute(value.operands[0], destination)
         elif isinstance(value, Joined):
@@ -234,7 +271,9 @@ class _Lowering:
             expression = _Expression(self, piece.axes)
             target, _ = expression.address(destination, piece.indices)
             try:
-                store = Store(target, expression.element(value, piece.indices), combine)
+                terms = [expression.element(value, indices) for indices in piece.unrolled or [piece.indices]]
+                total = functools.reduce(lambda a, b: expression.body.add("add", value.dtype, (a, b)), terms)
+                store = Store(target, total, combine)
                 loops.append(expression.body.loop((axis.extent for axis in piece.axes), [store]))
             except _NotAddressable as failure:
                 reason = failure.reason
@@ -246,7 +285,10 @@ class _Lowering:
                 if not isinstance(reason, CutAxis) or pieces > MAX_PIECES or size > MAX_INSTRUCTIONS:
                     raise
                 if combine and target.strides[piece.axes.index(reason.axis)] == 0:
-                    raise  # a reduction is one loop
+                    if combine != "sum" or reason.axis.extent not in self._unrolled_extents or piece.unrolled:
+                        raise  # a reduction is one loop
+                    pending.append(piece.unrolling(reason.axis))
+                    continue
                 head = Axis(reason.position)
                 tail = Axis(reason.axis.extent - reason.position)
                 pending.append(piece.replacing(reason.axis, (tail,), along(tail)._replace(offset=reason.position)))

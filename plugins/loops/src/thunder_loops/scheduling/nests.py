@@ -99,7 +99,16 @@ def _joined(target: Target, first: Any, second: Any) -> Nest | None:
             best = Nest(rows, _split(early, rows).loops + _split(late, rows).loops)
     if best is None or _count(best.rows) < min(target.enough_rows, _count(first.rows), _count(second.rows)):
         return None
+    if target.reduces_whole_rows and any(_keeps_columns(loop, len(best.rows), target) for loop in best.loops):
+        return None
     return best
+
+
+def _keeps_columns(loop: Loop, depth: int, target: Target) -> bool:
+    """Whether a large loop reduces within each of the `depth` outer axes' rows, but to more than one result."""
+    results = (store.access.strides for store in loop.stores if store.combine)
+    is_partial = any(0 not in strides[:depth] and any(stride != 0 for stride in strides[depth:]) for strides in results)
+    return is_partial and _count(loop.extents[depth:]) > target.longest_cached_row
 
 
 def _alignments(first: Nest, second: Nest, target: Target) -> Iterator[tuple[Nest, Nest]]:

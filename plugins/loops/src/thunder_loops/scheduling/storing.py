@@ -12,6 +12,7 @@ from thunder_loops.graph.values import (
     Joined,
     Kept,
     MatmulValue,
+    Opaque,
     Pointwise,
     Rearranged,
     Reduced,
@@ -28,7 +29,7 @@ from thunder_loops.target import Target
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 
-_SUMS = Reduced | MatmulValue | Scanned | Scattered
+_SUMS = Reduced | MatmulValue | Scanned | Scattered | Opaque
 
 
 def choose_stored(values: list[Value], roots: set[Value], target: Target) -> set[Value]:

@@ -113,7 +113,8 @@ class KernelWriter:
         if any(access.buffer.is_input for access in loop.writes):
             self._body.append("tl.debug_barrier()")  # another thread may not yet have read the old value
         for store in loop.stores:
-            self._store(store, values[store.value], loop.instructions[store.value].dtype)
+            _, dtype, operands, _ = loop.instructions[store.value]
+            self._store(store, values[store.value], dtype, [values[index] for index in operands[1:]])
         if not self._is_held:
             self._lines.append(f"for start in range({self._first_column}, {self._bound(count)}, {splits * block}):")
             self._lines += _indented([*self._columns.lines, *self._body])
@@ -142,6 +143,8 @@ class KernelWriter:
             return self._assign(f"tl.cast({self.parameters.value(attribute)}, {operations.DTYPES[dtype]})")
         if op == "checked_index":
             return self._checked(operands[0], attribute)
+        if op == "place":
+            return operands[0]
         source = self._loop.instructions[numbers[-1]].dtype
         text = operations.cast(texts[0], source, dtype) if op == "cast" else operations.apply(op, texts, source, dtype)
         return self._assign(text, *varies)
@@ -212,10 +215,12 @@ class KernelWriter:
         is_whole = self._loop.footprint(access) == self._loop.iterations
         return 'eviction_policy="evict_first"' if by_column and is_whole and access.buffer in self._streamed else None
 
-    def _store(self, store: Store, value: _Value, dtype: torch.dtype) -> None:
+    def _store(self, store: Store, value: _Value, dtype: torch.dtype, indices: Sequence[_Value]) -> None:
+        """`indices` count only for a gathered store, whose value is a `place`."""
         access = store.access
         reduced = reduced_axes(store)
         terms, _, by_column = self._terms(access)
+        terms += [(index.text, stride) for index, (stride, _) in zip(indices, access.gathered)]
         if access.buffer.is_input:
             storage = access.buffer.storage
             self._held = {key: held for key, held in self._held.items() if key[0].storage != storage}
@@ -231,7 +236,7 @@ class KernelWriter:
         if access.buffer not in self._unread:
             address = self._address(access, terms if self.kernel.rows else [*terms, ("x", 1)])
             lines.append(f"tl.store({', '.join(filter(None, (address, value.text, self._mask(True, by_column))))})")
-        if self._is_held or not by_column:
+        if (self._is_held or not by_column) and not access.gathered:
             self._held[self._key(access)] = value
 
     def _terms_of(self, value: _Value, dtype: torch.dtype, mask: str | None, is_single: bool) -> Terms:
@@ -246,12 +251,14 @@ class KernelWriter:
         if kind == "amax" and any(s.combine == "shifted_exp_sum" and s.value == store.value for s in self._loop.stores):
             kind = "shifted_exp_sum"
         terms = self._terms_of(value, dtype, self._columns.mask, self._is_held)
+        if not value.by_row:  # such as the norm of the row that a matrix is multiplied by
+            terms = terms._replace(shape=(1, self._block))
         if (reduction := self._reductions.get((store.value, kind))) is None:
             reduction = self._reductions[store.value, kind] = self._start_reduction(kind, terms, dtype)
             self._lines += reduction.start
             self._body += reduction.step
             self._finish += reduction.finish
-        result = _Value(f"v{next(self._serial)}", by_row=True)
+        result = _Value(f"v{next(self._serial)}", value.by_row)
         text = operations.cast(reduction.results[store.combine], terms.dtype, store.access.buffer.dtype)
         self._finish.append(f"{result.text} = {text}")
         return result

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from thunder_loops import Buffer
 from thunder_loops.ir.extents import numel
+from thunder_triton.codegen.attention_code import AttentionWriter
 from thunder_triton.codegen.helpers import PREAMBLE, helpers_for
 from thunder_triton.codegen.indexing import INDENT, Parameters
 from thunder_triton.codegen.kernel_code import KernelWriter
@@ -27,7 +28,7 @@ class Module(NamedTuple):
     checks_indices: bool
 
 
-def write_module(writers: Sequence[KernelWriter], floats: Collection[str], is_wide: bool) -> Module:
+def write_module(writers: Sequence[KernelWriter | AttentionWriter], floats: Collection[str], is_wide: bool) -> Module:
     """Put the kernels of one launch into a module, with the helpers that they call."""
     parameters, parts, lines = (writers[0].parameters, [], writers[0].lines) if len(writers) == 1 else _joined(writers)
     numbers = tuple(parameters.sizes | parameters.values)
@@ -50,7 +51,7 @@ def write_module(writers: Sequence[KernelWriter], floats: Collection[str], is_wi
     )
 
 
-def _joined(writers: Sequence[KernelWriter]) -> tuple[Parameters, list[str], list[str]]:
+def _joined(writers: Sequence[KernelWriter | AttentionWriter]) -> tuple[Parameters, list[str], list[str]]:
     """A function for each distinct kernel, and the lines that call them."""
     parameters = Parameters()
     parts = dict[str, str]()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from thunder_loops import POSITIONS, Access, Extent, Loop
 from thunder_loops.ir.axes import reordered
 from thunder_loops.ir.extents import estimate, numel
-from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of, reduced_axes
+from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of, power_of_two, reduced_axes
 from thunder_triton.schedule.schedules import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Schedule
 
 MAX_WARPS = 16  # more would leave a thread only 64 registers
@@ -59,10 +59,13 @@ def _even_block(extents: Sequence[Extent], itemsize: int, widest: int) -> int:
 def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: Schedule) -> Kernel:
     """A kernel in which one program walks all the columns of its rows."""
     lengths = [numel(loop.extents[len(rows) :]) for loop in loops]
-    largest = max(loops, key=lambda loop: loop.iterations)
+    largest = max(loops, key=lambda loop: (loop.iterations, max(map(loop.footprint, loop.reads), default=0)))
     widest = widest_access(largest)
     if widest is not None and fastest_axis(widest) in range(len(rows)) and max(map(estimate, lengths)) > 1:
         return _kernel_over_columns(rows, loops, lengths, widest.buffer.dtype.itemsize, schedule)
+
+    if widest is not None and _multiplies_by_vectors(rows, loops, largest):
+        return _kernel_for_vectors(rows, loops, lengths, largest, widest.buffer.dtype.itemsize, schedule)
 
     count = count_of(rows)
     pressure = _values_held(rows, loops)
@@ -88,6 +91,29 @@ def reducing_kernel(rows: tuple[Extent, ...], loops: Sequence[Loop], schedule: S
     while row_block * width > WARP * 4 and row_block > 1 and count < 2 * schedule.multiprocessors * row_block:
         row_block //= 2
     return Kernel(rows, tuple(loops), row_block, column_blocks, _warps_for(row_block * width, schedule))
+
+
+def _multiplies_by_vectors(rows: Sequence[Extent], loops: Sequence[Loop], largest: Loop) -> bool:
+    """Whether the loops only sum long rows, each with the help of vectors that are the same for all of them."""
+    depth = len(rows)
+    sums = [store.combine == "sum" for store in largest.stores]
+    shares = any(not any(a.strides[:depth]) and any(a.strides[depth:]) for a in largest.reads)
+    writes_columns = any(any(access.strides[depth:]) for loop in loops for access in loop.writes)
+    return depth > 0 and all(sums) and shares and not writes_columns and count_of(largest.extents[depth:]) >= 8 * WARP
+
+
+def _kernel_for_vectors(
+    rows: tuple[Extent, ...], loops: Sequence[Loop], lengths: Sequence[Extent], largest: Loop, itemsize: int,
+    schedule: Schedule,
+) -> Kernel:  # fmt: skip
+    """Choose blocks in which a thread reads 16 bytes of each of several rows, which share its work on the vectors."""
+    run = max(VECTOR_BYTES // itemsize, 1)
+    width = power_of_two(count_of(largest.extents[len(rows) :]), schedule.warps * WARP * run)
+    row_block = power_of_two(count_of(rows), schedule.registers_per_thread // (run * len(largest.stores)))
+    while row_block > 1 and count_of(rows) < schedule.multiprocessors * row_block:
+        row_block //= 2
+    column_blocks = tuple(power_of_two(estimate(length), width) for length in lengths)
+    return Kernel(rows, tuple(loops), row_block, column_blocks, max(width // (WARP * run), 1))
 
 
 def _kernel_over_columns(
@@ -140,9 +166,3 @@ def fastest_axis(access: Access) -> int | None:
     """The axis along which an access has its smallest stride."""
     strided = [axis for axis, stride in enumerate(access.strides) if stride != 0 and access.buffer is not POSITIONS]
     return min(strided, key=lambda axis: abs(estimate(access.strides[axis])), default=None)
-
-
-def power_of_two(length: int, limit: int | None = None) -> int:
-    """The least power of two that covers `length`, or the greatest within `limit` if that is smaller."""
-    covering = 1 << max(length - 1, 0).bit_length()
-    return covering if limit is None else min(covering, 1 << max(limit, 1).bit_length() - 1)

@@ -34,7 +34,12 @@ def group_into_launches(kernels: Sequence[Kernel], schedule: Schedule) -> list[l
         waves[wave, None if _can_share(kernel, schedule) else kernel].append(kernel)
     for (wave, long), members in list(waves.items()):
         short = waves.get((wave, None), [])
-        if isinstance(long, Kernel) and long.grid is not None and all(_can_join(each, long) for each in short):
+        if (
+            isinstance(long, Kernel)
+            and long.loops
+            and long.grid is not None
+            and all(_can_join(each, long) for each in short)
+        ):
             members += (dataclasses.replace(each, warps=long.warps) for each in waves.pop((wave, None), []))
     launches: list[list[Kernel]] = []
     for key in sorted(waves, key=lambda key: key[0]):
@@ -57,6 +62,8 @@ def _can_join(short: Kernel, long: Kernel) -> bool:
 
 def _can_share(kernel: Kernel, schedule: Schedule) -> bool:
     """Whether a kernel is short enough to share a launch, which has the most warps of any of its kernels."""
+    if not kernel.loops:
+        return False  # attention has its own registers and shared memory
     work = max(loop.iterations for loop in kernel.loops)
     blocks = SHORT_KERNEL if kernel.warps == schedule.warps else 1
     is_short = work <= blocks * schedule.multiprocessors * schedule.block

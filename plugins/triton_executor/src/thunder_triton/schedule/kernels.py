@@ -48,3 +48,9 @@ def blocks_in(length: int, block: int) -> int:
 def count_of(extents: Iterable[Extent]) -> int:
     """An estimate of the indices that these axes have together."""
     return estimate(numel(extents))
+
+
+def power_of_two(length: int, limit: int | None = None) -> int:
+    """The least power of two that covers `length`, or the greatest within `limit` if that is smaller."""
+    covering = 1 << max(length - 1, 0).bit_length()
+    return covering if limit is None else min(covering, 1 << max(limit, 1).bit_length() - 1)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from thunder_loops import Target
+from thunder_triton.attention import attend
+from thunder_triton.schedule.attention import attention_rule
 from thunder_triton.transforms import APPROXIMATED
 
 WARP = 32  # threads
@@ -18,6 +20,7 @@ MAX_REGISTERS = 255  # of a thread
 VECTOR_BYTES = 16  # the most that a thread loads with one instruction
 LINE_BYTES = 128  # neighbouring bytes, which are enough to read memory at full speed
 SECTOR_BYTES = 32  # the least that is read from memory
+FEW_ROWS = 4  # of a matmul. With more, a reduction would spend longer on instructions than on reading
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ def target_for(schedule: Schedule) -> Target:
         max_instructions=400,
         max_stores=12,
         enough_rows=8,
+        reduces_whole_rows=True,
         short_column=32,
         long_run=64,
         walks_columns=True,
@@ -122,4 +126,6 @@ def target_for(schedule: Schedule) -> Target:
         longest_cached_column=1 << 10,
         cached_elements=1 << 18,
         approximated=APPROXIMATED,
+        few_rows=FEW_ROWS,
+        rules={attend.id: attention_rule},
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from thunder_loops import Extent, Loop, Nest, Plan
 from thunder_loops.ir.axes import coalesced, in_memory_order, reordered
@@ -12,9 +13,10 @@ from thunder_loops.ir.extents import estimate, numel
 from thunder_loops.ir.loops import ONLINE
 from thunder_loops.scheduling.merging import merge_loops
 from thunder_loops.scheduling.nests import group_into_nests
-from thunder_triton.schedule.blocks import fastest_axis, pointwise_kernel, power_of_two, reducing_kernel, widest_access
+from thunder_triton.schedule.attention import AttentionStep, attention_kernel
+from thunder_triton.schedule.blocks import fastest_axis, pointwise_kernel, reducing_kernel, widest_access
 from thunder_triton.schedule.grouping import MAX_BUFFERS
-from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of, reduced_axes
+from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of, power_of_two, reduced_axes
 from thunder_triton.schedule.partials import with_partials
 from thunder_triton.schedule.schedules import LINE_BYTES, WARP, Schedule, target_for
 from thunder_triton.schedule.simplification import simplified, with_stores
@@ -28,19 +30,21 @@ def schedule_kernels(plan: Plan, schedule: Schedule, lossy_casts: bool) -> list[
 
     A reduction that is split leaves loops that combine its parts. Those are grouped again, with their readers.
     """
-    nests = [part for part in plan.parts if isinstance(part, Nest)]
-    assert len(nests) == len(plan.parts), "the executor takes no matmuls"
-    parts: Sequence[Nest | Kernel] = [
-        Nest(nest.rows, tuple(simplified(loop, lossy_casts) for loop in nest.loops)) for nest in nests
-    ]
-    scheduler = _Scheduler(schedule)
     target = target_for(schedule)
-    while True:
-        steps = scheduler.run(parts)
-        kernels = [step for step in steps if isinstance(step, Kernel)]
-        if len(kernels) == len(steps):
-            return kernels
-        parts = group_into_nests(merge_loops(steps, target), target)
+    steps: list[Nest | Kernel | Loop] = []
+    for part in plan.parts:
+        if isinstance(part, AttentionStep):
+            kernel, finishing = attention_kernel(part, schedule.multiprocessors, target)
+            steps += [kernel, *finishing]
+        else:
+            assert isinstance(part, Nest), "the executor's matmuls are reductions"
+            steps.append(Nest(part.rows, tuple(simplified(loop, lossy_casts) for loop in part.loops)))
+    scheduler = _Scheduler(schedule)
+    while not all(isinstance(step, Kernel) for step in steps):
+        has_loose_loops = any(isinstance(step, Loop) for step in steps)
+        parts: Sequence[Any] = group_into_nests(merge_loops(steps, target), target) if has_loose_loops else steps
+        steps = [*scheduler.run(parts)]
+    return [step for step in steps if isinstance(step, Kernel)]
 
 
 class _Scheduler:

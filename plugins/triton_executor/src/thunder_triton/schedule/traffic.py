@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from thunder_loops import Access, Buffer, Loop
 from thunder_loops.ir.extents import estimate
+from thunder_triton.schedule.attention import AttentionKernel
 from thunder_triton.schedule.kernels import Kernel, blocks_in, count_of
 
 
@@ -24,6 +25,8 @@ def traffic_of(kernel: Kernel, unread: Container[Buffer]) -> Traffic:
 
     An element that is read twice counts twice, unless it stays in registers.
     """
+    if isinstance(kernel, AttentionKernel):
+        return _traffic_of_attention(kernel)
     read = written = steps = 0
     held: set[Hashable] = set()
     row_blocks = blocks_in(count_of(kernel.rows), kernel.row_block)
@@ -42,6 +45,16 @@ def traffic_of(kernel: Kernel, unread: Container[Buffer]) -> Traffic:
             if column_steps == 1 or all(stride == 0 for stride in access.strides[len(kernel.rows) :]):
                 held.add((access.buffer, access.offset))
     return Traffic(read, written, kernel.programs or row_blocks * kernel.splits, steps)
+
+
+def _traffic_of_attention(kernel: AttentionKernel) -> Traffic:
+    step = kernel.step
+    *heads, queries, columns = step.shape
+    matrices = [(queries, step.features), (step.keys, step.features), (step.keys, columns), (queries, step.keys)]
+    read = sum(_bytes(Loop((*heads, *matrix), (), ()), access) for matrix, access in zip(matrices, step.reads))
+    written = sum(_size(access.buffer) for access in kernel.writes)
+    steps = blocks_in(estimate(step.keys), kernel.column_blocks[0] * kernel.splits)
+    return Traffic(read, written, count_of(heads) * kernel.splits, steps)
 
 
 def _size(buffer: Buffer) -> int:
