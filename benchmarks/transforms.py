@@ -1,4 +1,4 @@
-"""Function transforms and flex attention beside eager PyTorch and `torch.compile`.
+"""Function transforms, a mixture of experts and flex attention beside eager PyTorch and `torch.compile`.
 
 python benchmarks/transforms.py [WORD ...]
 """
@@ -45,6 +45,25 @@ def jacobians() -> Workload:
     return vmap(jacrev(perceptron(16, 64, 64, 16))), (torch.randn(256, 16),)
 
 
+def mixture_of_experts() -> Workload:
+    """The loop over experts as model libraries write it."""
+    width, count, chosen = 256, 16, 2
+    router = nn.Linear(width, count, bias=False).requires_grad_(False)
+    experts = [perceptron(width, 2 * width, width) for _ in range(count)]
+
+    def route(x: torch.Tensor) -> torch.Tensor:
+        weights, choices = router(x).softmax(-1).topk(chosen)
+        weights = weights / weights.sum(-1, keepdim=True)
+        result = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            rows, ranks = torch.where(choices == number)
+            if rows.numel():
+                result.index_add_(0, rows, expert(x[rows]) * weights[rows, ranks, None])
+        return result
+
+    return route, (torch.randn(128, width),)
+
+
 def windowed_attention() -> Workload:
     length, window, heads = 2048, 256, 8
     mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < window), None, None, length, length, "cpu")
@@ -73,7 +92,7 @@ def compare(workload: Callable[[], Workload]) -> None:
     contenders = {
         "eager": function,
         "thunder": thunder.jit(function, fallback="error"),
-        "torch.compile": torch.compile(lambda *args: function(*args), fullgraph=True),
+        "torch.compile": torch.compile(lambda *args: function(*args)),
     }
     expected = function(*arguments)
     firsts = {}
@@ -92,6 +111,6 @@ def compare(workload: Callable[[], Workload]) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    for each in (per_sample_gradients, jacobians, windowed_attention):
+    for each in (per_sample_gradients, jacobians, mixture_of_experts, windowed_attention):
         if any(word in each.__name__ for word in sys.argv[1:] or [""]):
             compare(each)

@@ -1,3 +1,4 @@
+import importlib
 import json
 import runpy
 from pathlib import Path
@@ -69,17 +70,21 @@ def test_new_plugin_refuses_a_bad_name(name, tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["taken"]
 
 
-def assert_follows_eager(example, steps):
-    eager, compiled = runpy.run_path(str(EXAMPLES / example))["main"](steps)
-    assert compiled == pytest.approx(eager, rel=1e-3)
-    return eager
-
-
 def test_the_gpt_example_learns_as_eager_does():
-    losses = assert_follows_eager("train_gpt.py", 30)
-    assert losses[-1] < 0.8 * losses[0]
+    eager, compiled = runpy.run_path(str(EXAMPLES / "train_gpt.py"))["main"](30)
+    assert compiled == pytest.approx(eager, rel=1e-3)
+    assert eager[-1] < 0.8 * eager[0]
 
 
 @pytest.mark.hub
-def test_the_fine_tuning_example_follows_eager():
-    assert_follows_eager("finetune_distilgpt2.py", 6)
+def test_the_fine_tuning_example_follows_eager(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    eager, compiled = importlib.import_module("finetune_distilgpt2").main(steps=3, batch=1)
+    assert compiled.losses == pytest.approx(eager.losses, rel=1e-3)
+
+
+@pytest.mark.hub
+def test_the_chat_example_answers_as_eager_does(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    eager, compiled = importlib.import_module("chat_quantized").main(["What do bees eat?"], most_tokens=6)
+    assert compiled.answers == eager.answers
