@@ -1,6 +1,7 @@
 import datetime
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch import nn
 
 import thunder
 from thunder.distributed import FSDPType, column_parallel, ddp, fsdp, prims
+from thunder_core.runtime import budget
 
 
 @pytest.mark.parametrize(
@@ -210,3 +212,17 @@ def test_misuse_of_a_wrapped_module(world, jit):
 
     with pytest.raises(RuntimeError, match="writes to weight"):
         prepare(fsdp(Writing(2, 2)))(torch.ones(2))
+
+
+@two_ranks
+def test_no_ranks_clock_decides_whether_collectives_are_compiled(world):
+    def rows(x):
+        total = sum(row.softmax(0) for row in x)
+        dist.all_reduce(total)
+        return total
+
+    jitted = thunder.jit(rows)
+    with mock.patch.object(budget, "FREE_SECONDS", 0):
+        for count in range(2, 5 + budget.FREE_COMPILATIONS):
+            torch.testing.assert_close(jitted(torch.ones(count, 3)), rows(torch.ones(count, 3)))
+    assert not thunder.compile_stats(jitted).fallbacks

@@ -226,7 +226,7 @@ def test_fuel_limits_the_fusions(fuser):
 
     fuser.executor.set_fuel(2)
     try:
-        jitted = fuser.check(program, randn(4, 4), unfused=None, tolerance=1e-4)
+        jitted = fuser.check(program, randn(8, 8) / 2, unfused=None, tolerance=1e-4)
     finally:
         fuser.executor.set_fuel(thunder.extend.FUEL_LEVEL.UNLIMITED)
     assert (len(fuser.fusions(jitted)), fuser.unfused(jitted)[-2:]) == (2, ["exp", "sub"])

@@ -7,6 +7,8 @@ from typing import Any
 import attrs
 import torch
 
+from thunder_core.ir.symbol import Tag
+from thunder_core.pipeline.frontends import Program
 from thunder_core.pytree import tree_leaves
 
 FREE_COMPILATIONS = 6
@@ -26,6 +28,11 @@ class Budget:
     _signature: Any = None
     _repeats: int = 0
     _compiled_for: set[Any] = attrs.Factory(set)
+
+    def charge(self, program: Program, seconds: float) -> None:
+        """Note a compilation. One with collectives is free, since ranks must decide alike and their clocks differ."""
+        lines = () if program.computation is None else program.computation.body
+        self.debt = 0 if any(Tag.COLLECTIVE in line.tags for line in lines) else seconds
 
     def allows(self, compilations: int, seconds: float, hit_rate: float, args: Any, kwargs: Any) -> bool:
         if compilations < FREE_COMPILATIONS or seconds < FREE_SECONDS or hit_rate >= 0.5 or self.debt <= 0:

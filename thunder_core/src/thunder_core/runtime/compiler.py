@@ -317,7 +317,7 @@ class Compiler:
         seconds = time.perf_counter() - started
         self.stats.compile_seconds += seconds
         if self._budget is not None:
-            self._budget.debt = seconds
+            self._budget.charge(program, seconds)
         fallback = entry.fallback
         if fallback is None or not fallback.unless_it_raises:
             self._keep(entry)
