@@ -146,6 +146,14 @@ def test_backward_starts_from_the_loss_and_stops_at_the_arguments():
     torch.testing.assert_close(source.grad, source.exp())
 
 
+def test_a_model_that_is_all_pytorchs_with_a_jagged_result():
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    found = thunder.profile(nn.Linear(8, 4), x)
+    (line,) = found.lines
+    assert line.location.function == "Linear.forward" and line.eager_seconds > 0
+    assert flops_of(found, True) == 2 * 5 * 8 * 4
+
+
 def test_who_holds_the_memory():
     def program(x, weight):
         wide = (x @ weight).tanh()
@@ -300,16 +308,41 @@ def test_the_lines_of_a_loss_in_chunks(monkeypatch):
     assert by_text(found)["logits = F.linear(x, weight)"].flops > 0
 
 
-def test_layers_that_share_a_fusion_keep_their_own_lines():
-    def program(x, weight):
-        x = torch.sort(F.linear(x, weight).tanh() * 2).values
-        y = torch.sort(F.linear(x, weight).tanh() * 2).values
-        return y
+def test_layers_that_share_a_fusion_keep_their_own_lines_when_it_runs_in_pieces():
+    def program(x):
+        y = torch.sort(F.scaled_dot_product_attention(x, x, x).tanh()).values
+        return torch.sort(F.scaled_dot_product_attention(y, y, y).tanh()).values
 
-    jitted, weight = strict(program, cache="symbolic values"), torch.randn(24, 24)
-    jitted(torch.randn(3, 24), weight)
-    found = thunder.profile(jitted, torch.randn(50, 24), weight)
-    assert [cost.flops for cost in found.lines] == pytest.approx([2 * 50 * 24 * 24] * 2)
+    jitted = strict(program, cache="symbolic values", executors=["cpu"])
+    jitted(torch.randn(1, 2, 5, 4))
+    assert len({line.sym.python_impl for line in thunder.last_traces(jitted)[-1].body if line.sym.is_fusion}) == 1
+    found = thunder.profile(jitted, torch.randn(1, 2, 2100, 4))
+    assert [cost.flops for cost in found.kernels if "torch scaled_dot" in cost.name] == [2 * 2 * 2100**2 * 8] * 2
+
+
+def test_every_rank_makes_as_many_calls(monkeypatch):
+    monkeypatch.setattr(runs, "_MOST_ROUNDS", 15)
+    monkeypatch.setattr(runs, "_has_other_ranks", lambda: True)
+    jitted = strict(lambda x: x.sin() * 2)
+    counts = []
+    for seconds in (0, 1000):  # as for a slow rank and a fast one
+        monkeypatch.setattr(runs, "_SECONDS_FOR_ROUNDS", seconds)
+        calls = []
+        thunder.profile(lambda x, log=calls.append: log(jitted(x)), torch.ones(4))
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_a_program_that_was_saved(tmp_path):
+    model, x = Stack(), torch.randn(32, 16)
+    first = strict(model)
+    first(x).backward()
+    thunder.save_program(first, tmp_path / "program")
+    second = strict(model)
+    thunder.load_program(second, tmp_path / "program")
+    found = thunder.profile(second, x)
+    assert "loading from disk" in found.compiling and "tracing" not in found.compiling
+    assert by_text(found)[UP].module == "layers.*" and flops_of(found, True) == 11 * PRODUCT
 
 
 def test_other_threads_go_on_as_they_were():

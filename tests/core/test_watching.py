@@ -21,6 +21,11 @@ def ranges_of(call):
 def test_a_profiler_is_noticed():
     with torch.profiler.profile():
         assert is_watched()
+    assert not is_watched()
+
+
+@pytest.mark.skipif(not torch.profiler.itt.is_available(), reason="this build of PyTorch has no ITT")
+def test_a_tool_that_takes_ranges_is_noticed():
     with torch.autograd.profiler.emit_itt():  # it starts as `emit_nvtx` does, and needs no GPU
         assert is_watched()
     assert not is_watched()

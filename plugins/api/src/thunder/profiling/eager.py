@@ -66,10 +66,12 @@ class LineTimer(TorchFunctionMode):
                 nodes += (earlier for earlier, _ in node.next_functions)
 
 
-def _calling_line() -> tuple[str, int] | None:
-    frame: types.FrameType | None = sys._getframe(2)
+def _calling_line() -> tuple[str, int]:
+    """The innermost line of the user's. A model that is all PyTorch's has its own lines, as it has in a trace."""
+    caller = sys._getframe(2)
+    frame: types.FrameType | None = caller
     while frame is not None and not frame.f_code.co_filename.startswith(_HERE):
         if is_users_file(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return None
+    return caller.f_code.co_filename, caller.f_lineno

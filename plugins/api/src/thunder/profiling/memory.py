@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ class MemoryRecorder(Recorder):
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Drop what PyTorch's profiler writes to the standard error as it starts and stops."""
-    with open(os.devnull, "wb") as nowhere:
+    with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"):
         original = os.dup(2)
         os.dup2(nowhere.fileno(), 2)
         try:

@@ -159,7 +159,7 @@ def _bytes_moved(line: BoundSymbol, operands: list[torch.Tensor], results: list[
 
 def _may_multiply(line: BoundSymbol) -> bool:
     """Whether a line is a library's operator. The counter's mode would make a jitted function beneath it fall back."""
-    return not line.sym.is_fusion and Tag.EFFECT not in line.tags and not subprograms_of(line)
+    return not line.sym.is_fusion and line.tags.isdisjoint((Tag.EFFECT, Tag.COLLECTIVE)) and not subprograms_of(line)
 
 
 def _attention_flops(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:

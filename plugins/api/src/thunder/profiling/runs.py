@@ -14,13 +14,13 @@ import torch
 from thunder.profiling import memory
 from thunder.profiling.eager import Eager, LineTimer
 from thunder.profiling.machine import seconds_of
-from thunder.profiling.recording import Known, Recorder, tensors_in
+from thunder.profiling.recording import Known, Recorder
 from thunder.profiling.results import Memory, Profile
 from thunder.profiling.state import Snapshot
 from thunder.profiling.timeline import Spans, Timeline, timeline_of
 from thunder_core import is_tracing
 from thunder_core.ir.watching import Watcher, is_watched, watching
-from thunder_core.pytree import tree_map
+from thunder_core.pytree import tree_leaves, tree_map
 from thunder_core.runtime.compiler import Compiler
 from thunder_core.runtime.jit import jit
 
@@ -53,6 +53,11 @@ def _without_history(value: Any) -> Any:
     return value.detach().requires_grad_() if isinstance(value, torch.Tensor) and value.grad_fn is not None else value
 
 
+def _has_other_ranks() -> bool:
+    """Whether the call may communicate. Every rank must then make it equally often, however long it takes there."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class _Runs:
     """The runs of one profile."""
 
@@ -73,7 +78,7 @@ class _Runs:
         eager_times: list[float] = []
         times: list[float] = []
         recordings: list[Spans] = []
-        deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
+        deadline = time.perf_counter() + (0 if _has_other_ranks() else _SECONDS_FOR_ROUNDS)
         # In turns, so that a noisy machine slows them alike.
         while len(times) < _FEWEST_ROUNDS or (len(times) < _MOST_ROUNDS and time.perf_counter() < deadline):
             eager_times.append(self._run(self._original, eager))
@@ -101,9 +106,9 @@ class _Runs:
         if self.snapshot.has_run_backward:
             return
         loss = result.get("loss") if isinstance(result, Mapping) else None
-        roots = tensors_in(loss) or tensors_in(dict(result) if isinstance(result, Mapping) else result)
-        roots = [root for root in roots if root.grad_fn is not None]
-        del result
+        results = tree_leaves(loss if loss is not None else dict(result) if isinstance(result, Mapping) else result)
+        roots = [root for root in results if isinstance(root, torch.Tensor) and root.grad_fn is not None]
+        del result, results
         if roots:
             torch.autograd.backward(roots, [root.detach() if root.ndim else torch.ones_like(root) for root in roots])
             self.snapshot.has_run_backward = False
@@ -128,7 +133,7 @@ class _Runs:
         for _ in range(_MOST_WARM_UPS):
             before = self._progress()
             self._record()
-            if self._progress() == before:
+            if self._progress() == before and not _has_other_ranks():
                 return
 
     def _progress(self) -> tuple[int, ...]:
