@@ -27,7 +27,7 @@ from thunder_loops.ir.loops import POSITIONS, Access, identity_of
 
 __all__ = [
     "PAIRWISE", "Shape", "apply", "broadcast", "cast", "constant", "filled", "joined", "narrowed", "padded",
-    "rearranged", "reduced", "reshaped", "resized", "row_major", "widened",
+    "rearranged", "reduced", "reshaped", "resized", "row_major", "unreduced", "widened",
 ]  # fmt: skip
 
 Shape = tuple[Extent, ...]
