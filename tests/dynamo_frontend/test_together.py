@@ -49,6 +49,8 @@ class Outer(nn.Module):
 @pytest.mark.parametrize("is_strict", [False, True])
 @pytest.mark.parametrize("build", [lambda: strict(Inner()), lambda: strict(Inner(), inplace=True), Outer])
 def test_export_records_the_original(build, is_strict):
+    if build is Outer and is_strict and torch.__version__ < "2.11":
+        pytest.skip("this Dynamo takes a compiled function among an instance's attributes for a method")
     model, x = build().eval(), torch.randn(5, 4)
     expected = model(x)
     program = torch.export.export(model, (x[:3],), strict=is_strict, dynamic_shapes=({0: torch.export.Dim("batch")},))

@@ -44,6 +44,8 @@ def test_a_flag_that_stays_changed(monkeypatch):
         torch.backends.cudnn.benchmark = True
         return x + 1
 
+    # Importing PyTorch's operator database, as other tests do, forbids setting a flag.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
     jitted = strict(function)
     for _ in range(2):
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)

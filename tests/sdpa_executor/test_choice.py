@@ -141,12 +141,13 @@ def test_a_backend_that_is_an_argument_is_guarded():
         assert recorded(jitted) == [int(backend)]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # before 2.14, PyTorch also warns of each kernel
 def test_a_kernel_that_cannot_take_the_call_raises_eagers_error():
     def program(q):
         with sdpa_kernel(FLASH):
             return attend(q)
 
-    with pytest.raises(RuntimeError, match=r"No available kernel|No viable backend"), pytest.warns(UserWarning):
+    with pytest.raises(RuntimeError, match=r"No available kernel|No viable backend"):
         thunder.jit(program)(leaf(2, 8, 8))
 
 

@@ -34,7 +34,8 @@ def open_to_export(hidden: Function, original: Callable[..., Any]) -> Function:
     same: Any = types.FunctionType(plain.__code__, plain.__globals__, closure=plain.__closure__)
 
     def seen_by_dynamo(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if torch.compiler.is_exporting() else same(*args, **kwargs)
+        # The Dynamo of PyTorch 2.10 takes the public `is_exporting()` for true under `torch.compile` too.
+        return original(*args, **kwargs) if torch.compiler._is_exporting_flag else same(*args, **kwargs)
 
     same._torchdynamo_disable = vars(plain).pop("_torchdynamo_disable")
     plain._torchdynamo_inline = seen_by_dynamo
