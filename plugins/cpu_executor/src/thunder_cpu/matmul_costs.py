@@ -9,7 +9,9 @@ import torch
 
 from thunder_cpu.processor import Processor, host
 from thunder_loops import Extent, Matmul, MatmulNest, Plan
+from thunder_loops.graph.values import Pointwise, Rearranged, Stored, Value, in_topological_order
 from thunder_loops.ir.extents import estimate, numel
+from thunder_loops.scheduling.storing import natural_strides
 
 MANY_ROWS = 17
 """From here on, packing the right operand costs less than it saves."""
@@ -17,6 +19,7 @@ MANY_ROWS = 17
 _WORTH_PACKING = 1 << 17  # multiply-adds of one matrix
 _CACHED_BYTES = 256 << 10  # of weights that each block of rows can read again
 _ROWS_FOR_THREADS = 256
+_LONG_SUM = 256  # terms, beside which adding up a vector's lanes costs little
 
 
 def is_packed(matmul: Matmul) -> bool:
@@ -29,6 +32,18 @@ def is_packed(matmul: Matmul) -> bool:
     rows = estimate(matmul.rows)
     is_large = rows >= MANY_ROWS and rows * columns * depth >= _WORTH_PACKING
     return is_large and (columns >= 8 or depth < 16) and matmul.result.strides[-2] == 1
+
+
+def is_reduction(rows: int, right: Value) -> bool:
+    """Whether a matmul is one row times 8-bit weights that are dense along its depth, and so widen in registers."""
+    if rows != 1 or estimate(right.shape[0]) < _LONG_SUM:
+        return False
+    values = in_topological_order([right])
+    large = [value for value in values if isinstance(value, Stored) and 0 not in value.access.strides]
+    if [value.dtype.itemsize for value in large if len(value.shape) == 2] != [1]:
+        return False
+    is_elementwise = all(isinstance(value, Stored | Pointwise | Rearranged) for value in values)
+    return is_elementwise and natural_strides(values)[right][0] == 1
 
 
 def off_tune_conditions(plan: Plan) -> list[str]:

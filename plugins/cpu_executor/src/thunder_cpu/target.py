@@ -7,7 +7,7 @@ import dataclasses
 from thunder_core import Region, tensors_among
 from thunder_core.ir.proxies import size_in_bytes
 from thunder_core.ir.sizes import example
-from thunder_cpu.matmul_costs import is_packed, multiplies_narrow, pays_by_rows
+from thunder_cpu.matmul_costs import is_packed, is_reduction, multiplies_narrow, pays_by_rows
 from thunder_cpu.short_axes import with_packed_loads, without_short_axes
 from thunder_cpu.windows.rules import RULES_FOR_PLANES, WINDOW_RULES, is_convolution
 from thunder_loops import Target
@@ -27,6 +27,7 @@ CPU = Target(
     before_merging=without_short_axes,
     after_merging=with_packed_loads,
     tiny_matrix=4,  # such as a change of colour space or a rotation
+    is_reduction=is_reduction,
     tiles=is_packed,
     by_rows=pays_by_rows,
     multiplies_narrow=multiplies_narrow,

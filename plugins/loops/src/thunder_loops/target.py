@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from thunder_loops.graph.values import Value
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Loop, Matmul
 
@@ -59,8 +60,14 @@ class Target:
     tiny_matrix: int = 0
     """A matmul with a matrix of at most this many rows and columns is written out as multiplications and sums."""
 
-    few_rows: int = 0
-    """A matmul with at most this many rows, and one matrix on the right, is written as reductions."""
+    is_reduction: Callable[[int, Value], bool] = lambda rows, right: False
+    """Whether a matmul with this many rows, and this matrix on the right, is written as reductions."""
+
+    repeats_norms: bool = False
+    """Whether each column of such a matmul of one row computes that row's norm again, to save waiting for it."""
+
+    unrolled_terms: int = 0
+    """An axis of a sum with up to this many indices is written out if a `cat` cuts it, to save storing that."""
 
     tiles: Callable[[Matmul], bool] = lambda matmul: False
     """Whether a matmul is computed in tiles, which the loops around it may share."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from thunder_cpu.codegen.streaming import with_weights_ahead
 from thunder_cpu.codegen.tiling import LoopJob, jobs_for
 from thunder_cpu.processor import Processor
 from thunder_loops import Access, Buffer, Extent, Matmul
@@ -36,5 +37,6 @@ def prologue_in_task(part: Matmul, first: Extent, block: int, processor: Process
 
     loops = (in_memory_order(loop.readdressed((count, *loop.extents[1:]), in_block)) for loop in part.prologue)
     jobs = [job for loop in loops for job in jobs_for(loop, processor, _HOT)]
+    jobs = [dataclasses.replace(job, schedule=with_weights_ahead(job.schedule)) for job in jobs]
     right = Access(scratch, tuple(map(narrowed, part.right.strides)))
     return dataclasses.replace(part, right=right, prologue=()), jobs

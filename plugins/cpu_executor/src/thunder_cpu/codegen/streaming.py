@@ -12,6 +12,8 @@ from thunder_cpu.target import iteration_cost
 from thunder_loops import Access, Buffer, Extent
 from thunder_loops.ir.extents import contiguous_strides, exact_quotient, numel
 
+BYTES_AHEAD = 8 << 10
+
 
 def with_stores_past_cache(schedule: VectorLoop, outputs: Collection[Buffer]) -> VectorLoop:
     """Make the stores to `outputs` non-temporal where they fill whole cache lines.
@@ -52,6 +54,20 @@ def with_prefetches(schedules: Sequence[VectorLoop]) -> list[VectorLoop]:
             )
             schedules[number] = dataclasses.replace(helper, prefetches=(*helper.prefetches, ahead))
     return schedules
+
+
+def with_weights_ahead(schedule: VectorLoop) -> VectorLoop:
+    """Let a loop that widens 8-bit weights fetch those of the next tasks.
+
+    It has one stream, and so many instructions for a cache line that the processor looks too few lines ahead.
+    """
+    loop = schedule.loop
+    dense = (a for a in loop.reads if a.buffer.is_input and a.strides == contiguous_strides(loop.extents))
+    streams = [a for a in dense if a.buffer.dtype.itemsize == 1 and not a.gathered and differs_between_tasks(a)]
+    if schedule.vector_axis != len(loop.extents) - 1:
+        return schedule
+    ahead = (access._replace(offset=access.offset + BYTES_AHEAD) for access in streams)
+    return dataclasses.replace(schedule, prefetches=(*schedule.prefetches, *ahead))
 
 
 def _walks(schedule: VectorLoop, size: Extent) -> bool:

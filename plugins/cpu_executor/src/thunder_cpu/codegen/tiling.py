@@ -12,7 +12,7 @@ import torch
 from thunder_cpu.codegen.loop_code import is_long_sum, write_loop
 from thunder_cpu.codegen.phases import CHUNK, WORTH_THREADS, Phase, block_length, within_task
 from thunder_cpu.codegen.routines import Routine
-from thunder_cpu.codegen.streaming import with_prefetches, with_stores_past_cache
+from thunder_cpu.codegen.streaming import with_prefetches, with_stores_past_cache, with_weights_ahead
 from thunder_cpu.codegen.vectorizing import VectorLoop, vectorize
 from thunder_cpu.llvm.builder import Module
 from thunder_cpu.processor import Processor
@@ -119,6 +119,7 @@ def _streaming(jobs: list[LoopJob], nest: Nest, private: Collection[Buffer], pro
         read = {access.buffer for access in nest.reads}
         outputs = [buffer for buffer in private if buffer.role == "output" and buffer not in read]
         schedules = [with_stores_past_cache(schedule, outputs) for schedule in schedules]
+    schedules = [with_weights_ahead(s) if any(store.combine for store in s.loop.stores) else s for s in schedules]
     if size > PREFETCHED_BYTES:
         schedules = with_prefetches(schedules)
     return [dataclasses.replace(job, schedule=schedule) for job, schedule in zip(jobs, schedules)]

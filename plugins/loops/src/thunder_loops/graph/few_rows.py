@@ -6,6 +6,7 @@ Such a matmul is bound by reading its right operand, so it needs no tiles.
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from thunder_loops.graph import builders
 from thunder_loops.graph.values import Kept, Pointwise, Rearranged, Reduced, Stored, Value, Walk
@@ -17,9 +18,11 @@ MAX_DEPTH = 24  # of the operations that each column of the result repeats, whic
 class FewRows:
     """Writes the matmuls of one region. Those with the same left operand and width share its expression."""
 
-    def __init__(self) -> None:
+    def __init__(self, repeats_norms: bool) -> None:
+        self._repeats_norms = repeats_norms
         self._repeated: dict[tuple[Value, Extent], Value] = {}
         self._statistics: dict[Value, int] = {}
+        self._kept = functools.cache(_kept)
         self._products: set[Value] = set()
 
     def matmul(self, a: Value, b: Value) -> Value:
@@ -29,10 +32,10 @@ class FewRows:
         assert isinstance(count, int)
         terms = (width, depth)
         weights = builders.widened(builders.rearranged(b, terms, [Walk(1), Walk(0)]))
-        if count == 1:
+        if count == 1 and self._repeats_norms:
             rows = [builders.reshaped(self._for_each_column(a, width), terms)]
         else:
-            kept = builders.reshaped(_kept(a), (count, depth))
+            kept = builders.reshaped(self._kept(a), (count, depth))
             rows = [builders.rearranged(kept, terms, [Walk(None, 1, row), Walk(1)]) for row in range(count)]
         sums = [builders.reduced("sum", builders.apply("mul", builders.widened(row), weights), [1]) for row in rows]
         self._products.update(sums)
@@ -47,7 +50,7 @@ class FewRows:
         if (value, width) not in self._repeated:
             shape = (width, *value.shape)
             if not self._is_repeated(value):
-                repeated = builders.broadcast(_kept(value), shape, range(1, len(shape)))
+                repeated = builders.broadcast(self._kept(value), shape, range(1, len(shape)))
             else:
                 is_number = (isinstance(value, Pointwise) and not operand.shape for operand in value.operands)
                 operands = tuple(

@@ -101,7 +101,7 @@ class _Translator:
         self.graph = Graph()
         self._signature = signature
         self._target = target
-        self._few_rows = FewRows()
+        self._few_rows = FewRows(target.repeats_norms)
 
     @property
     def shape(self) -> Shape:
@@ -307,7 +307,12 @@ class _Translator:
 
     def _matmul(self, a: Value, b: Value) -> Value:
         rows = numel(a.shape[:-1])
-        if len(b.shape) == 2 and isinstance(rows, int) and 0 < rows <= self._target.few_rows and 0 not in b.shape:
+        if (
+            len(b.shape) == 2
+            and isinstance(rows, int)
+            and 0 not in (rows, *b.shape)
+            and self._target.is_reduction(rows, b)
+        ):
             return builders.reshaped(self._few_rows.matmul(a, b), self.shape)
         return _matmul(a, b, self.shape, self._target)
 

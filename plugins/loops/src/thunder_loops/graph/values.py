@@ -11,7 +11,20 @@ import torch
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Access
 
-__all__ = ["Graph", "Joined", "Kept", "MatmulValue", "Opaque", "Stored", "Strided", "Value", "Walk"]
+__all__ = [
+    "Graph",
+    "Joined",
+    "Kept",
+    "MatmulValue",
+    "Opaque",
+    "Pointwise",
+    "Rearranged",
+    "Stored",
+    "Strided",
+    "Value",
+    "Walk",
+    "in_topological_order",
+]
 
 
 @dataclass(eq=False)

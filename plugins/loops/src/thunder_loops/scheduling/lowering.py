@@ -139,7 +139,7 @@ class _Lowering:
     """The steps so far, and where each stored value is."""
 
     def __init__(self, values: list[Value], target: Target) -> None:
-        self._unrolled_extents = (2, 4, 8) if target.few_rows else ()
+        self._unrolled_extents = range(2, target.unrolled_terms + 1)
         self.steps: list[Step] = []
         self.memory: dict[Value, Access] = {value: value.access for value in values if isinstance(value, Stored)}
         self._natural_strides = natural_strides(values)

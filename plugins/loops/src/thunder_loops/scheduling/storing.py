@@ -26,6 +26,8 @@ from thunder_loops.graph.values import (
 from thunder_loops.ir.extents import contiguous_strides, estimate
 from thunder_loops.target import Target
 
+__all__ = ["natural_strides"]
+
 MAX_DEPTH = 64  # of an expression, so that building it stays far from Python's recursion limit
 MAX_READERS = 64
 

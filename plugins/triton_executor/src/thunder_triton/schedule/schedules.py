@@ -126,6 +126,8 @@ def target_for(schedule: Schedule) -> Target:
         longest_cached_column=1 << 10,
         cached_elements=1 << 18,
         approximated=APPROXIMATED,
-        few_rows=FEW_ROWS,
+        is_reduction=lambda rows, right: rows <= FEW_ROWS,
+        repeats_norms=True,
+        unrolled_terms=8,
         rules={attend.id: attention_rule},
     )
