@@ -178,4 +178,5 @@ def test_weights_are_dequantized_as_they_are_needed(program, rows):
     compiled = thunder.jit(program, executors=["cpu"], fallback="error")
     codes = codes.view(torch.int8) if program is int8_by_channel else codes
     assert_same_as_eager(compiled, program, torch.randn(rows, 256), codes, torch.rand(150, 16) / 100, **CLOSE)
-    assert "As the matmul needs it" in fusions(compiled)[-1].source
+    is_reduction = rows == 1 and program is int8_by_channel
+    assert ("= sum(v" if is_reduction else "As the matmul needs it") in fusions(compiled)[-1].source

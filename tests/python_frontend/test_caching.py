@@ -149,3 +149,10 @@ def test_threads_share_entries():
     for thread in threads:
         thread.join()
     assert (results, thunder.cache_misses(f)) == ([[2, 2]] * 8, 1)
+
+
+def test_a_long_reason_to_recompile_shows_the_difference():
+    jitted, x = thunder.jit(lambda **tensors: sum(tensors.values())), torch.ones(2)
+    jitted(input_ids=x, position_ids=x, encoder_states=x, return_dict=x, output_hidden_states=x)
+    jitted(input_ids=x, position_ids=x, mask=x, encoder_states=x, return_dict=x, output_hidden_states=x)
+    assert "'mask'" in thunder.compile_stats(jitted).recompilations[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import os
 import re
 import types
 
@@ -65,10 +66,19 @@ class InterpreterLog:
             new = newer.facts.get(path, (old,))[0]
             if new.rpartition(STANDS_FOR)[2] != old.rpartition(STANDS_FOR)[2]:
                 location = location or newer._definition()
+                old, new = _where_they_differ(old, new)
                 return f"{_short(path)} was {_short(old)} and is now {_short(new)}" + (
                     f"\n  {location}" if location else ""
                 )
         return None
+
+
+def _where_they_differ(old: str, new: str) -> tuple[str, str]:
+    """Two long texts without most of their common start, so that shortening them keeps the difference."""
+    start = len(os.path.commonprefix([old, new])) - _HALF // 2
+    if max(len(old), len(new)) <= 2 * _HALF or start <= 0:
+        return old, new
+    return f"...{old[start:]}", f"...{new[start:]}"
 
 
 def _short(text: str) -> str:
