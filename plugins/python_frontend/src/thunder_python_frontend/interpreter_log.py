@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import os
 import re
 import types
 
@@ -75,7 +74,7 @@ class InterpreterLog:
 
 def _where_they_differ(old: str, new: str) -> tuple[str, str]:
     """Two long texts without most of their common start, so that shortening them keeps the difference."""
-    start = len(os.path.commonprefix([old, new])) - _HALF // 2
+    start = next((at for at, (a, b) in enumerate(zip(old, new)) if a != b), min(len(old), len(new))) - _HALF // 2
     if max(len(old), len(new)) <= 2 * _HALF or start <= 0:
         return old, new
     return f"...{old[start:]}", f"...{new[start:]}"
