@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from thunder_loops.graph.values import Value
 from thunder_loops.ir.extents import Extent
 from thunder_loops.ir.loops import Loop, Matmul
 
@@ -60,8 +59,8 @@ class Target:
     tiny_matrix: int = 0
     """A matmul with a matrix of at most this many rows and columns is written out as multiplications and sums."""
 
-    is_reduction: Callable[[int, Value], bool] = lambda rows, right: False
-    """Whether a matmul with this many rows, and this matrix on the right, is written as reductions."""
+    is_reduction: Callable[[int, Any], bool] = lambda rows, right: False
+    """Whether a matmul with this many rows, and this `Value` on the right, is written as reductions."""
 
     repeats_norms: bool = False
     """Whether each column of such a matmul of one row computes that row's norm again, to save waiting for it."""
