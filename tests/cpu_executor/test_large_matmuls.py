@@ -1,5 +1,7 @@
 """Matmuls and convolutions that pack their right operand, with the loops that share their tiles."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +55,16 @@ def test_other_dtypes(dtype, layout, depth):
     torch.testing.assert_close(compiled(a, b), (a.double() @ b.double()).to(dtype).relu())
     uses_pairs = dtype == torch.bfloat16 and depth % 2 == 0 and processor.host().multiplies_bfloat16_pairs
     assert ("dpbf16ps" in fusions(compiled)[0].llvm_ir) == uses_pairs
+
+
+@pytest.mark.usefixtures("guard_zones")
+@pytest.mark.parametrize("kilobytes", [32, 48])
+def test_rows_are_prefetched_only_with_room_beside_the_panel(kilobytes, monkeypatch):
+    host = dataclasses.replace(processor.host(), first_cache_bytes=kilobytes << 10)
+    monkeypatch.setattr("thunder_cpu.lowering.host", lambda: host)
+    monkeypatch.setattr("thunder_loops.structure_of", lambda region: object())
+    compiled = check(lambda a, b: (a @ b).relu(), matrix(100, 128, "rows"), matrix(128, 96, "rows"), **CLOSE)
+    assert ("llvm.prefetch" in fusions(compiled)[0].llvm_ir) == (kilobytes == 48)
 
 
 def test_a_write_to_the_weights_is_seen():

@@ -21,6 +21,7 @@ class Processor:
     features: str
     vector_bytes: int
     vector_registers: int
+    first_cache_bytes: int = 32 << 10  # of the first level, for data
     cache_bytes: int = 32 << 20  # of the last level
 
     @property
@@ -61,20 +62,25 @@ def host() -> Processor:
     features = llvm.get_host_cpu_features()
     bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
     registers = 32 if bits == 512 or triple.startswith(("aarch64", "arm64")) else 16
+    caches = _cache_sizes()
     return Processor(
         triple,
         llvm.get_host_cpu_name(),
         features.flatten(),
         min(bits, vector_bits()) // 8,
         registers,
-        *_cache_sizes()[-1:],
+        *caches[:1],
+        *caches[-1:],
     )
 
 
 def _cache_sizes() -> list[int]:
-    """Ask Linux. Only code for x86-64 depends on the sizes, and that runs on no other system."""
+    """Ask Linux, which lists the first level's data cache first and the last level last.
+
+    Only code for x86-64 depends on the sizes, and that runs on no other system.
+    """
     try:
         files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        return sorted(int(file.read_text().strip().removesuffix("K")) << 10 for file in files)
+        return [int(file.read_text().strip().removesuffix("K")) << 10 for file in sorted(files)]
     except (OSError, ValueError):
         return []

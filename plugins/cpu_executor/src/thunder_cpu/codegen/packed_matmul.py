@@ -267,9 +267,14 @@ class _Writer:
         self._store(rows, column, columns, sums, None if is_one_panel else (tap + term) > 0)
 
     def _prefetch_next_rows(self, starts: Sequence[Value], word: Value) -> None:
-        """Ask for the left operand of the next tile. Its runs are too short for the processor's own prefetcher."""
+        """Ask for the left operand of the next tile. Its runs are too short for the processor's own prefetcher.
+
+        That needs room beside the panel. Without it the next rows evict the present ones, above all where the rows are
+        a multiple of 4 KB apart, and so share one set of the cache.
+        """
         left = self.step.left
-        if left.strides[DEPTH] == 1 and len(starts) == self.job.tile.height:
+        has_room = self.job.processor.first_cache_bytes > PANEL_BYTES
+        if has_room and left.strides[DEPTH] == 1 and len(starts) == self.job.tile.height:
             row = (word & 7) + len(starts)
             ahead = row * self.function.extent(left.strides[-3]) + (word & -8) * self.job.terms_in_a_word
             memory.prefetch(_moved(starts[0], left, ahead), 1)
