@@ -19,6 +19,7 @@ MANY_ROWS = 17
 _WORTH_PACKING = 1 << 17  # multiply-adds of one matrix
 _CACHED_BYTES = 256 << 10  # of weights that each block of rows can read again
 _ROWS_FOR_THREADS = 256
+_MIN_TILE_HEIGHT = 4  # a lower tile uses each vector of the panel too seldom, and waits for the cache
 _LONG_SUM = 256  # terms, beside which adding up a vector's lanes costs little
 
 
@@ -92,7 +93,7 @@ def choose_tile(rows: int, columns: int, lanes: int, processor: Processor) -> Ti
     """The tile that takes the fewest cycles for a block of results."""
     spare = processor.vector_registers - 1  # one is for the broadcast element
     heights = {vectors: min(spare // vectors - 1, 12) for vectors in (4, 3, 2, 1)}
-    tiles = (Tile(height, vectors) for vectors, height in heights.items())
+    tiles = (Tile(height, vectors) for vectors, height in heights.items() if height >= _MIN_TILE_HEIGHT)
     return min(tiles, key=lambda tile: math.ceil(columns / (tile.vectors * lanes)) * tile.cycles(rows))
 
 
