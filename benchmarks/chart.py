@@ -1,10 +1,11 @@
 """Draw the results of `run.py --json` as bars of speed over eager.
 
-python chart.py RESULTS.json ... > ../docs/performance.svg
+python chart.py HEADING RESULTS.json [HEADING RESULTS.json ...] > ../docs/performance.svg
 """
 
 from __future__ import annotations
 
+import html
 import json
 import math
 import sys
@@ -15,11 +16,11 @@ LEFT, TOP, ROW, DOUBLING = 190, 50, 26, 100  # pixels
 
 
 def text(x: float, y: float, content: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{content}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{html.escape(content)}</text>'
 
 
 def draw(speeds: dict[str, dict[str, float]]) -> str:
-    """The scale is logarithmic, and bars start at eager's speed."""
+    """The scale is logarithmic, and bars start at eager's speed. A row with no speeds is a heading."""
     doublings = [math.log2(speed) for row in speeds.values() for speed in row.values()]
     ticks = range(min(math.floor(min(doublings)), 0), math.ceil(max(doublings)) + 1)
     origin = LEFT - ticks[0] * DOUBLING
@@ -35,6 +36,10 @@ def draw(speeds: dict[str, dict[str, float]]) -> str:
             text(x, TOP - 10, f"{2**tick:g}x", "middle"),
         ]
     for row, (name, results) in enumerate(speeds.items()):
+        if not results:
+            parts.append(f'<rect y="{TOP + ROW * row}" width="{width}" height="{ROW - 6}" fill="#eef1f5"/>')
+            parts.append(text(10, TOP + ROW * row + 14, name))
+            continue
         parts.append(text(LEFT - 10, TOP + ROW * row + 14, name, "end"))
         for number, (compiler, colour) in enumerate(COLOURS.items()):
             y, end = TOP + ROW * row + 10 * number, origin + math.log2(results[compiler]) * DOUBLING
@@ -46,8 +51,12 @@ def draw(speeds: dict[str, dict[str, float]]) -> str:
 
 
 def main() -> None:
-    table = {name: row for path in sys.argv[1:] for name, row in json.loads(Path(path).read_text())["table"].items()}
-    print(draw({name: {c: row["eager"]["step"] / row[c]["step"] for c in COLOURS} for name, row in table.items()}))
+    speeds: dict[str, dict[str, float]] = {}
+    for heading, path in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
+        speeds[heading] = {}
+        for name, row in json.loads(Path(path).read_text())["table"].items():
+            speeds[name] = {compiler: row["eager"]["step"] / row[compiler]["step"] for compiler in COLOURS}
+    print(draw(speeds))
 
 
 if __name__ == "__main__":
