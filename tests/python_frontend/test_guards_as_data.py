@@ -13,7 +13,6 @@ import thunder
 from thunder_core.saving.pickling import Reader, Writer
 from thunder_python_frontend.codegen import script
 from thunder_python_frontend.codegen.sources import Item
-from thunder_python_frontend.guards import class_versions
 from thunder_python_frontend.guards.conditions import ArgumentsAre, ValueIs
 from thunder_python_frontend.guards.tensors import TensorsMatch
 
@@ -111,18 +110,13 @@ CLASS_CHANGES = {
 
 
 @pytest.mark.parametrize("change", CLASS_CHANGES)
-def test_classes_are_guarded_by_their_versions(change, monkeypatch):
-    assert class_versions.is_available()
+def test_a_change_to_a_class_is_seen(change):
     base = type("Base", (), {"scale": 2.0})
     cls = type("Settings", (base,), {})
-    runs, run = [], class_versions.ClassGuards.__call__
-    monkeypatch.setattr(class_versions.ClassGuards, "__call__", lambda self: runs.append(self) or run(self))
     f, x = strict(lambda x, settings: x * settings.scale), torch.ones(2)
-    for _ in range(3):
-        f(x, cls())
+    f(x, cls())
     base.unrelated = True
-    for _ in range(3):
-        f(x, cls())
-    assert len(runs) == 2 and thunder.cache_misses(f) == 1
+    f(x, cls())
+    assert thunder.cache_misses(f) == 1
     CLASS_CHANGES[change](base, cls)
     assert f(x, cls()).tolist() == [3.0, 3.0]

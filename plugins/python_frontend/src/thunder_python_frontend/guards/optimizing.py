@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -12,22 +11,18 @@ from thunder_python_frontend.codegen.operands import Operand
 from thunder_python_frontend.codegen.script import UNPACK, Line, Script
 from thunder_python_frontend.codegen.sources import Item
 from thunder_python_frontend.guards.cache import with_cached_guards
-from thunder_python_frontend.guards.class_versions import with_class_versions
 from thunder_python_frontend.guards.conditions import ArgumentsAre
 from thunder_python_frontend.guards.prologue import Output, Prologue
 from thunder_python_frontend.guards.tensors import TensorsMatch
 
 
-def optimize(prologue: Prologue, output: Output, written: set[int], classes: Mapping[int, type]) -> Trace | None:
+def optimize(prologue: Prologue, output: Output, written: set[int]) -> Trace | None:
     """Make the faster trace, or give `None` if there is nothing to gain.
 
-    `written` are the ids of the objects that the epilogue changes, and `classes` has each other class whose namespace
-    was read, by its own id and by that of its namespace.
+    `written` are the ids of the objects that the epilogue changes.
     """
     names = prologue.names
     lines = with_cached_guards(prologue.lines, output, names, written)
-    if lines is prologue.lines:
-        lines = with_class_versions(lines, classes, names)
     result: Operand = output
     if _are_all_arguments(prologue, output[0]):
         lines = [_on_args(line, prologue, output[0]) for line in lines]

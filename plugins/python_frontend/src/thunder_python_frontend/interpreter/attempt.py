@@ -177,7 +177,7 @@ class Attempt:
         written = shadows.written()
         prologue.lines = outlined(prologue.lines, output, prologue.names, lambda line: is_watched(line, written))
         trace = prologue.trace(output)
-        optimized = optimize(prologue, output, written, shadows.unwritten_classes())
+        optimized = optimize(prologue, output, written)
         steps = tuple(Step(site.code, site.lineno, depth) for site, depth in self.cursor.visited)
         return Program(trace, log=InterpreterLog(prologue.facts, steps), optimized_prologue=optimized)
 

@@ -368,11 +368,6 @@ class Shadows:
         with_slots = {id(external.value) for name in self._written_slots for external in self._slots[name]}
         return with_slots | {id(shadow.original) for shadow in shadows if shadow.is_written}
 
-    def unwritten_classes(self) -> dict[int, type]:
-        """Give each class that the program has only read, by its own id and by that of its namespace."""
-        shadows = (shadow for shadow in self._classes.values() if not shadow.is_written)
-        return {id(key): shadow.cls for shadow in shadows for key in (shadow.cls, shadow.original)}
-
     def guard_against_aliasing(self) -> None:
         """Keep each written object distinct from the others of its type that could show the write."""
         keep_distinct = self.externals.keep_distinct
