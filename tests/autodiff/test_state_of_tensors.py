@@ -98,7 +98,7 @@ PLACES = ["leaf", "weight", "result of an operator", "inside"]
 
 
 @pytest.mark.parametrize("where", PLACES)
-@pytest.mark.parametrize("name", filter(is_settable, FIELDS))
+@pytest.mark.parametrize("name", [name for name in FIELDS if is_settable(name)])
 def test_a_settable_attribute_of_a_tensor(name, where):
     assert name in VALUES, f"Tensor.{name} can be set, and nothing shows that compiled code heeds it"
     assert_like_eager(where, lambda scene, tensor: setattr(tensor, name, VALUES[name](scene, tensor)))

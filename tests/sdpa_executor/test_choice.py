@@ -145,10 +145,11 @@ def test_a_backend_that_is_an_argument_is_guarded():
 def test_a_kernel_that_cannot_take_the_call_raises_eagers_error():
     def program(q):
         with sdpa_kernel(FLASH):
-            return attend(q)
+            return F.scaled_dot_product_attention(q, q, q[..., :4])  # flash needs heads of one size
 
-    with pytest.raises(RuntimeError, match=r"No available kernel|No viable backend"):
-        thunder.jit(program)(leaf(2, 8, 8))
+    for function in (program, thunder.jit(program)):
+        with pytest.raises(RuntimeError, match=r"No available kernel|No viable backend"):
+            function(leaf(2, 2, 8, 8))
 
 
 def test_a_switch_that_the_program_leaves_set_is_set_by_each_call():
