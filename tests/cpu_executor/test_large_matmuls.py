@@ -67,6 +67,27 @@ def test_rows_are_prefetched_only_with_room_beside_the_panel(kilobytes, monkeypa
     assert ("llvm.prefetch" in fusions(compiled)[0].llvm_ir) == (kilobytes == 48)
 
 
+@pytest.mark.usefixtures("guard_zones")
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize(("batch", "rows"), [(1, 900), (700, 40)])  # fewer tasks than lots, and more
+def test_threads_that_take_over_tasks_run_each_once(batch, rows, threads):
+    def program(total, a, b):
+        total.add_(a @ b)
+
+    compiled = thunder.jit(program, fallback="error", cache="symbolic values")
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        for length in (rows, rows + 3, rows - 7):
+            a, b = torch.randint(-4, 5, (batch, length, 96)).float(), torch.randint(-4, 5, (batch, 96, 128)).float()
+            total = torch.ones(batch, length, 128)
+            compiled(total, a, b)
+            assert torch.equal(total, 1 + a @ b)
+    finally:
+        torch.set_num_threads(before)
+    assert "atomicrmw" in fusions(compiled)[0].llvm_ir
+
+
 def test_a_write_to_the_weights_is_seen():
     layer, x = torch.nn.Linear(96, 80).requires_grad_(False), torch.randn(64, 96)
     compiled = check(layer, x, **CLOSE)

@@ -28,6 +28,8 @@ from thunder_loops.ir.extents import estimate
 
 MAX_STACK_BYTES = 64 << 10
 CLOCKS = "clocks"
+CLAIMS = "claims"  # a byte for each lot of tasks, which the thread that runs the lot sets
+MAX_LOTS = 256
 SLICE = "slice"
 SLICES = "slices"
 THREADS = "threads"
@@ -218,6 +220,8 @@ def _write_launch(phase: Phase, worker: Callee, routines: Routines, handles_sign
     function = Function(routines.module)
     frame = _Frame(function, None, routines)
     context = function.assign("ptr", 1, f"alloca [{len(worker.needs)} x i64]")
+    if phase.is_balanced:
+        frame.local[CLAIMS] = function.assign("ptr", 1, f"alloca [{MAX_LOTS} x i8], align 64")
     zero = frame.function.constant(0)
     tasks = functools.reduce(operator.mul, _count_tasks(phase, frame))
     work = frame.index(phase.work)
@@ -233,6 +237,9 @@ def _write_launch(phase: Phase, worker: Callee, routines: Routines, handles_sign
         frame.local[SLICES] = slices
         with contextlib.nullcontext() if is_whole else frame.unless_failed():
             begin, end = _share(zero, tasks, frame) if phase.chunks is None else (zero, function.constant(phase.chunks))
+            if phase.is_balanced:
+                frame.local[CLAIMS].store(function.constant(0, "i8", MAX_LOTS))
+                begin, end = zero, (end - begin).intrinsic("umin", MAX_LOTS)
             _run_tasks(phase, worker, frame, context, begin, end)
             if handles_signals:
                 _handle_signals_if_due(work.binary("udiv", slices), frame)
@@ -270,7 +277,7 @@ def _run_tasks(phase: Phase, worker: Callee, frame: _Frame, context: Value, begi
 
 
 def _write_worker(phase: Phase, routines: Routines) -> Callee:
-    """The function that a thread calls with its range of tasks, or of chunks. What it needs comes in slots."""
+    """The function that a thread calls with its range of tasks, chunks or lots. What it needs comes in slots."""
     function = Function(routines.module)
     begin = function.parameter("begin", "i64")
     end = function.parameter("end", "i64")
@@ -294,10 +301,30 @@ def _write_worker(phase: Phase, routines: Routines) -> Callee:
         first, last = ((tasks * number).binary("udiv", phase.chunks or 1) for number in (chunk, chunk + 1))
         function.loop(*_share(first, last, frame), run_task)
 
+    def run_unclaimed_lots() -> None:
+        """Take the thread's own lots in order, and then the others backwards, which is toward their owners."""
+        first, last = _share(function.constant(0), functools.reduce(operator.mul, counts), frame)
+        lots = (last - first).intrinsic("umin", MAX_LOTS)
+
+        def try_lot(turn: Value, carried: list[Value]) -> None:
+            lot = (begin + turn < end).select(begin + turn, (lots + end - 1 - turn).binary("urem", lots))
+            claim = frame.lookup(CLAIMS, "ptr").offset(lot)
+            looks_free = function.assign("i8", 1, f"load atomic i8, {claim} monotonic, align 1").equals(0)
+            with function.only_if(looks_free):  # a load leaves the cache line to the other threads
+                is_free = function.assign("i8", 1, f"atomicrmw xchg {claim}, i8 1 monotonic").equals(0)
+                with function.only_if(is_free):
+                    start, stop = (first + ((last - first) * n).binary("udiv", lots) for n in (lot, lot + 1))
+                    function.loop(start, stop, run_task)
+
+        function.loop(0, lots, try_lot)
+
     frame.local[BLOCK_LENGTH] = function.constant(phase.block)  # scratch is sized for the longest block
     frame.local[BLOCK_HEIGHT] = function.constant(phase.outer_block)
     with frame.memory_for([[buffer] for buffer in phase.scratch]):
-        function.loop(begin, end, run_task if phase.chunks is None else run_chunk)
+        if phase.is_balanced:
+            run_unclaimed_lots()
+        else:
+            function.loop(begin, end, run_task if phase.chunks is None else run_chunk)
     if phase.needs_fence:
         function.call("llvm.x86.sse.sfence", [], "void")
     return Callee(function.module.define(function, "worker", is_hot=False), frame.needs)

@@ -25,6 +25,8 @@ CACHED_BYTES = 512 << 10  # of a task's left operand and temporaries, which then
 NEAR_BYTES = 24 << 10  # and in the first
 PACKING_ROWS = 8  # packing a panel takes as long as multiplying this many rows by it
 TASK_CYCLES = 500
+WORTH_BALANCING = 1 << 23  # multiply-adds, beside which claiming the tasks costs little
+IDLE_TURNS = 0.25  # cores differ in speed, so at the end one waits for about this much of another's task
 
 
 class _Blocks(NamedTuple):
@@ -38,7 +40,14 @@ class _Blocks(NamedTuple):
 def tile_matmul_nest(nest: MatmulNest, private: Collection[Buffer], processor: Processor) -> list[Phase]:
     """Give the nest's phase. `private` are the buffers that nothing else in the plan touches."""
     temporaries = [buffer for buffer in private if buffer.is_temporary and _row_size(buffer, nest) is not None]
-    blocks = min(_candidates(nest, processor), key=lambda blocks: _cycles(nest, blocks, temporaries, processor))
+    work = sum(numel(s.extents) * (iteration_cost(s) if isinstance(s, Loop) else len(s.taps)) for s in nest.steps)
+    is_balanced = estimate(work) >= WORTH_BALANCING
+
+    def busiest_threads_cycles(blocks: _Blocks) -> float:
+        turns = math.ceil(_count_tasks(nest, blocks) / max(torch.get_num_threads(), 2))
+        return _task_cycles(nest, blocks, temporaries, processor) * (turns + (IDLE_TURNS if is_balanced else 0))
+
+    blocks = min(_candidates(nest, processor), key=busiest_threads_cycles)
     axis = blocks.axis
     box = [blocks.height, *nest.rows[axis + 1 :]]
     lengths = [block_length(nest.rows[axis], blocks.height, BLOCK_HEIGHT), *box[1:]]
@@ -85,8 +94,8 @@ def tile_matmul_nest(nest: MatmulNest, private: Collection[Buffer], processor: P
         jobs.append(job)
         memory.append(job.panel)
     memory += dict.fromkeys(buffer for job in jobs for buffer in job.buffers if buffer.name == WIDE_SUM)
-    work = sum(numel(s.extents) * (iteration_cost(s) if isinstance(s, Loop) else len(s.taps)) for s in nest.steps)
-    return [Phase(jobs, work, tuple(grid), blocks.width or 1, scratch=memory, outer_block=blocks.height)]
+    width = blocks.width or 1
+    return [Phase(jobs, work, tuple(grid), width, scratch=memory, outer_block=blocks.height, is_balanced=is_balanced)]
 
 
 def _row_size(buffer: Buffer, nest: MatmulNest) -> Extent | None:
@@ -143,8 +152,8 @@ def _tile_for(matmul: Matmul, nest: MatmulNest, blocks: _Blocks, processor: Proc
     return choose_tile(_task_rows(nest, blocks), blocks.width or max(estimate(matmul.extents[-2]), 1), lanes, processor)
 
 
-def _cycles(nest: MatmulNest, blocks: _Blocks, temporaries: Sequence[Buffer], processor: Processor) -> float:
-    """Estimate how long the busiest thread takes."""
+def _task_cycles(nest: MatmulNest, blocks: _Blocks, temporaries: Sequence[Buffer], processor: Processor) -> float:
+    """Estimate how long one task takes."""
     rows = _task_rows(nest, blocks)
     held = rows * (blocks.width or 1) * sum(estimate(_row_size(b, nest) or 0) * b.dtype.itemsize for b in temporaries)
     total = TASK_CYCLES + (held / 32 if held > NEAR_BYTES else 0) + (held / 8 if held > CACHED_BYTES else 0)
@@ -159,4 +168,4 @@ def _cycles(nest: MatmulNest, blocks: _Blocks, temporaries: Sequence[Buffer], pr
         total += panels * (terms * (tile.cycles(rows) + packing) + rows * tile.vectors)
         left = rows * estimate(matmul.extents[-1]) * matmul.left.buffer.dtype.itemsize
         total += panels * left / (16 if left + held > CACHED_BYTES else 128)  # each panel reads it again
-    return total * math.ceil(_count_tasks(nest, blocks) / max(torch.get_num_threads(), 2))
+    return total

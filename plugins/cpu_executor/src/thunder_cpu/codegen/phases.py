@@ -36,6 +36,7 @@ class Phase:
     scratch: Sequence[Buffer] = ()  # that each thread has its own of
     needs_fence: bool = False  # because some stores go past the cache
     outer_block: int = 1
+    is_balanced: bool = False  # a thread that has done its own tasks takes over some of a slower one's
 
     @property
     def blocks(self) -> list[int]:
